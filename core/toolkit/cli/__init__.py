@@ -1,0 +1,1 @@
+"""The `toolkit` command and all that it prints."""

@@ -1,0 +1,58 @@
+"""`toolkit data`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from toolkit.cli.output import show_findings, terminal
+from toolkit.findings import Finding, UserError, has_errors
+
+app = typer.Typer(help="Prepare training data.", no_args_is_help=True)
+
+
+@app.command()
+def preprocess(
+    inputs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="INPUT...", help="Text, JSONL or Parquet files, or folders of them."
+        ),
+    ],
+    tokenizer: Annotated[str, typer.Option(help="A Hugging Face folder or hub name.")],
+    output_prefix: Annotated[str, typer.Option(help="Writes PREFIX_text_document.bin and .idx.")],
+    json_key: Annotated[str, typer.Option(help="The key or column that holds the text.")] = "text",
+    append_eod: Annotated[
+        bool, typer.Option("--append-eod", help="End each document with the EOS token.")
+    ] = False,
+) -> None:
+    """Tokenize text into Megatron's .bin and .idx files."""
+    from toolkit.data import Text, Tokenizer
+    from toolkit.data.cache import tokenize
+    from toolkit.data.indexed import SUFFIX
+
+    console = terminal()
+    texts: list[Text] = []
+    findings: list[Finding] = []
+    for name in inputs:
+        try:
+            texts.append(Text.find(name, json_key))
+            findings += texts[-1].check()
+        except UserError as error:
+            findings += error.findings
+    try:
+        loaded = Tokenizer.load(tokenizer)
+    except UserError as error:
+        findings += error.findings
+    if has_errors(findings):
+        raise UserError.of(findings)
+    show_findings(console, findings)
+    shown = {finding.message for finding in findings}
+
+    def say(line: str) -> None:
+        if line not in shown:
+            console.print(line)
+
+    prefix = Path(output_prefix + SUFFIX).expanduser()
+    tokenize(texts, loaded, prefix, say, append_eod)
+    console.print(f"Wrote {prefix}.bin and {prefix}.idx")

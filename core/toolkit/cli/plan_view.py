@@ -1,0 +1,83 @@
+"""The plan, as a person reads it before launch."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+
+from rich.console import Console
+
+from toolkit import units
+from toolkit.cli.output import short_path, show_findings, show_rows
+from toolkit.preflight.plan import Plan
+from toolkit.runs.run import Run
+from toolkit.settings.common import Settings
+
+# With these, the settings are not the ones that the user meant, and a plan of them would mislead.
+_MISREAD = ("setting", "unknown-setting")
+
+
+def show_plan(console: Console, plan: Plan, with_command: bool) -> None:
+    if plan.run and not any(finding.code in _MISREAD for finding in plan.findings):
+        profile = f", profile {plan.profile}" if plan.profile else ""
+        console.print(f"{plan.recipe.name}{profile}\n", style="bold")
+        rows = [*_rows(plan, plan.run), *_changes(plan, plan.run.settings)]
+        if with_command and (launch := plan.as_json()["launch"]):
+            assignments = [f"{name}={shlex.quote(text)}" for name, text in launch["env"].items()]
+            rows.append(("Command", " ".join([*assignments, shlex.join(launch["argv"])])))
+        show_rows(console, rows)
+        console.print()
+    show_findings(console, plan.findings)
+
+
+def _rows(plan: Plan, run: Run[Settings]) -> Iterator[tuple[str, str]]:
+    settings, about = run.settings, plan.description
+    yield from about.rows.items()
+    if about.total_parameters is not None:
+        text = f"{about.total_parameters:,}"
+        if about.trainable_parameters not in (None, about.total_parameters):
+            text += f", of which {about.trainable_parameters:,} are trained"
+        yield "Parameters", text
+
+    gpus = Counter(gpu.name for gpu in plan.machine.accelerators[: settings.nproc])
+    hardware = ", ".join(f"{count} × {name}" for name, count in gpus.items()) or "none here"
+    if settings.device == "cpu":
+        hardware = units.counted(plan.machine.cpu_count, "core")
+    nodes = f" over {settings.nnodes} nodes" if settings.nnodes > 1 else ""
+    workers = units.counted(settings.world_size, "worker")
+    yield "Devices", f"{workers}{nodes} on {settings.device} ({hardware})"
+    masters = " with fp32 masters" if settings.precision != "fp32" else ""
+    yield "Engine", f"{settings.engine}, {settings.precision}{masters}"
+    if about.memory_per_device_bytes is not None:
+        yield "Memory", f"at least {units.size(about.memory_per_device_bytes)} for each worker"
+
+    passes = settings.global_batch_size / (settings.micro_batch_size * settings.data_parallel_size)
+    yield (
+        "Batch",
+        f"{settings.global_batch_size} = micro-batch {settings.micro_batch_size} × "
+        f"accumulation {passes:g} × data parallel {settings.data_parallel_size}",
+    )
+    decay = f"{settings.lr_decay_style} to {settings.min_lr:g}"
+    yield (
+        "Schedule",
+        f"{units.counted(settings.max_steps, 'step')}; learning rate {settings.learning_rate:g}, "
+        f"warm-up {settings.lr_warmup_fraction * settings.max_steps:g}, "
+        f"{'constant' if settings.lr_decay_style == 'constant' else decay}",
+    )
+    every = f"every {units.counted(settings.save_steps, 'step')} and " * (settings.save_steps > 0)
+    yield "Output", f"{short_path(run.folder)}; a checkpoint {every}at the end"
+    if run.resume:
+        yield "Resume", f"from step {run.resume.step:,}, {short_path(run.resume.path)}"
+
+
+def _changes(plan: Plan, settings: Settings) -> Iterator[tuple[str, str]]:
+    """Each value that differs from the recipe's, grouped by where it came from."""
+    values = settings.model_dump(mode="json")
+    groups: dict[str, list[str]] = {}
+    for name, source in plan.sources.items():
+        if source not in ("recipe", "default"):
+            value = values[name]
+            shown = " ".join(map(str, value)) if isinstance(value, list) else value
+            groups.setdefault(source.partition(", line ")[0], []).append(f"{name}={shown}")
+    if groups:
+        lines = [f"{source}: {', '.join(changes)}" for source, changes in groups.items()]
+        yield "Changed", "\n".join(lines)

@@ -1,0 +1,105 @@
+"""The run as it goes: a live bar on a terminal, plain lines anywhere else."""
+
+import json
+import math
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from statistics import median
+from typing import Self, TextIO
+
+from rich import progress
+from rich.console import Console
+
+from toolkit import units
+from toolkit.cli.output import show_findings
+from toolkit.findings import Finding
+from toolkit.runs.events import Event, Metrics
+from toolkit.runs.run import Run
+from toolkit.settings.common import Settings
+
+
+class Progress:
+    """`shown` are the plan's findings, which are not repeated. Events are copied to `json_out`."""
+
+    def __init__(
+        self,
+        console: Console,
+        run: Run[Settings],
+        shown: Iterable[Finding],
+        json_out: TextIO | None,
+    ) -> None:
+        self.held_out: list[float] = []
+        self._console, self._json_out = console, json_out
+        self._shown = {finding.message for finding in shown}
+        self._steps = run.settings.max_steps
+        self._step_seconds: deque[float] = deque(maxlen=20)
+        self._live = console.is_interactive
+        self._bar = progress.Progress(
+            progress.SpinnerColumn(),
+            progress.BarColumn(bar_width=None),
+            progress.MofNCompleteColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            console=console,
+            transient=True,
+            refresh_per_second=4,
+            expand=True,
+        )
+        status = "starting" if run.settings.node_rank == 0 else "node 0 shows the progress"
+        done = run.resume.step if run.resume else 0
+        self._task = self._bar.add_task(status, total=self._steps, completed=done)
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            with suppress(OSError):
+                self._bar.stop()
+
+    def say(self, text: str) -> None:
+        if text not in self._shown:
+            with suppress(OSError):  # The terminal may be gone; the save must still be seen out.
+                self._console.print(text)
+
+    def finding(self, finding: Finding) -> None:
+        with suppress(OSError):
+            show_findings(self._console, [finding])
+
+    def event(self, event: Event) -> None:
+        if self._json_out:
+            print(json.dumps(event), file=self._json_out, flush=True)
+        if event["event"] == "start":
+            workers = units.counted(event["world_size"], "worker")
+            self.say(f"Training on {workers} from step {event['step']}. Ctrl+C saves and stops.")
+        elif event["event"] == "metrics":
+            self._metrics(Metrics(event))
+        elif event["event"] == "eval":
+            self.held_out.append(Metrics(event).loss)
+            self.say(f"{self._label(event['step'])}  held-out loss {self.held_out[-1]:.4f}")
+        elif event["event"] == "checkpoint":
+            self.say(f"{self._label(event['step'])}  saved {event['path']}")
+
+    def _metrics(self, metrics: Metrics) -> None:
+        parts = [f"loss {metrics.loss:.4f}"]
+        if speed := metrics.get("tokens_per_second"):
+            parts.append(f"{speed:,.0f} tokens/s")
+        if seconds := metrics.get("step_seconds"):
+            self._step_seconds.append(seconds)
+            left = (self._steps - metrics.step) * median(self._step_seconds)
+            parts.append(f"{units.duration(left)} left")
+        if self._live:
+            self._bar.update(self._task, completed=metrics.step, description="  ".join(parts))
+        elif not self._json_out:
+            rate, norm = (metrics.get(name) for name in ("lr", "grad_norm"))
+            parts[1:1] = [f"lr {_number(rate):.2e}", f"grad norm {_number(norm):.3f}"]
+            self.say("  ".join([self._label(metrics.step), *parts]))
+
+    def _label(self, step: int) -> str:
+        return f"step {step:>{len(str(self._steps))}}/{self._steps}"
+
+
+def _number(value: float | None) -> float:
+    return math.nan if value is None else value

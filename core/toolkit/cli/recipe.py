@@ -1,0 +1,105 @@
+"""`toolkit recipe NAME`: plan, launch, follow, and say what to do next."""
+
+import json
+import shlex
+import sys
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+
+from toolkit.cli.output import short_path, show_findings, show_rows, terminal
+from toolkit.findings import UserError
+from toolkit.launch.driver import drive
+from toolkit.launch.supervisor import Ending
+from toolkit.preflight.machine import detect_machine
+from toolkit.preflight.plan import Plan, Request, make_plan
+from toolkit.registry import InstalledRecipe, Registry
+from toolkit.runs.checkpoints import FINAL, list_checkpoints
+from toolkit.runs.run import Run
+from toolkit.settings.common import Settings
+
+REFUSED = 2
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """The command line, with each flag and its value as one word."""
+
+    words: tuple[str, ...]
+    extra_args: tuple[str, ...]
+
+
+def run_recipe(
+    registry: Registry,
+    recipe: InstalledRecipe,
+    request: Request,
+    typed: Invocation,
+    dry_run: bool,
+    as_json: bool,
+) -> int:
+    """Returns the exit code."""
+    from toolkit.cli.plan_view import show_plan
+    from toolkit.cli.progress import Progress
+
+    plan = make_plan(registry, recipe, request, detect_machine())
+    # With --json, standard output holds JSON alone and all else goes to standard error.
+    console, machine_output = terminal(stderr=as_json), sys.stdout if as_json else None
+    if as_json:
+        print(json.dumps(plan.as_json(), indent=2 if dry_run else None), flush=True)
+    else:
+        show_plan(console, plan, dry_run)
+    if plan.refused or plan.run is None or plan.launch is None:
+        if not as_json:
+            console.print("\nNothing was started." + (" A real run would be refused." * dry_run))
+        return REFUSED
+    if dry_run:
+        return 0
+
+    run = plan.run
+    with (
+        redirect_stdout(sys.stderr if as_json else sys.stdout),
+        Progress(console, run, plan.findings, machine_output) as progress,
+    ):
+        try:
+            ending = drive(run, recipe.plugins[0].name, plan.launch, plan.hooks, progress)
+        except UserError as error:
+            show_findings(console, error.findings)
+            return REFUSED
+    console.print()
+    show_findings(console, ending.errors)
+    show_rows(console, _summary(plan, run, ending, typed, progress.held_out))
+    show_findings(console, (found for found in plan.findings if found.code == "local-profile"))
+    return ending.exit_code
+
+
+def _summary(
+    plan: Plan, run: Run[Settings], ending: Ending, typed: Invocation, held_out: list[float]
+) -> list[tuple[str, str]]:
+    outcome = ending.outcome
+    why = f" ({outcome.reason})" if outcome.status == "stopped" else ""
+    progress = f"at step {outcome.step:,} of {run.settings.max_steps:,}{why}"
+    rows = [(outcome.status.capitalize(), progress)]
+    if len(held_out) > 1:
+        rows.append(("Held-out loss", f"{held_out[0]:.4f} -> {held_out[-1]:.4f}"))
+    rows.append(("Run folder", short_path(run.folder)))
+    if saved := list_checkpoints(run.folder):
+        rows.append(("Checkpoint", short_path(saved[-1].path)))
+    if outcome.status == "completed":
+        if (run.folder / FINAL).exists():
+            rows.append(("Model", short_path(run.folder / FINAL)))
+        if plan.description.next_command:
+            rows.append(("Try it", shlex.join(plan.description.next_command)))
+    elif saved:
+        rows.append(("Resume", _resume_command(plan, run, typed)))
+    return rows
+
+
+def _resume_command(plan: Plan, run: Run[Settings], typed: Invocation) -> str:
+    replaced = ("--output-dir", "--resume-from-checkpoint", "--stop-at-step", "--profile")
+    words = ["toolkit", "recipe", plan.recipe.name]
+    words += ["--profile", plan.profile] if plan.profile else []
+    for word in typed.words:
+        flag, equals, value = word.partition("=")
+        if flag not in replaced:
+            words += [flag, value] if equals and not value.startswith("--") else [word]
+    words += ["--output-dir", short_path(run.folder), "--resume-from-checkpoint", "latest"]
+    return shlex.join([*words, "--", *typed.extra_args] if typed.extra_args else words)

@@ -1,0 +1,83 @@
+"""Tokenizes text in a stream, into Megatron's format, and keeps the result for the next run."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from toolkit.data.documents import Piece, Text
+from toolkit.data.indexed import SUFFIX, TokenFile, write_tokens
+from toolkit.data.tokenizer import Tokenizer
+from toolkit.findings import UserError
+
+FORMAT_VERSION = 1  # Raise it when the same text and tokenizer would give other tokens.
+_BATCH_CHARS, _BATCH_PIECES = 1 << 21, 4096
+_REPORT_SECONDS = 10
+
+Say = Callable[[str], None]
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "training-toolkit")
+
+
+def cached_tokens(
+    text: Text, tokenizer: Tokenizer, say: Say, cache: Path | None = None
+) -> TokenFile:
+    """`text` as tokens, each document ending in EOS. Only new or changed text is tokenized."""
+    prefix = (cache or default_cache()).absolute() / f"tokens-v{FORMAT_VERSION}"
+    prefix /= _key(text, tokenizer) + SUFFIX
+    with suppress(UserError):  # Absent or damaged: make it again.
+        return TokenFile(prefix)
+    say(f"Tokenizing {text.name}")
+    return tokenize([text], tokenizer, prefix, say, append_eod=True)
+
+
+def tokenize(
+    texts: Sequence[Text], tokenizer: Tokenizer, prefix: Path, say: Say, append_eod: bool
+) -> TokenFile:
+    ending, eos = tokenizer.suffix, tokenizer.special_id("eos")
+    if append_eod and eos is None:
+        fix = "Set eos_token in its tokenizer_config.json."
+        raise UserError("The tokenizer has no token to end documents with.", fix, code="tokenizer")
+    if append_eod and eos is not None and eos not in ending:
+        ending = [*ending, eos]
+    pieces = (piece for text in texts for piece in text.pieces(lambda found: say(found.message)))
+    reported = time.monotonic()
+    with write_tokens(prefix, tokenizer.vocab_size) as writer:
+        for batch in _batches(pieces):
+            for piece, ids in zip(batch, tokenizer.encode(p.text for p in batch), strict=True):
+                before, after = tokenizer.prefix * piece.first, ending * piece.last
+                writer.add(before + ids + after, ends_document=piece.last)
+            if time.monotonic() - reported > _REPORT_SECONDS:
+                say(f"  {writer.token_count:,} tokens so far")
+                reported = time.monotonic()
+    say(f"  documents: {writer.document_count:,}, tokens: {writer.token_count:,}")
+    return TokenFile(prefix)
+
+
+def _key(text: Text, tokenizer: Tokenizer) -> str:
+    identity: list[object] = [tokenizer.fingerprint(), text.key]
+    if not text.files:  # The built-in text, which changes with the version of Python.
+        identity += [piece.text for piece in text.pieces(lambda finding: None)]
+    for path in text.files:
+        status = path.stat()
+        # ctime too: `cp -p` and `rsync -t` change the content and put mtime back.
+        identity.append(
+            (str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        )
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
+
+
+def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    batch, chars = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        chars += len(piece.text)
+        if chars >= _BATCH_CHARS or len(batch) == _BATCH_PIECES:
+            yield batch
+            batch, chars = [], 0
+    yield batch

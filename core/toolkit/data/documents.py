@@ -1,0 +1,196 @@
+"""Text files and folders of them, as a stream of documents."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from toolkit.data import builtin, records
+from toolkit.decoding import Notify, read_blocks
+from toolkit.findings import Finding, UserError, did_you_mean
+
+PIECE_CHARS = 1 << 18
+MOST_PROBLEMS = 20
+_PLAIN = (".txt", ".text", ".md", ".rst")
+_JSON = (".jsonl", ".ndjson", ".json")
+_TABLES = (".csv", ".tsv", ".xlsx", ".arrow")
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+_PREVIEW_CHARS, _PREVIEW_FILES = 1 << 22, 64
+_FORMATS = "plain text (.txt, .md), JSONL or Parquet"
+
+
+class Piece(NamedTuple):
+    """A document, or part of a long one."""
+
+    text: str
+    first: bool
+    last: bool
+
+
+@dataclass(frozen=True)
+class Text:
+    """A file, a folder of files, or the built-in text.
+
+    A plain-text file is one document. In JSON and Parquet, each record's `key` is one.
+    """
+
+    name: str
+    files: tuple[Path, ...]
+    key: str = "text"
+    skipped: tuple[Path, ...] = ()
+
+    @classmethod
+    def find(cls, name: str, key: str = "text") -> Self:
+        if name == builtin.NAME:
+            return cls(name, ())
+        path = Path(name).expanduser()
+        if path.is_file():
+            return cls(name, (path,), key)
+        if path.exists() and not path.is_dir():
+            raise UserError(f"{name} is a pipe or a device.", "Save it as a file.", code="data")
+        if not path.is_dir():
+            beside = [str(other) for other in path.parent.glob("*")]
+            fix = did_you_mean(str(path), beside, f"Paths start from {Path.cwd()}.")
+            raise UserError(f"{name} does not exist.", fix, code="data")
+        found = sorted(_walk(path))
+        wanted = {
+            file
+            for file in found
+            if _suffix(file) in (*_PLAIN, *_JSON, ".parquet")
+            and not _ABOUT_THE_DATA.fullmatch(file.name)
+        }
+        if not wanted:
+            raise UserError(f"{name} holds no data files.", f"Give {_FORMATS}.", code="data")
+        skipped = tuple(file for file in found if file not in wanted)
+        return cls(name, tuple(sorted(wanted)), key, skipped)
+
+    def check(self) -> list[Finding]:
+        """Problems in the first few megabytes. `pieces` finds the rest."""
+        findings: list[Finding] = []
+        if self.skipped:
+            names = ", ".join(file.name for file in self.skipped[:5])
+            more = f" and {len(self.skipped) - 5} more" if self.skipped[5:] else ""
+            message = f"In {self.name}, these are not read as data: {names}{more}."
+            findings.append(Finding("warning", "skipped", message, f"A folder gives {_FORMATS}."))
+        sampled = self.files[:: -(-len(self.files) // _PREVIEW_FILES) or 1]
+        try:
+            for _ in self._read(sampled, findings.append, _PREVIEW_CHARS // max(1, len(sampled))):
+                pass
+        except UserError as error:
+            findings += error.findings
+        return findings
+
+    def pieces(self, notify: Notify) -> Iterator[Piece]:
+        """Every document. Bad records are collected, and raised together as a `UserError`."""
+        return self._read(self.files, notify)
+
+    def _read(self, files: tuple[Path, ...], notify: Notify, chars: int = 0) -> Iterator[Piece]:
+        if self.name == builtin.NAME:
+            yield from (Piece(text, True, True) for text in builtin.python_reference())
+            return
+        problems: list[Finding] = []
+        any_text = False
+        for path in files:
+            read = 0
+            for item in _read_file(path, self.key, notify):
+                if isinstance(item, Finding):
+                    problems.append(item)
+                    if len(problems) == MOST_PROBLEMS:
+                        raise UserError.of(_alike_merged(problems, "at least "))
+                    continue
+                any_text, read = True, read + len(item.text)
+                if not problems:
+                    yield item
+                if chars and read > chars:
+                    break
+        if problems:
+            raise UserError.of(_alike_merged(problems, ""))
+        if not any_text and files == self.files:
+            raise UserError(f"{self.name} holds no text.", "Check the file.", code="data")
+
+
+def _alike_merged(problems: list[Finding], at_least: str) -> list[Finding]:
+    """A wrong key is wrong on every line, and is worth saying once."""
+    kinds = {problem.message.rpartition(": no key")[2] for problem in problems}
+    if len(kinds) > 1 or len(problems) < 4:
+        more = Finding("info", "record", f"Reading stopped at {MOST_PROBLEMS} problems.")
+        return [*problems, more] if at_least else problems
+    first = problems[0]
+    message = f"{first.message} So it is with {at_least}{len(problems) - 1} more records."
+    return [Finding("error", first.code, message, first.fix)]
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:
+        message = f"Cannot read {error.filename}: {error.strerror}."
+        raise UserError(message, "Check its permissions.", code="unreadable")
+
+    seen: set[Path] = set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:  # A link that leads back.
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (Path(parent, name) for name in names if not name.startswith("."))
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _read_file(path: Path, key: str, notify: Notify) -> Iterator[Piece | Finding]:
+    try:
+        for document in _documents(path, key, notify):
+            if isinstance(document, Finding):
+                yield document
+            else:
+                yield from _cut([document] if isinstance(document, str) else document)
+    except UserError as error:
+        yield from error.findings
+
+
+def _documents(path: Path, key: str, notify: Notify) -> Iterable[records.Record | Iterable[str]]:
+    suffix = _suffix(path)
+    if suffix == ".parquet":
+        return records.parquet_rows(path, key)
+    if suffix in _TABLES:
+        raise UserError(f"{path} is a {suffix} table.", f"Convert it to {_FORMATS}.", code="format")
+    blocks = read_blocks(path, notify)
+    head = next(blocks, "")
+    blocks = chain([head], blocks)
+    if suffix in _JSON and re.match(r"\s*\[", head):
+        return records.json_array(path, blocks, key)
+    looks_like_json = re.match(r'\s*\{\s*"[^\n]*\}\s*?(\n|$)', head)
+    if suffix in _JSON or (looks_like_json and suffix not in _PLAIN):
+        return records.json_lines(path, blocks, key)
+    if looks_like_json:
+        message = f"{path} looks like JSONL, but is read as plain text because of its name."
+        notify(Finding("warning", "format", message, "Rename it to .jsonl to read its records."))
+    return [blocks]
+
+
+def _cut(blocks: Iterable[str]) -> Iterator[Piece]:
+    """One document in pieces of bounded size. A blank document gives none."""
+    held, first = "", True
+    for block in blocks:
+        held, start = held + block, 0
+        while len(held) - start > PIECE_CHARS:
+            end = start + _good_cut(held[start : start + PIECE_CHARS])
+            yield Piece(held[start:end], first, False)
+            start, first = end, False
+        held = held[start:]
+    if not first or held.strip():
+        yield Piece(held, first, True)
+
+
+def _good_cut(text: str) -> int:
+    """Just before a run of white space, where tokenizers split anyway; a line's end if possible."""
+    for space in "\n ":
+        end = len(text[: max(0, text.rfind(space))].rstrip())
+        if end > len(text) // 2:
+            return end
+    return len(text)

@@ -1,0 +1,162 @@
+"""Megatron's indexed dataset: token ids in `PREFIX.bin`, and where sequences lie in `PREFIX.idx`.
+
+The index is a header, each sequence's length (int32), each sequence's byte offset (int64), and
+the number of the sequence at which each document starts, with one past the last (int64).
+"""
+
+import hashlib
+import struct
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from toolkit import files
+from toolkit.findings import UserError
+
+SUFFIX = "_text_document"
+_MAGIC = b"MMIDIDX\x00\x00"
+_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type code, sequences, document boundaries.
+_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_UINT16, _INT32 = 8, 4
+_UINT16_VOCABULARY = 65500  # Megatron's own threshold.
+_REMAKE = "Copy both files again, or remake them with `toolkit data preprocess`."
+
+
+def _part(prefix: Path | str, extension: str) -> Path:
+    return Path(f"{prefix}{extension}")  # Not with_suffix(): a prefix may hold a dot.
+
+
+class TokenFile:
+    """A memory-mapped pair of files. `tokens` is every sequence, end to end."""
+
+    def __init__(self, prefix: Path) -> None:
+        self.prefix = prefix
+        index, data = _part(prefix, ".idx"), _part(prefix, ".bin")
+        try:
+            with index.open("rb") as stream:
+                header = stream.read(_HEADER.size).ljust(_HEADER.size, b"\xff")
+            magic, version, code, count, boundaries = _HEADER.unpack(header)
+            if (magic, version) != (_MAGIC, 1) or code not in _TYPES:
+                raise self._damaged(index, "is not a Megatron index of token ids")
+            if index.stat().st_size < _HEADER.size + 12 * count + 8 * boundaries:
+                raise self._damaged(index, "is cut short")
+            if count == 0:
+                raise self._damaged(index, "lists no documents")
+            dtype = np.dtype(_TYPES[code])
+            lengths = np.memmap(index, "<i4", "r", _HEADER.size, (count,))
+            self._offsets = np.memmap(index, "<i8", "r", _HEADER.size + 4 * count, (count,))
+            total = int(lengths.sum(dtype=np.int64))
+            if int(self._offsets[-1]) != (total - int(lengths[-1])) * dtype.itemsize or total < 1:
+                raise self._damaged(index, "has offsets that do not add up to its lengths")
+            if (size := data.stat().st_size) != total * dtype.itemsize:
+                expected = total * dtype.itemsize
+                raise self._damaged(data, f"has {size:,} bytes, where its index says {expected:,}")
+            self.tokens: NDArray[np.integer[Any]] = np.memmap(data, dtype, "r")
+        except OSError as error:
+            raise UserError(
+                f"Cannot read {error.filename}: {error.strerror}.", _REMAKE, code="token-file"
+            ) from None
+        self.sequence_count: int = count
+
+    @staticmethod
+    def find(path: Path) -> Path | None:
+        """The prefix that `path` means: with or without `.bin` or `.idx`, or `_text_document`."""
+        candidates = [path] if not path.is_file() else []
+        if path.suffix in (".bin", ".idx"):
+            candidates.append(path.with_suffix(""))
+        if not path.exists():
+            candidates += [_part(prefix, SUFFIX) for prefix in candidates]
+        for prefix in candidates:
+            if _part(prefix, ".idx").exists() or _part(prefix, ".bin").exists():
+                return prefix
+        return None
+
+    def sequence_start(self, sequence: int) -> int:
+        """Where a sequence starts in `tokens`. One past the last sequence gives the end."""
+        if sequence == self.sequence_count:
+            return len(self.tokens)
+        return int(self._offsets[sequence]) // self.tokens.itemsize
+
+    def largest_id(self) -> int:
+        """Exact up to 16 million tokens; of a larger file, the largest in an even sample."""
+        return max(int(block.max()) for block in self._sample(1 << 18))
+
+    def fingerprint(self) -> str:
+        """A hash of the sizes and an even sample of the tokens. It ignores names and dates."""
+        digest = hashlib.sha256(f"{self.sequence_count}/{len(self.tokens)}".encode())
+        for block in self._sample(1 << 16):
+            digest.update(block.astype("<i8").tobytes())
+        return digest.hexdigest()
+
+    def _sample(self, block: int) -> Iterator[NDArray[np.integer[Any]]]:
+        for start in range(0, len(self.tokens), max(block, len(self.tokens) // 64)):
+            yield self.tokens[start : start + block]
+
+    @staticmethod
+    def _damaged(path: Path, problem: str) -> UserError:
+        return UserError(f"{path} {problem}.", _REMAKE, code="token-file")
+
+
+class TokenWriter:
+    def __init__(self, data: IO[bytes], vocab_size: int) -> None:
+        self._data = data
+        self._code = _UINT16 if vocab_size < _UINT16_VOCABULARY else _INT32
+        self._lengths, self._boundaries = array("i"), array("q", [0])
+        self.token_count = 0
+
+    @property
+    def document_count(self) -> int:
+        return len(self._boundaries) - 1
+
+    def add(self, ids: Sequence[int], ends_document: bool) -> None:
+        if ids:
+            self._data.write(np.asarray(ids, _TYPES[self._code]).tobytes())
+            self._lengths.append(len(ids))
+            self.token_count += len(ids)
+        if ends_document and len(self._lengths) > self._boundaries[-1]:
+            self._boundaries.append(len(self._lengths))
+
+    def index(self) -> bytes:
+        return encode_index(self._code, self._lengths, self._boundaries)
+
+
+def encode_index(code: int, lengths: Sequence[int], boundaries: Sequence[int]) -> bytes:
+    sizes = np.asarray(lengths, "<i8") * np.dtype(_TYPES[code]).itemsize
+    columns = (
+        np.asarray(lengths, "<i4"),
+        (np.cumsum(sizes) - sizes).astype("<i8"),
+        np.asarray(boundaries, "<i8"),
+    )
+    header = _HEADER.pack(_MAGIC, 1, code, len(lengths), len(boundaries))
+    return header + b"".join(column.tobytes() for column in columns)
+
+
+@contextmanager
+def write_tokens(prefix: Path, vocab_size: int) -> Iterator[TokenWriter]:
+    """The files get their names only if the block ends well, the index last."""
+    targets = [_part(prefix, ".bin"), _part(prefix, ".idx")]
+    partials = [files.partial_path(target) for target in targets]
+    try:
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partials[0].open("wb") as data:
+                writer = TokenWriter(data, vocab_size)
+                yield writer
+            partials[1].write_bytes(writer.index())
+            for partial, target in zip(partials, targets, strict=True):
+                files.sync(partial)
+                partial.replace(target)
+        finally:
+            for partial in partials:
+                partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {targets[0]}: {error.strerror}.",
+            "Free some space, or choose another place for the tokens.",
+            code="unwritable",
+        ) from None

@@ -1,0 +1,52 @@
+"""How a problem reaches the user: what is wrong, where, and what to do."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Literal, Self, get_args
+
+Severity = Literal["error", "warning", "info"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One result of a check. An `error` refuses the launch; `code` is a stable name for scripts."""
+
+    severity: Severity
+    code: str
+    message: str
+    fix: str = ""
+
+    def __post_init__(self) -> None:
+        if self.severity not in get_args(Severity):
+            raise ValueError(f"severity is error, warning or info, not {self.severity!r}")
+
+
+class UserError(Exception):
+    """A problem that the user can fix. It is shown as findings, never as a traceback."""
+
+    def __init__(self, message: str, fix: str = "", *, code: str = "input") -> None:
+        super().__init__(message)
+        self.findings = [Finding("error", code, message, fix)]
+
+    @classmethod
+    def of(cls, findings: Iterable[Finding]) -> Self:
+        """One error that carries several findings."""
+        listed = list(findings)
+        error = cls("\n".join(finding.message for finding in listed))
+        error.findings = listed
+        return error
+
+
+def has_errors(findings: Iterable[Finding]) -> bool:
+    return any(finding.severity == "error" for finding in findings)
+
+
+def did_you_mean(word: str, known: Iterable[str], otherwise: str) -> str:
+    matches = get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f"Did you mean {matches[0]}?" if matches else otherwise
+
+
+def summarize(error: BaseException) -> str:
+    """An exception as the last line of its traceback."""
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

@@ -1,0 +1,105 @@
+"""The hooks. An entry point in the group `toolkit.plugins` names a module that implements some.
+
+A run calls its plugins in this order: add-ons (plugins with no recipes), the recipe's own plugin,
+the plugins of the recipes that it extends, and core. An implementation may omit arguments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from toolkit import (
+        Checkpoint,
+        Description,
+        Finding,
+        Launch,
+        Machine,
+        Metrics,
+        Outcome,
+        Recipe,
+        Run,
+        Task,
+        Worker,
+    )
+
+API_VERSION = 1
+"""A plugin may declare the version that it needs as `TOOLKIT_API_VERSION`."""
+
+hookspec = pluggy.HookspecMarker("toolkit")
+hookimpl = pluggy.HookimplMarker("toolkit")
+
+
+# In the driver, before launch. Import no framework here.
+
+
+@hookspec
+def register_recipes() -> list[Recipe] | None:
+    """The recipes that this plugin owns."""
+
+
+@hookspec
+def derive_settings(run: Run[Any], machine: Machine) -> Mapping[str, tuple[Any, str]] | None:
+    """Settings that follow from others, as `{name: (value, reason)}`.
+
+    The plan shows each with its reason. A setting that the user gave is never replaced.
+    """
+
+
+@hookspec
+def preflight(run: Run[Any], machine: Machine) -> list[Finding] | None:
+    """Every problem that can be found before launch. It runs in dry runs too, so write nothing."""
+
+
+@hookspec(firstresult=True)
+def describe(run: Run[Any], machine: Machine) -> Description | None:
+    """What the plan says about the model and the data. The first result wins."""
+
+
+@hookspec(firstresult=True)
+def build_launcher(run: Run[Any], machine: Machine) -> Launch | None:
+    """The command that starts the workers. The first result wins; core's is torchrun."""
+
+
+@hookspec
+def prepare(run: Run[Any], say: Callable[[str], None]) -> Mapping[str, Any] | None:
+    """Slow work that must happen once before launch, such as tokenizing. Dry runs skip it.
+
+    `say` shows a line of progress. The result must be JSON values; workers find it in
+    `run.prepared`. A resume compares the key `data_fingerprint` with the checkpoint's.
+    """
+
+
+# In each worker.
+
+
+@hookspec(firstresult=True)
+def build_model(run: Run[Any], worker: Worker) -> Any:
+    """The model, or None to leave it to the next plugin."""
+
+
+@hookspec(firstresult=True)
+def build_task(run: Run[Any], worker: Worker, model: Any) -> Task | None:
+    """The task that trains `model`. The first result wins."""
+
+
+# Observers, on a thread of the driver. One that raises or is slow never stops training. What a dead
+# driver did not deliver, the resume delivers, so an observer may see an event twice.
+
+
+@hookspec
+def on_metrics(run: Run[Any], metrics: Metrics) -> None:
+    """A training step was logged, or an evaluation ended."""
+
+
+@hookspec
+def on_checkpoint(run: Run[Any], checkpoint: Checkpoint) -> None:
+    """A checkpoint is complete on disk."""
+
+
+@hookspec
+def on_finish(run: Run[Any], outcome: Outcome) -> None:
+    """The run completed, stopped or failed."""

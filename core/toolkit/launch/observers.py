@@ -1,0 +1,72 @@
+"""Delivers events to the `on_*` hooks, on a thread, so that no observer can hold up a run."""
+
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from toolkit.findings import Finding
+from toolkit.hooks import Hooks
+from toolkit.runs.checkpoints import Checkpoint
+from toolkit.runs.events import Event, EventReader, Metrics, Outcome
+from toolkit.runs.run import Run
+from toolkit.settings.common import Settings
+
+
+class Observers:
+    """`cursor` stores how far into `events.jsonl` they have seen. They go on from there."""
+
+    def __init__(
+        self, hooks: Hooks, run: Run[Settings], cursor: Path, warn: Callable[[Finding], None]
+    ) -> None:
+        self._hooks, self._run, self._cursor, self._warn = hooks, run, cursor, warn
+        self._queue: queue.SimpleQueue[tuple[Event, int] | None] = queue.SimpleQueue()
+        self._warned: set[Finding] = set()
+        seen = 0
+        with suppress(OSError, ValueError):
+            seen = int(cursor.read_text())
+        self._reader = EventReader(run.folder, seen)
+        self._thread = threading.Thread(target=self._deliver_all, name="observers", daemon=True)
+        self._thread.start()
+
+    def poll(self) -> None:
+        for item in self._reader.read():
+            self._queue.put(item)
+
+    def close(self) -> None:
+        self.poll()
+        self._queue.put(None)
+
+    def wait(self, seconds: float) -> bool:
+        """After `close`: whether everything has been delivered."""
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def _deliver_all(self) -> None:
+        while item := self._queue.get():
+            event, end = item
+            if event["event"] in ("metrics", "eval"):
+                self._deliver("on_metrics", metrics=Metrics(event))
+            elif event["event"] == "checkpoint":
+                checkpoint = Checkpoint(event["step"], self._run.folder / event["path"])
+                self._deliver("on_checkpoint", checkpoint=checkpoint)
+            elif event["event"] == "finish":
+                self._deliver("on_finish", outcome=Outcome.of(event))
+            if event["event"] != "metrics":
+                with suppress(OSError):  # A lost cursor means only that events are seen again.
+                    self._cursor.write_text(str(end))
+
+    def _deliver(self, hook: str, **arguments: Any) -> None:
+        for plugin, observe in self._hooks.each(hook):
+            try:
+                observe(run=self._run, **arguments)
+            except (Exception, SystemExit) as error:
+                problem = self._hooks.explain(hook, error, plugin)[0]
+                if problem.code != "plugin":
+                    problem = replace(problem, message=f"Plugin {plugin}: {problem.message}")
+                if problem not in self._warned:
+                    self._warned.add(problem)
+                    self._warn(replace(problem, severity="warning"))

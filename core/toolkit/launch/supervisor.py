@@ -1,0 +1,173 @@
+"""Starts the launcher and follows the run until no process of it is left."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from subprocess import TimeoutExpired
+from typing import Protocol
+
+from toolkit.findings import Finding
+from toolkit.hooks import Hooks
+from toolkit.launch import failures
+from toolkit.launch.launch import Launch
+from toolkit.launch.observers import Observers
+from toolkit.launch.processes import ProcessTree
+from toolkit.launch.signals import Signals
+from toolkit.runs.control import NODE_VARIABLE, Control, Stop
+from toolkit.runs.events import Event, EventReader, Outcome, append_event, drop_torn_event
+from toolkit.runs.run import Run
+from toolkit.settings.common import Settings
+
+_POLL_SECONDS = 0.1
+_FAILURE_GRACE_SECONDS = 3  # For the launcher to record how a worker died.
+_EXIT_GRACE_SECONDS = 60  # For the processes to exit after the finish event.
+
+
+class Display(Protocol):
+    def event(self, event: Event) -> None: ...
+    def finding(self, finding: Finding) -> None: ...
+    def say(self, text: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Ending:
+    outcome: Outcome
+    exit_code: int
+    errors: list[Finding] = field(default_factory=list)
+
+
+class Supervisor:
+    """One node's driver. Node 0's also shows the events and delivers them to the observers."""
+
+    def __init__(
+        self, run: Run[Settings], launch: Launch, hooks: Hooks, control: Control, display: Display
+    ) -> None:
+        self._run, self._launch, self._hooks = run, launch, hooks
+        self._control, self._display = control, display
+        self._leads = run.settings.node_rank == 0
+        self._step = run.resume.step if run.resume else 0
+        self._outcome: Outcome | None = None
+        self._stopping = False
+        self._observers: Observers | None = None
+        self._log = run.folder / "logs" / f"launcher-{run.settings.node_rank}.log"
+        self._log.parent.mkdir(exist_ok=True)
+        self._log_start = self._log.stat().st_size if self._log.exists() else 0
+        self._events = EventReader(run.folder, drop_torn_event(run.folder) if self._leads else 0)
+        self._signals = Signals()
+        self._tree = ProcessTree(launch, {NODE_VARIABLE: str(run.settings.node_rank)}, self._log)
+
+    def follow(self) -> Ending:
+        # If this raises, the workers are left alone: they see the driver gone, save and exit.
+        if self._leads:
+            cursor = self._control.path / "delivered"
+            self._observers = Observers(self._hooks, self._run, cursor, self._display.finding)
+        errors = self._wait()
+        self._tree.kill()
+        self._read_events()
+        ending = self._conclude(errors)
+        if self._observers:
+            self._drain(self._observers)
+        return ending
+
+    def _wait(self) -> list[Finding]:
+        """Returns when the run is over, with what would explain a missing finish event."""
+        finished_at = None
+        while True:
+            status = self._tree.launcher.poll()
+            self._read_events()
+            workers = self._control.workers()
+            if len(self._signals.received) > 1:
+                message = f"Killed by a second {self._signals.received[-1].name}, with no save."
+                return [Finding("error", "killed", message)]
+            if lost := failures.casualties(workers):
+                if not lost[0].errors:
+                    with suppress(TimeoutExpired):
+                        self._tree.launcher.wait(_FAILURE_GRACE_SECONDS)
+                return failures.explain_worker(lost[0], self._run.folder, self._launcher_output())
+            if status is not None:
+                training = any(state.state == "running" for state, _ in workers)
+                if not (training and self._tree.members()):
+                    return failures.explain_launcher(status, self._log, self._launcher_output())
+                self._request_stop(Stop.LAUNCHER_DIED)
+            if self._signals.received:
+                self._request_stop(self._signals.received[0])
+            if self._outcome:
+                finished_at = finished_at or time.monotonic()
+                if time.monotonic() - finished_at > _EXIT_GRACE_SECONDS:
+                    return []
+            time.sleep(_POLL_SECONDS)
+
+    def _request_stop(self, why: Stop) -> None:
+        if self._stopping:
+            return
+        self._stopping = True
+        self._control.request_stop(why)
+        self._display.say(
+            f"Stopping ({why.reason}): the workers save after this step. "
+            "A second Ctrl+C kills them without saving."
+        )
+        if self._launch.stop:
+            with self._plugin_code():
+                self._launch.stop(self._tree.launcher.pid)
+
+    def _read_events(self) -> None:
+        if not self._leads:
+            return
+        if self._launch.watch:
+            with self._plugin_code():
+                for fields in self._launch.watch():
+                    append_event(self._run.folder, **fields)
+        for event, _ in self._events.read():
+            self._step = event.get("step", self._step)
+            if event["event"] == "finish":
+                self._outcome = Outcome.of(event)
+            self._display.event(event)
+        if self._observers:
+            self._observers.poll()
+
+    def _conclude(self, errors: list[Finding]) -> Ending:
+        """Success is known from the finish event, never from the launcher's exit status."""
+        states = [state.state for state, _ in self._control.workers()]
+        if not self._leads and set(states) == {"done"}:
+            finishes = [event for event, _ in self._events.read() if event["event"] == "finish"]
+            self._outcome = Outcome.of(finishes[-1]) if finishes else None
+        outcome = self._outcome
+        if outcome is None:
+            outcome = Outcome("failed", self._step, errors[0].message)
+            if self._leads:
+                with suppress(OSError):  # The disk may be what failed.
+                    drop_torn_event(self._run.folder)
+                    append_event(self._run.folder, "finish", **asdict(outcome))
+                self._read_events()
+            killed = errors[0].code == "killed"
+            return Ending(outcome, 128 + self._signals.received[0] if killed else 1, errors)
+        if outcome.status == "failed":
+            return Ending(outcome, 1, [Finding("error", "worker", outcome.reason)])
+        if outcome.status == "completed":
+            return Ending(outcome, 0)
+        why = next((stop for stop in Stop if stop.reason == outcome.reason), None)
+        why = self._signals.received[0] if self._signals.received else why
+        return Ending(outcome, 0 if why is None else 128 + why if why < Stop.DRIVER_DIED else 1)
+
+    def _drain(self, observers: Observers) -> None:
+        observers.close()
+        signals = len(self._signals.received)
+        if observers.wait(2) or signals > 1:
+            return
+        self._display.say("Training is over. Waiting for plugins to see it; Ctrl+C skips that.")
+        while not observers.wait(_POLL_SECONDS) and len(self._signals.received) == signals:
+            pass
+
+    def _launcher_output(self) -> str:
+        with self._log.open("rb") as stream:
+            stream.seek(max(self._log_start, self._log.stat().st_size - 2**16))
+            return stream.read().decode(errors="replace")
+
+    @contextmanager
+    def _plugin_code(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            for finding in self._hooks.explain("build_launcher", error):
+                self._display.finding(replace(finding, severity="warning"))

@@ -1,0 +1,50 @@
+"""The default launcher."""
+
+import os
+import shlex
+import sys
+
+from toolkit.findings import UserError
+from toolkit.launch.launch import Launch
+from toolkit.preflight.machine import Machine
+from toolkit.runs.run import Run
+from toolkit.settings.common import Settings
+
+_DEFAULT_PORT = 29500
+
+
+def torchrun(run: Run[Settings], machine: Machine) -> Launch:
+    settings = run.settings
+    if run.extra_args:
+        raise UserError(
+            f"The torch engine has no trainer to pass these to: {shlex.join(run.extra_args)}",
+            "Drop the `--`, or what follows it.",
+            code="extra-args",
+        )
+    # torchrun's own default of one thread would leave a CPU run's other cores idle.
+    env = {"OMP_NUM_THREADS": str(max(1, machine.cpu_count // settings.nproc))}
+    if settings.nnodes == 1:
+        # Port 0 lets the kernel choose, so two runs cannot race for one port.
+        rendezvous = [
+            "--rdzv-backend=c10d",
+            f"--rdzv-endpoint=127.0.0.1:{settings.master_port or 0}",
+            "--rdzv-conf=is_host=1",
+            "--local-addr=127.0.0.1",
+        ]
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        env |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    else:
+        rendezvous = [
+            f"--node-rank={settings.node_rank}",
+            f"--master-addr={settings.master_addr}",
+            f"--master-port={settings.master_port or _DEFAULT_PORT}",
+        ]
+    argv = [
+        *(sys.executable, "-P", "-m", "torch.distributed.run"),
+        f"--nnodes={settings.nnodes}",
+        f"--nproc-per-node={settings.nproc}",
+        *rendezvous,
+        "--no-python",
+        *run.worker_argv,
+    ]
+    return Launch(argv, {name: os.environ.get(name, value) for name, value in env.items()})

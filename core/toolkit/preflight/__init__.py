@@ -1,0 +1,1 @@
+"""Everything before launch: the machine, the checks and the plan."""

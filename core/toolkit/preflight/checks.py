@@ -1,0 +1,177 @@
+"""The checks that every run gets: devices, batch arithmetic, the port, the folder and the resume."""
+
+import os
+import shutil
+import socket
+from collections.abc import Iterator
+
+from toolkit import files, units
+from toolkit.findings import Finding, UserError
+from toolkit.preflight.description import Description
+from toolkit.preflight.machine import Machine
+from toolkit.runs.checkpoints import FINAL, list_checkpoints, read_manifest
+from toolkit.runs.control import Control
+from toolkit.runs.run import Run
+from toolkit.settings.common import Settings
+from toolkit.settings.spellings import flag
+
+# Findings that say the job is too big for this machine, whatever else is wrong with it.
+DOES_NOT_FIT = ("devices", "memory")
+# Settings that may differ on a resume without changing what is computed.
+_FREE_ON_RESUME = frozenset(
+    {"output_dir", "resume_from_checkpoint", "stop_at_step"}
+    | {"node_rank", "master_addr", "master_port"}
+    | {"save_steps", "eval_steps", "logging_steps"}
+)
+
+
+def check_run(run: Run[Settings], machine: Machine) -> list[Finding]:
+    return [
+        *_devices(run.settings, machine),
+        *_arithmetic(run.settings),
+        *_nodes(run.settings),
+        *check_folder(run),
+        *_resume(run),
+    ]
+
+
+def check_fit(run: Run[Settings], machine: Machine, description: Description) -> Iterator[Finding]:
+    settings, needed = run.settings, description.memory_per_device_bytes or 0
+    smaller = "Spread the model over more devices, or train a smaller one."
+    if settings.device == "cuda" and machine.accelerators:
+        gpu = min(machine.accelerators[: settings.nproc], key=lambda gpu: gpu.memory_bytes)
+        if needed > gpu.memory_bytes:
+            message = (
+                f"This plan needs at least {units.size(needed)} per device; "
+                f"{gpu.name} has {units.size(gpu.memory_bytes)}."
+            )
+            yield Finding("error", "memory", message, smaller)
+    elif needed * settings.nproc > machine.memory_bytes:
+        message = (
+            f"On the CPU, {units.counted(settings.nproc, 'worker')} would need at least "
+            f"{units.size(needed * settings.nproc)}; "
+            f"this machine has {units.size(machine.memory_bytes)}."
+        )
+        yield Finding("error", "memory", message, smaller)
+
+    place = files.nearest_existing(run.folder)
+    if description.checkpoint_bytes and place.exists():
+        free, each = shutil.disk_usage(place).free, description.checkpoint_bytes
+        steps_left = settings.max_steps - (run.resume.step if run.resume else 0)
+        count = -(-steps_left // (settings.save_steps or settings.max_steps))
+        if count * each > free:
+            message = (
+                f"The run writes {units.counted(count, 'checkpoint')} of {units.size(each)}; "
+                f"the disk of {place} has {units.size(free)} free."
+            )
+            fix = "Free some space, or choose an --output-dir on another disk."
+            yield Finding("error" if each > free else "warning", "disk", message, fix)
+
+
+def check_folder(run: Run[Settings]) -> Iterator[Finding]:
+    place = files.nearest_existing(run.folder)
+    if not place.is_dir() or not os.access(place, os.W_OK | os.X_OK):
+        problem = "is not writable" if place.is_dir() else "is not a folder"
+        message = f"--output-dir {run.settings.output_dir}: {place} {problem}."
+        yield Finding("error", "output-dir", message, "Choose another --output-dir.")
+        return
+    try:
+        Control(run.folder, run.settings.node_rank).refuse_if_live()
+    except UserError as error:
+        yield from error.findings
+        return
+    saved = list_checkpoints(run.folder)
+    if run.resume and run.resume.path.resolve().parent.parent == run.folder.resolve():
+        if saved and saved[-1].step > run.resume.step:
+            message = (
+                f"{run.folder} has checkpoints up to step {saved[-1].step}. Going on from step "
+                f"{run.resume.step} replaces each one that it reaches."
+            )
+            yield Finding("warning", "rewind", message, "To keep them, give a new --output-dir.")
+    elif run.settings.resume_from_checkpoint and not run.resume:
+        return  # The checkpoint was not found, which is reported already.
+    elif saved:
+        fix = "Continue it with --resume-from-checkpoint latest, or choose another --output-dir."
+        message = f"{run.folder} holds a run with checkpoints up to step {saved[-1].step}."
+        yield Finding("error", "folder-has-run", message, fix)
+    elif (run.folder / FINAL).exists():
+        message = f"{run.folder / FINAL} exists, and this run would replace it."
+        yield Finding("error", "folder-has-run", message, "Choose another --output-dir.")
+
+
+def _devices(settings: Settings, machine: Machine) -> Iterator[Finding]:
+    found = len(machine.accelerators)
+    if settings.device == "cuda" and found < settings.nproc:
+        message = f"This run needs {units.counted(settings.nproc, 'CUDA device')}; "
+        message += f"this machine has {found or 'none'}."
+        if machine.accelerator_problem:
+            message += f" torch says: {machine.accelerator_problem}"
+        fix = f"Pass --nproc {found}." if found else "Use a machine with GPUs, or --device cpu."
+        yield Finding("error", "devices", message, fix)
+    if settings.precision != "bf16":
+        return
+    if settings.device == "cpu" and not machine.cpu_bf16:
+        message = "No bf16 instructions were found on this CPU, so bf16 may be slow."
+        yield Finding("warning", "bf16", message, "--precision fp32 is faster on such CPUs.")
+    if settings.device == "cuda":
+        for name in {gpu.name for gpu in machine.accelerators[: settings.nproc] if not gpu.bf16}:
+            yield Finding("error", "bf16", f"{name} has no bf16.", "Pass --precision fp32.")
+
+
+def _arithmetic(settings: Settings) -> Iterator[Finding]:
+    unit = settings.micro_batch_size * settings.data_parallel_size
+    if settings.global_batch_size % unit:
+        message = (
+            f"--global-batch-size {settings.global_batch_size} is not a multiple of "
+            f"--micro-batch-size {settings.micro_batch_size} × "
+            f"{units.counted(settings.data_parallel_size, 'data-parallel worker')}."
+        )
+        nearest = max(1, round(settings.global_batch_size / unit)) * unit
+        yield Finding("error", "batch", message, f"--global-batch-size {nearest} would divide.")
+    if settings.min_lr > settings.learning_rate:
+        message = f"--min-lr {settings.min_lr} is above --learning-rate {settings.learning_rate}."
+        yield Finding("error", "schedule", message, "Lower --min-lr.")
+
+
+def _nodes(settings: Settings) -> Iterator[Finding]:
+    if settings.node_rank >= settings.nnodes:
+        message = f"--node-rank {settings.node_rank} needs more than --nnodes {settings.nnodes}."
+        yield Finding("error", "nodes", message, "Node ranks count from 0.")
+    if settings.nnodes > 1 and settings.master_addr == "localhost":
+        message = f"With --nnodes {settings.nnodes}, other machines cannot reach localhost."
+        yield Finding("warning", "nodes", message, "Set --master-addr to the address of node 0.")
+    if settings.master_port and settings.node_rank == 0:
+        with socket.socket() as listener:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                listener.bind(("127.0.0.1", settings.master_port))
+            except OSError as error:
+                message = f"--master-port {settings.master_port}: {error.strerror}."
+                fix = "Choose another port. Without the flag, one node takes a free port."
+                yield Finding("error", "port", message, fix)
+
+
+def _resume(run: Run[Settings]) -> Iterator[Finding]:
+    if run.resume is None:
+        return
+    settings, step = run.settings, run.resume.step
+    manifest = read_manifest(run.resume.path)
+    if manifest["recipe"].rpartition(":")[2] != run.recipe.rpartition(":")[2]:
+        message = f"{run.resume.path} was saved by the recipe {manifest['recipe']}."
+        yield Finding("error", "resume", message, "Resume it with that recipe.")
+        return
+    if step > settings.max_steps:
+        message = f"The checkpoint is at step {step}, past --max-steps {settings.max_steps}."
+        yield Finding("error", "resume", message, "Raise --max-steps.")
+    if settings.stop_at_step and settings.stop_at_step <= step < settings.max_steps:
+        message = f"The checkpoint is at step {step}, so --stop-at-step leaves nothing to do."
+        yield Finding("error", "resume", message, "Drop --stop-at-step, or raise it.")
+    now, then = settings.model_dump(mode="json"), manifest["settings"]
+    changes = [
+        f"{flag(name)} was {then[name]} and is {now[name]}"
+        for name in now
+        if name in then and name not in _FREE_ON_RESUME and now[name] != then[name]
+    ]
+    if changes:
+        message = f"Settings differ from the checkpoint's: {'; '.join(changes)}."
+        yield Finding("warning", "resume-differs", message, "An exact resume needs the same ones.")

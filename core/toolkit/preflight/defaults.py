@@ -1,0 +1,47 @@
+"""The settings that core derives: the run folder, and values that must fit the user's."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from toolkit.runs.checkpoints import MANIFEST, list_checkpoints
+from toolkit.runs.run import RUN_FILE, Run
+from toolkit.settings.common import Settings
+
+
+def derive_defaults(run: Run[Settings]) -> dict[str, tuple[Any, str]]:
+    settings = run.settings
+    derived: dict[str, tuple[Any, str]] = {}
+    if settings.output_dir is None:
+        derived["output_dir"] = (str(_default_folder(run)), "default")
+    share, rest = divmod(settings.global_batch_size, settings.data_parallel_size)
+    if not rest:
+        fitting = math.gcd(settings.micro_batch_size, share)
+        derived["micro_batch_size"] = (fitting, "to divide the global batch")
+    if settings.min_lr > settings.learning_rate:
+        derived["min_lr"] = (settings.learning_rate, "to stay within --learning-rate")
+    return derived
+
+
+def _default_folder(run: Run[Settings]) -> Path:
+    """A fresh start takes a new numbered folder, and a resume returns to the checkpoint's own."""
+    resume = run.settings.resume_from_checkpoint
+    if resume not in (None, "latest"):
+        path = Path(str(resume)).expanduser()
+        folder = path.absolute().parent.parent if (path / MANIFEST).exists() else path
+        if (folder / RUN_FILE).exists():
+            return folder
+    name = "-".join(filter(None, (run.recipe.replace(":", "-"), run.profile)))
+    first = Path("outputs", name)
+    if run.settings.nnodes > 1:  # Nodes must agree on the name without talking.
+        return first
+    numbered = {
+        int(match[1] or 1): path
+        for path in first.parent.glob("*")
+        if (match := re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", path.name))
+    }
+    if resume == "latest":
+        resumable = [number for number, path in numbered.items() if list_checkpoints(path)]
+        return numbered[max(resumable)] if resumable else first
+    return first.with_name(f"{name}-{max(numbered) + 1}") if numbered else first

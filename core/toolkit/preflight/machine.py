@@ -1,0 +1,64 @@
+"""The machine that a run is planned for."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from toolkit.findings import UserError
+from toolkit.probe import probe
+
+# NVIDIA on Linux, NVIDIA under WSL, and AMD. With none of them, there is no need to start torch.
+_GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
+_MEMORY_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    kind: str  # As `--device` names it.
+    name: str
+    memory_bytes: int
+    bf16: bool
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpu_count: int
+    memory_bytes: int
+    cpu_bf16: bool = False
+    accelerators: tuple[Accelerator, ...] = ()
+    accelerator_problem: str | None = None
+    """Why a GPU driver is present and torch still cannot use it."""
+
+
+def detect_machine() -> Machine:
+    accelerators: tuple[Accelerator, ...] = ()
+    problem = None
+    if any(Path(name).exists() for name in _GPU_DRIVER_FILES):
+        try:
+            accelerators = tuple(
+                Accelerator(**found) for found in probe("accelerators", timeout=120)
+            )
+        except UserError as error:
+            problem = str(error)
+    has_affinity = hasattr(os, "sched_getaffinity")
+    return Machine(
+        cpu_count=len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1,
+        memory_bytes=_memory_bytes(),
+        cpu_bf16="bf16" in _read("/proc/cpuinfo"),
+        accelerators=accelerators,
+        accelerator_problem=problem,
+    )
+
+
+def _memory_bytes() -> int:
+    limits = [_read(name).strip() for name in _MEMORY_LIMIT_FILES]
+    return min([psutil.virtual_memory().total, *(int(text) for text in limits if text.isdigit())])
+
+
+def _read(name: str) -> str:
+    try:
+        return Path(name).read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,200 @@
+"""From a command line to a plan: settings, every finding, and the command that would launch."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from toolkit import core_plugin
+from toolkit.findings import Finding, UserError, did_you_mean, has_errors
+from toolkit.hooks import Hooks
+from toolkit.launch.launch import Launch
+from toolkit.preflight.checks import DOES_NOT_FIT, check_fit
+from toolkit.preflight.description import Description
+from toolkit.preflight.machine import Machine
+from toolkit.redaction import redact, redact_env
+from toolkit.registry import InstalledRecipe, Registry
+from toolkit.runs.checkpoints import find_checkpoint
+from toolkit.runs.run import Run
+from toolkit.settings import resolve
+from toolkit.settings.common import Settings
+
+LOCAL = "local"
+_SEVERITIES = ("error", "warning", "info")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for."""
+
+    profile: str | None = None
+    config: Path | None = None
+    flags: tuple[resolve.Value, ...] = ()
+    extra_args: tuple[str, ...] = ()
+    mistakes: tuple[Finding, ...] = ()  # Words on the command line that made no sense.
+    may_fall_back: bool = True  # A bare command with no accelerator becomes the local profile.
+
+
+@dataclass
+class Plan:
+    recipe: InstalledRecipe
+    machine: Machine
+    hooks: Hooks
+    profile: str | None
+    run: Run[Settings] | None = None
+    sources: dict[str, str] = field(default_factory=dict)
+    description: Description = field(default_factory=Description)
+    launch: Launch | None = None
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def refused(self) -> bool:
+        return has_errors(self.findings)
+
+    def as_json(self) -> dict[str, Any]:
+        settings, launch = self.run and self.run.settings, self.launch
+        return {
+            "recipe": self.recipe.name,
+            "profile": self.profile,
+            "engine": settings and settings.engine,
+            "settings": settings and settings.model_dump(mode="json"),
+            "parameters": {
+                "total": self.description.total_parameters,
+                "trainable": self.description.trainable_parameters,
+            },
+            "world_size": settings and settings.world_size,
+            "global_batch_size": settings and settings.global_batch_size,
+            "memory_per_device_bytes": self.description.memory_per_device_bytes,
+            "findings": [asdict(finding) for finding in self.findings],
+            "launch": launch
+            and {
+                "argv": [redact(word, launch.env) for word in launch.argv],
+                "env": redact_env(launch.env),
+            },
+        }
+
+
+def make_plan(
+    registry: Registry, recipe: InstalledRecipe, request: Request, machine: Machine
+) -> Plan:
+    plan = Plan(recipe, machine, registry.hooks_for(recipe, core_plugin), request.profile)
+    plan.findings += request.mistakes
+    try:
+        run = _resolve(plan, request)
+    except UserError as error:
+        plan.findings += error.findings
+    else:
+        plan.run = run = _find_resume(plan, _derive(plan, run))
+        _check(plan, run)
+    plan.findings += registry.warnings()
+    # Several hooks may stumble on the same problem.
+    unique = dict.fromkeys(plan.findings)
+    plan.findings = sorted(unique, key=lambda finding: _SEVERITIES.index(finding.severity))
+    return plan
+
+
+def _resolve(plan: Plan, request: Request) -> Run[Settings]:
+    recipe = plan.recipe
+    given = resolve.from_config(request.config.expanduser()) if request.config else []
+    given += [*resolve.from_environment(recipe.settings, os.environ), *request.flags]
+    bare = not (request.profile or request.mistakes or request.extra_args) and all(
+        value.key == "output_dir" for value in given
+    )
+    if (
+        bare
+        and request.may_fall_back
+        and not plan.machine.accelerators
+        and LOCAL in recipe.profiles
+    ):
+        plan.profile = LOCAL
+        message = "This machine has no accelerator, so this runs the local profile: a small model."
+        if plan.machine.accelerator_problem:
+            message += f" torch says: {plan.machine.accelerator_problem}"
+        plan.findings.append(Finding("warning", "local-profile", message))
+
+    values = resolve.from_recipe(recipe.values, "recipe")
+    if plan.profile is not None:
+        if plan.profile not in recipe.profiles:
+            known = f"Its profiles: {', '.join(recipe.profiles) or 'none'}."
+            raise UserError(
+                f"{recipe.name} has no profile named {plan.profile}.",
+                did_you_mean(plan.profile, recipe.profiles, known),
+                code="profile",
+            )
+        values += resolve.from_recipe(recipe.profiles[plan.profile], f"profile {plan.profile}")
+    resolved = resolve.resolve(recipe.settings, values + given)
+    plan.sources = resolved.sources
+    plan.findings += resolved.findings
+    return Run(recipe.name, resolved.settings, plan.profile, resolved.given, request.extra_args)
+
+
+def _derive(plan: Plan, run: Run[Settings]) -> Run[Settings]:
+    if run.settings.device == "auto":
+        device = plan.machine.accelerators[0].kind if plan.machine.accelerators else "cpu"
+        run = _with_values(plan, run, {"device": (device, "found on this machine")})
+    for plugin, derive in plan.hooks.each("derive_settings"):
+        with _guarded(plan, "derive_settings", plugin):
+            for derived in derive(run=run, machine=plan.machine):
+                free = {name: entry for name, entry in derived.items() if name not in run.given}
+                run = _with_values(plan, run, free)
+    return run
+
+
+def _with_values(
+    plan: Plan, run: Run[Settings], derived: dict[str, tuple[Any, str]]
+) -> Run[Settings]:
+    values = run.settings.model_dump()
+    changed = {name: entry for name, entry in derived.items() if entry[0] != values[name]}
+    layers = [resolve.Value(name, value, "recipe") for name, value in values.items()]
+    layers += [resolve.Value(name, value, reason) for name, (value, reason) in changed.items()]
+    resolved = resolve.resolve(type(run.settings), layers)
+    plan.findings += resolved.findings
+    plan.sources.update({name: reason for name, (_, reason) in changed.items()})
+    return replace(run, settings=resolved.settings)
+
+
+def _find_resume(plan: Plan, run: Run[Settings]) -> Run[Settings]:
+    if wanted := run.settings.resume_from_checkpoint:
+        try:
+            return replace(run, resume=find_checkpoint(wanted, run.folder))
+        except UserError as error:
+            plan.findings += error.findings
+    return run
+
+
+def _check(plan: Plan, run: Run[Settings]) -> None:
+    for plugin, preflight in plan.hooks.each("preflight"):
+        with _guarded(plan, "preflight", plugin):
+            for findings in preflight(run=run, machine=plan.machine):
+                plan.findings += [_expect(finding, Finding) for finding in findings]
+    with _guarded(plan, "describe"):
+        if described := plan.hooks.call.describe(run=run, machine=plan.machine):
+            plan.description = _expect(described, Description)
+            plan.findings += check_fit(run, plan.machine, plan.description)
+    with _guarded(plan, "build_launcher"):
+        plan.launch = _expect(plan.hooks.call.build_launcher(run=run, machine=plan.machine), Launch)
+    too_big = has_errors(finding for finding in plan.findings if finding.code in DOES_NOT_FIT)
+    if too_big and plan.profile != LOCAL and LOCAL in plan.recipe.profiles:
+        command = shlex.join(["toolkit", "recipe", plan.recipe.name, "--profile", LOCAL])
+        message = "The same code runs on this machine at a small size:"
+        plan.findings.append(Finding("info", "try-local", message, command))
+
+
+def _expect(value: object, kind: type) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"it returned a {type(value).__name__}, not a toolkit.{kind.__name__}")
+    return value
+
+
+@contextmanager
+def _guarded(plan: Plan, hook: str, plugin: str | None = None) -> Iterator[None]:
+    """A hook's exception becomes a finding, and what it prints stays out of our JSON."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except (Exception, SystemExit) as error:
+        plan.findings += plan.hooks.explain(hook, error, plugin)

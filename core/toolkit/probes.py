@@ -1,0 +1,47 @@
+"""The subprocess side of `toolkit.probe`. The last line of its output is the answer."""
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from toolkit.findings import summarize
+
+
+def accelerators() -> list[dict[str, Any]]:
+    import torch
+
+    torch.cuda.init()  # Unlike is_available(), this raises with the reason.
+    found = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+    return [
+        {"kind": "cuda", "name": gpu.name, "memory_bytes": gpu.total_memory, "bf16": gpu.major >= 8}
+        for gpu in found
+    ]
+
+
+def tokenizer_files(name: str) -> dict[str, str]:
+    """A tokenizer in any format that transformers reads, as transformers saves it."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # Given a model's config.json and no vocabulary, transformers makes up an empty tokenizer.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError("it has no vocabulary")
+    with TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        saved = [path for path in Path(folder).iterdir() if path.suffix in (".json", ".jinja")]
+        return {path.name: path.read_text(encoding="utf-8") for path in saved}
+
+
+_PROBES: dict[str, Callable[..., Any]] = {
+    "accelerators": accelerators,
+    "tokenizer_files": tokenizer_files,
+}
+
+if __name__ == "__main__":
+    try:
+        print("\n" + json.dumps(_PROBES[sys.argv[1]](*sys.argv[2:])))
+    except Exception as error:
+        sys.exit(" ".join(summarize(error).split()))

@@ -1,0 +1,167 @@
+"""Finds plugins by entry point. A broken one is recorded with its reason and breaks no other."""
+
+import os
+import sys
+from collections.abc import Iterable
+from contextlib import redirect_stdout
+from dataclasses import dataclass, replace
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from toolkit.findings import Finding, UserError, did_you_mean, summarize
+from toolkit.hooks import Hooks
+from toolkit.hookspecs import API_VERSION
+from toolkit.recipe import Recipe
+from toolkit.redaction import redact
+from toolkit.settings.common import Settings
+
+GROUP = "toolkit.plugins"
+DISABLE_VARIABLE = "TOOLKIT_DISABLE_PLUGINS"
+CORE = "core"
+
+
+@dataclass(frozen=True)
+class Plugin:
+    name: str
+    distribution: str
+    version: str
+    module: object = None
+    hooks: tuple[str, ...] = ()
+    recipes: tuple[Recipe, ...] = ()
+    broken: str | None = None
+    disabled: bool = False
+
+    @property
+    def usable(self) -> bool:
+        return not self.disabled and self.broken is None
+
+
+@dataclass(frozen=True)
+class InstalledRecipe:
+    """A recipe with all that it inherits folded in."""
+
+    name: str  # As typed: `plugin:recipe` where two recipes share a name.
+    qualified_name: str
+    summary: str
+    settings: type[Settings]
+    values: dict[str, Any]
+    profiles: dict[str, dict[str, Any]]
+    plugins: tuple[Plugin, ...]  # Its owner, then the owners of what it extends.
+
+
+class Registry:
+    def __init__(self, plugins: Iterable[Plugin]) -> None:
+        self.plugins = list(plugins)
+        # A plugin whose recipe extends a missing one is broken, which may break another in turn.
+        while failure := self._fold_recipes():
+            plugin, reason = failure
+            self.plugins[self.plugins.index(plugin)] = replace(plugin, broken=reason)
+
+    @classmethod
+    def discover(cls) -> "Registry":
+        disabled = {name.strip() for name in os.environ.get(DISABLE_VARIABLE, "").split(",")}
+        plugins: list[Plugin] = []
+        for point in sorted(entry_points(group=GROUP), key=lambda point: point.name):
+            dist = point.dist
+            plugin = Plugin(point.name, dist.name if dist else "", dist.version if dist else "")
+            if plugin.name in {CORE, *(other.name for other in plugins)}:
+                plugin = replace(plugin, name=f"{plugin.name}@{plugin.distribution}")
+            off = plugin.name in disabled
+            plugins.append(replace(plugin, disabled=True) if off else _load(plugin, point))
+        return cls(plugins)
+
+    def find(self, name: str) -> InstalledRecipe:
+        matches = [r for r in self.recipes if name in _spellings(r.qualified_name)]
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            raise UserError(
+                f"{len(matches)} plugins have a recipe named {name}.",
+                f"Say which: {' or '.join(match.qualified_name for match in matches)}.",
+                code="recipe",
+            )
+        names = [recipe.name for recipe in self.recipes]
+        fix = did_you_mean(name, names, "`toolkit list` shows the installed ones.")
+        if unusable := [plugin.name for plugin in self.plugins if not plugin.usable]:
+            fix += f" Broken or disabled plugins: {', '.join(unusable)}; see `toolkit plugins`."
+        raise UserError(f"No recipe is named {name}.", fix, code="recipe")
+
+    def warnings(self) -> list[Finding]:
+        fix = f"Repair or uninstall it, or list it in {DISABLE_VARIABLE}."
+        return [
+            Finding("warning", "plugin", f"Plugin {plugin.name} is broken: {plugin.broken}", fix)
+            for plugin in self.plugins
+            if plugin.broken
+        ]
+
+    def hooks_for(self, recipe: InstalledRecipe, core: object | None = None) -> Hooks:
+        """One run's hooks. Other recipes' plugins are left out, so no hook checks `run.recipe`."""
+        add_ons = [plugin for plugin in self.plugins if plugin.usable and not plugin.recipes]
+        modules = {plugin.name: plugin.module for plugin in (*add_ons, *recipe.plugins)}
+        return Hooks(modules if core is None else {**modules, CORE: core})
+
+    def _fold_recipes(self) -> tuple[Plugin, str] | None:
+        owned = {
+            f"{plugin.name}:{recipe.name}": (plugin, recipe)
+            for plugin in self.plugins
+            if plugin.usable
+            for recipe in plugin.recipes
+        }
+        self.recipes: list[InstalledRecipe] = []
+        for qualified, (_, recipe) in owned.items():
+            chain = [qualified]
+            while base := owned[chain[-1]][1].extends:
+                bases = [name for name in owned if base in _spellings(name) and name != chain[-1]]
+                if len(bases) != 1 or bases[0] in chain:
+                    why = "is ambiguous" if bases[1:] else "extends it" if bases else "is missing"
+                    return owned[chain[-1]][0], f"{chain[-1]} extends {base}, which {why}"
+                chain.append(bases[0])
+            shared = sum(other.name == recipe.name for _, other in owned.values()) > 1
+            lineage = [owned[name] for name in chain]
+            self.recipes.append(_fold(qualified if shared else recipe.name, lineage))
+        return None
+
+
+def _spellings(qualified_name: str) -> tuple[str, str]:
+    return qualified_name, qualified_name.rpartition(":")[2]
+
+
+def _fold(name: str, lineage: list[tuple[Plugin, Recipe]]) -> InstalledRecipe:
+    owner, recipe = lineage[0]
+    values: dict[str, Any] = {}
+    profiles: dict[str, dict[str, Any]] = {}
+    for _, ancestor in reversed(lineage):
+        values.update(ancestor.values)
+        for profile, changes in ancestor.profiles.items():
+            profiles.setdefault(profile, {}).update(changes)
+    return InstalledRecipe(
+        name=name,
+        qualified_name=f"{owner.name}:{recipe.name}",
+        summary=recipe.summary,
+        settings=next((r.settings for _, r in lineage if r.settings), Settings),
+        values=values,
+        profiles=profiles,
+        plugins=tuple(plugin for plugin, _ in lineage),
+    )
+
+
+def _load(plugin: Plugin, point: EntryPoint) -> Plugin:
+    try:
+        # What a plugin prints must not land in the middle of our JSON.
+        with redirect_stdout(sys.stderr):
+            module = point.load()
+            version = getattr(module, "TOOLKIT_API_VERSION", API_VERSION)
+            if version not in range(1, API_VERSION + 1):
+                reason = f"it needs plugin API {version!r}, and this release has {API_VERSION}"
+                return replace(plugin, broken=reason)
+            hooks = Hooks({plugin.name: module})
+            recipes = tuple(r for listed in hooks.call.register_recipes() for r in listed)
+    except (Exception, SystemExit) as error:
+        return replace(plugin, broken=redact(summarize(error)))
+    if not all(isinstance(recipe, Recipe) for recipe in recipes):
+        return replace(plugin, broken="register_recipes must return a list of toolkit.Recipe")
+    if len({recipe.name for recipe in recipes}) < len(recipes):
+        return replace(plugin, broken="two of its recipes have the same name")
+    if not (names := hooks.implemented_by(module)):
+        return replace(plugin, broken="it has no function marked with @toolkit.hookimpl")
+    return replace(plugin, module=module, hooks=names, recipes=recipes)

@@ -1,0 +1,125 @@
+"""The files through which one node's driver and workers know of each other.
+
+Each process holds a lock for as long as it lives. The kernel drops it however the process dies,
+and unlike a process id it means the same in every container.
+"""
+
+import fcntl
+import json
+import os
+import signal
+import time
+from dataclasses import asdict, dataclass, field
+from enum import IntEnum
+from pathlib import Path
+from typing import Literal
+
+from toolkit import files
+from toolkit.findings import UserError
+
+NODE_VARIABLE = "TOOLKIT_NODE_RANK"
+
+
+class Stop(IntEnum):
+    """Why a run is asked to stop. Workers exchange it as a number; a signal keeps its own."""
+
+    SIGHUP = signal.SIGHUP
+    SIGINT = signal.SIGINT
+    SIGTERM = signal.SIGTERM
+    DRIVER_DIED = 100
+    LAUNCHER_DIED = 101
+
+    @property
+    def reason(self) -> str:
+        return self.name if self.name.startswith("SIG") else self.name.lower().replace("_", " ")
+
+
+@dataclass(frozen=True)
+class WorkerState:
+    rank: int
+    state: Literal["running", "done", "failed"]
+    errors: list[tuple[str, str]] = field(default_factory=list)  # Each a message and its fix.
+    time: float = field(default_factory=time.time)
+
+
+def rank_log(folder: Path, rank: int) -> Path:
+    return folder / "logs" / f"rank-{rank}.log"
+
+
+class Control:
+    def __init__(self, folder: Path, node_rank: int) -> None:
+        self.folder = folder
+        self.path = folder / ".control" / f"node-{node_rank}"
+
+    def refuse_if_live(self) -> None:
+        if any(_is_locked(lock) for lock in self.path.glob("*.lock")):
+            raise self._in_use()
+
+    def claim(self) -> None:
+        """Become the folder's driver until this process ends, and clear the last launch's state."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.refuse_if_live()
+        if not _lock(self.path / "driver.lock"):
+            raise self._in_use()
+        for stale in (*self.path.glob("rank-*"), self.path / "stop"):
+            stale.unlink(missing_ok=True)
+
+    def request_stop(self, why: Stop) -> None:
+        files.write_text(self.path / "stop", why.name)
+
+    def stop_request(self) -> Stop | None:
+        if (self.path / "stop").exists():
+            return Stop[(self.path / "stop").read_text()]
+        return Stop.DRIVER_DIED if _is_locked(self.path / "driver.lock") is False else None
+
+    def enrol(self, rank: int) -> None:
+        """Announce this process as a worker."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        _lock(self.path / f"rank-{rank}.lock")
+        self.report(WorkerState(rank, "running"))
+
+    def report(self, state: WorkerState) -> None:
+        files.write_json(self.path / f"rank-{state.rank}.json", asdict(state))
+
+    def workers(self) -> list[tuple[WorkerState, bool]]:
+        """Each enrolled worker's last report, and whether it is alive."""
+        found = []
+        for path in sorted(self.path.glob("rank-*.json")):
+            # The lock is tested first, so a dead worker's report is its final one.
+            alive = _is_locked(path.with_suffix(".lock")) is not False
+            found.append((WorkerState(**json.loads(path.read_bytes())), alive))
+        return found
+
+    def _in_use(self) -> UserError:
+        return UserError(
+            f"A run is still using {self.folder}.",
+            "Wait for it or stop it, or choose another --output-dir.",
+            code="folder-in-use",
+        )
+
+
+def _lock(path: Path) -> bool:
+    descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o666)  # Left open: that holds the lock.
+    for _ in range(20):  # Someone who is only testing the lock holds it for an instant.
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.02)
+            continue
+        except OSError:
+            pass  # A file system with no locks: the run goes on without this guard.
+        return True
+    os.close(descriptor)
+    return False
+
+
+def _is_locked(path: Path) -> bool | None:
+    """None where the file system cannot tell."""
+    try:
+        with path.open("rb") as stream:
+            fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        return None
+    return False

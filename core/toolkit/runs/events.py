@@ -1,0 +1,86 @@
+"""`events.jsonl`: the one channel from the workers to the terminal and the observers."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+EVENTS_FILE = "events.jsonl"
+
+Event = dict[str, Any]
+
+
+class Metrics(dict[str, Any]):
+    """The fields of a `metrics` or an `eval` event; `metrics["event"]` says which."""
+
+    @property
+    def step(self) -> int:
+        return int(self["step"])
+
+    @property
+    def loss(self) -> float:
+        return math.nan if self["loss"] is None else float(self["loss"])
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a launch ended, and the last step that it finished."""
+
+    status: Literal["completed", "stopped", "failed"]
+    step: int
+    reason: str
+
+    @classmethod
+    def of(cls, event: Mapping[str, Any]) -> "Outcome":
+        return cls(event["status"], event.get("step", 0), event.get("reason") or "")
+
+
+def append_event(folder: Path, event: str, **fields: Any) -> None:
+    # JSON has no NaN or infinity.
+    finite = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in fields.items()
+    }
+    line = json.dumps({"event": event, "time": time.time(), **finite})
+    with (folder / EVENTS_FILE).open("a", encoding="utf-8") as stream:
+        stream.write(line + "\n")
+
+
+def drop_torn_event(folder: Path) -> int:
+    """Cut off a last line that a crash left unfinished. Returns the size of what remains."""
+    reader = EventReader(folder)
+    reader.read()
+    if reader.path.exists():
+        os.truncate(reader.path, reader.offset)
+    return reader.offset
+
+
+class EventReader:
+    """Follows the file as it grows."""
+
+    def __init__(self, folder: Path, offset: int = 0) -> None:
+        self.path = folder / EVENTS_FILE
+        self.offset = offset
+
+    def read(self) -> list[tuple[Event, int]]:
+        """The complete lines since the last call, each with the offset at which it ends."""
+        events: list[tuple[Event, int]] = []
+        if not self.path.exists():
+            return events
+        with self.path.open("rb") as stream:
+            stream.seek(self.offset)
+            for line in stream:
+                if not line.endswith(b"\n"):
+                    break
+                self.offset += len(line)
+                try:
+                    event = json.loads(line)
+                except ValueError:
+                    continue
+                if isinstance(event, dict) and "event" in event:
+                    events.append((event, self.offset))
+        return events

@@ -1,0 +1,90 @@
+"""One run: what hooks receive, and `run.json`, which is all that a worker is given."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from toolkit import files
+from toolkit.runs.checkpoints import Checkpoint
+from toolkit.settings.common import Settings
+
+FORMAT_VERSION = 1
+RUN_FILE = "run.json"
+_LIBRARIES = ("training-toolkit", "torch", "transformers", "tokenizers", "safetensors", "numpy")
+
+SettingsT = TypeVar("SettingsT", bound=Settings, covariant=True)
+
+
+@dataclass(frozen=True)
+class Run(Generic[SettingsT]):
+    recipe: str
+    settings: SettingsT
+    profile: str | None = None
+    given: frozenset[str] = frozenset()
+    """The settings that the user gave, as against the recipe, its profile or a default."""
+    extra_args: tuple[str, ...] = ()
+    """What followed `--` on the command line, for a launcher that starts a foreign trainer."""
+    resume: Checkpoint | None = None
+    """The checkpoint that this launch starts from."""
+    prepared: Mapping[str, Any] = field(default_factory=dict)
+    """What the `prepare` hooks returned."""
+
+    @property
+    def folder(self) -> Path:
+        """The run folder, as an absolute path."""
+        return Path(self.settings.output_dir or "").expanduser().absolute()
+
+    @property
+    def worker_argv(self) -> list[str]:
+        """The command that a launcher runs once for each worker."""
+        # -P: a file in the user's folder must not shadow a package.
+        return [sys.executable, "-P", "-m", "toolkit.training.worker", str(self.folder / RUN_FILE)]
+
+
+def library_versions() -> dict[str, str | None]:
+    versions: dict[str, str | None] = {"python": sys.version.split()[0]}
+    for name in _LIBRARIES:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            versions[name] = None
+    return versions
+
+
+def write_run_file(run: Run[Settings], plugin: str) -> None:
+    stored = {
+        "format_version": FORMAT_VERSION,
+        "recipe": run.recipe,
+        "plugin": plugin,
+        "profile": run.profile,
+        "settings": run.settings.model_dump(mode="json"),
+        "given": sorted(run.given),
+        "extra_args": run.extra_args,
+        "working_directory": str(Path.cwd()),  # What relative paths in the settings start from.
+        "resume": run.resume and {"step": run.resume.step, "path": str(run.resume.path)},
+        "data_fingerprint": run.prepared.get("data_fingerprint"),
+        "prepared": dict(run.prepared),
+        "versions": library_versions(),
+    }
+    files.write_json(run.folder / RUN_FILE, stored)
+
+
+def read_run_file(path: Path) -> dict[str, Any]:
+    return files.read_versioned(path, FORMAT_VERSION, ("recipe", "plugin", "settings"))
+
+
+def restore_run(path: Path, stored: Mapping[str, Any], settings: type[SettingsT]) -> Run[SettingsT]:
+    resume = stored["resume"]
+    return Run(
+        recipe=stored["recipe"],
+        # A run folder can be moved: where it is now outranks where it was made.
+        settings=settings.model_validate({**stored["settings"], "output_dir": str(path.parent)}),
+        profile=stored["profile"],
+        given=frozenset(stored["given"]),
+        extra_args=tuple(stored["extra_args"]),
+        resume=Checkpoint(resume["step"], Path(resume["path"])) if resume else None,
+        prepared=stored["prepared"],
+    )

@@ -1,0 +1,114 @@
+"""Layers of values, lowest first, become validated settings and the source of each value."""
+
+import reprlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from toolkit.findings import Finding, UserError, did_you_mean
+from toolkit.settings import spellings
+from toolkit.settings.common import Settings
+from toolkit.settings.yaml_files import read_mapping
+
+
+@dataclass(frozen=True)
+class Value:
+    key: str  # As written: a field's name, or any spelling of its flag.
+    value: Any
+    source: str
+    given: bool = True  # By the user, as against by the recipe or its profile.
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """Where there are `findings`, `settings` is made of the values that were valid."""
+
+    settings: Settings
+    sources: dict[str, str]
+    given: frozenset[str]
+    findings: list[Finding]
+
+
+def from_recipe(values: Mapping[str, Any], source: str) -> list[Value]:
+    return [Value(name, value, source, given=False) for name, value in values.items()]
+
+
+def from_config(path: Path) -> list[Value]:
+    content, lines = read_mapping(path)
+    return [Value(name, value, f"{path}, line {lines[name]}") for name, value in content.items()]
+
+
+def from_environment(settings: type[Settings], environ: Mapping[str, str]) -> list[Value]:
+    return [
+        Value(name, environ[variable], f"${variable}")
+        for variable, name in spellings.variables(settings).items()
+        if environ.get(variable)  # Empty means unset, as in the shell's ${NAME:-default}.
+    ]
+
+
+def resolve(settings: type[Settings], values: list[Value]) -> Resolved:
+    """Later values win. Raises `UserError` only if no valid settings can be made at all."""
+    findings: list[Finding] = []
+    stacks: dict[str, list[Value]] = {}
+    for value in _under_field_names(settings, values, findings):
+        stacks.setdefault(value.key, []).append(value)
+    while True:
+        top = {name: stack[-1] for name, stack in stacks.items() if stack}
+        try:
+            valid = settings.model_validate({name: value.value for name, value in top.items()})
+        except ValidationError as error:
+            findings += [_explain(details, top) for details in error.errors()]
+            bad = {str(details["loc"][0]) if details["loc"] else "" for details in error.errors()}
+            if not bad <= top.keys():
+                raise UserError.of(findings) from None
+            # Fall back to the value below, so that the other checks can still run.
+            for name in bad:
+                stacks[name].pop()
+        else:
+            sources = {name: value.source for name, value in top.items()}
+            given = frozenset(name for name, value in top.items() if value.given)
+            return Resolved(valid, sources, given, findings)
+
+
+def _under_field_names(
+    settings: type[Settings], values: list[Value], findings: list[Finding]
+) -> Iterator[Value]:
+    names = {spellings.key(s): name for s, name in spellings.other_flags(settings).items()}
+    names.update({spellings.key(name): name for name in settings.model_fields})
+    switches = {spellings.key(s): target for s, target in spellings.switches(settings).items()}
+    for value in values:
+        key, content = spellings.key(value.key), value.value
+        if key in switches and content is True:
+            key, content = switches[key]
+        if key not in names:
+            message = f"{value.source}: there is no setting named {value.key}."
+            if key in switches:
+                message = f"{value.source}: {value.key} can only be true."
+                fix = f"Set {switches[key][0]} instead."
+            else:
+                fix = did_you_mean(key, names, "The recipe's --help lists its settings.")
+            findings.append(Finding("error", "unknown-setting", message, fix))
+            continue
+        name = names[key]
+        if spellings.is_list(settings, name) and not isinstance(content, list | tuple | None):
+            content = [content]
+        yield Value(name, content, value.source, value.given)
+
+
+def _explain(details: ErrorDetails, values: Mapping[str, Value]) -> Finding:
+    problem = details["msg"].removeprefix("Value error, ").rstrip(".")
+    problem = problem.replace("Input should be", "it must be")
+    if not details["loc"]:
+        return Finding("error", "setting", f"{problem}.", "Change one of these settings.")
+    name = str(details["loc"][0])
+    flag = spellings.flag(name)
+    if name not in values:
+        return Finding("error", "setting", f"{flag} has no value.", f"Pass {flag}.")
+    value = values[name]
+    origin = "" if value.source == "flag" else f" (from {value.source})"
+    message = f"{flag} is {reprlib.repr(value.value)}{origin}, but {problem}."
+    return Finding("error", "setting", message, "Correct the value; --help describes the setting.")

@@ -1,0 +1,54 @@
+"""What a settings class says about its flags and variables."""
+
+from collections.abc import Iterator
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
+
+from toolkit.settings.common import Settings
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def key(spelling: str) -> str:
+    """A flag, or a key as someone wrote it in a file, in the form of a field's name."""
+    return spelling.strip().lstrip("-").replace("-", "_").lower()
+
+
+def aliases(settings: type[Settings]) -> dict[str, str | tuple[str, Any]]:
+    """The aliases of the class and of all its bases."""
+    merged: dict[str, str | tuple[str, Any]] = {}
+    for base in reversed(settings.__mro__):
+        merged.update(vars(base).get("aliases", {}))
+    return merged
+
+
+def switches(settings: type[Settings]) -> dict[str, tuple[str, Any]]:
+    """Flags that take no value and stand for one value of a field, such as `--bf16`."""
+    return {s: target for s, target in aliases(settings).items() if isinstance(target, tuple)}
+
+
+def other_flags(settings: type[Settings]) -> dict[str, str]:
+    return {s: name for s, name in _renames(settings) if s.startswith("-")}
+
+
+def variables(settings: type[Settings]) -> dict[str, str]:
+    return {s: name for s, name in _renames(settings) if not s.startswith("-")}
+
+
+def value_type(settings: type[Settings], name: str) -> Any:
+    """A field's type without its `| None` and its constraints."""
+    annotation = settings.model_fields[name].annotation
+    if get_origin(annotation) in (Union, UnionType):
+        annotation = next(member for member in get_args(annotation) if member is not NoneType)
+    return get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
+
+
+def is_list(settings: type[Settings], name: str) -> bool:
+    annotation = value_type(settings, name)
+    return (get_origin(annotation) or annotation) in (list, tuple)
+
+
+def _renames(settings: type[Settings]) -> Iterator[tuple[str, str]]:
+    return ((s, name) for s, name in aliases(settings).items() if isinstance(name, str))

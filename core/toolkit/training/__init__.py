@@ -1,0 +1,1 @@
+"""The worker side. Only the `torch` subpackage imports a framework."""

@@ -1,0 +1,153 @@
+"""The one training loop. It imports no framework: the task does all the maths."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from toolkit import files
+from toolkit.findings import UserError
+from toolkit.runs.checkpoints import FINAL, checkpoint_path, write_manifest
+from toolkit.runs.control import Stop
+from toolkit.runs.events import Outcome, append_event
+from toolkit.runs.run import Run
+from toolkit.settings.common import Settings
+from toolkit.training.schedule import learning_rate
+from toolkit.training.task import MicroBatches, Tally, Task, Worker
+
+
+def split_batch(
+    samples: Sequence[int], micro_batch_size: int, rank: int, ranks: int
+) -> MicroBatches:
+    """One rank's micro-batches. All ranks get equally many, since each pass is a collective."""
+    starts = range(rank * micro_batch_size, len(samples) + rank * micro_batch_size)
+    return [samples[at : at + micro_batch_size] for at in starts[:: micro_batch_size * ranks]]
+
+
+class Loop:
+    def __init__(
+        self,
+        run: Run[Settings],
+        worker: Worker,
+        task: Task,
+        stop_request: Callable[[], Stop | None],
+    ) -> None:
+        self._run, self._settings, self._worker, self._task = run, run.settings, worker, task
+        self._stop_request = stop_request
+        self._step = self._saved_step = run.resume.step if run.resume else 0
+
+    def train(self) -> None:
+        settings = self._settings
+        if self._run.resume:
+            self._task.load(self._run.resume.path)
+        self._emit("start", world_size=self._worker.world_size, max_steps=settings.max_steps)
+        while self._step < settings.max_steps:
+            if reason := self._reason_to_stop():
+                self._checkpoint()
+                return self._finish(Outcome("stopped", self._step, reason))
+            if self._step == 0:
+                self._evaluate()
+            self._step += 1
+            self._train_step()
+            if self._due(settings.save_steps):
+                self._checkpoint()
+            if self._due(settings.eval_steps) and self._step < settings.max_steps:
+                self._evaluate()
+        self._checkpoint()
+        self._evaluate()
+        self._publish(self._run.folder / FINAL, self._task.export)
+        return self._finish(Outcome("completed", self._step, "max_steps"))
+
+    def _train_step(self) -> None:
+        task, step, began = self._task, self._step, time.perf_counter()
+        rate = learning_rate(self._settings, step)
+        total = self._sum(task.backward(step, self._split(task.train_samples(step))))
+        # One division, by the whole batch's count: how the batch was split cannot matter.
+        loss = total.loss / max(total.targets, 1)
+        grad_norm = task.scale_gradients(1 / max(total.targets, 1))
+        if not (math.isfinite(loss) and math.isfinite(grad_norm)):
+            raise UserError(
+                f"Step {step} has loss {loss} and gradient norm {grad_norm}, and was not applied.",
+                "Lower --learning-rate, and check the data and the initial weights.",
+                code="non-finite",
+            )
+        task.update(rate)
+        if step in (1, self._settings.max_steps) or self._due(self._settings.logging_steps):
+            memory = max(peak for (peak,) in task.exchange([task.peak_memory_bytes()]))
+            seconds = time.perf_counter() - began
+            self._emit(
+                "metrics",
+                loss=loss,
+                lr=rate,
+                grad_norm=grad_norm,
+                tokens=total.tokens,
+                step_seconds=seconds,
+                tokens_per_second=total.tokens / seconds,
+                peak_memory_bytes=int(memory),
+                **task.metrics("metrics", loss),
+            )
+
+    def _evaluate(self) -> None:
+        samples, size = self._task.eval_samples(), self._settings.global_batch_size
+        totals = [
+            self._sum(self._task.evaluate(self._split(samples[start : start + size])))
+            for start in range(0, len(samples), size)
+        ]
+        if targets := sum(total.targets for total in totals):
+            loss = sum(total.loss for total in totals) / targets
+            self._emit("eval", loss=loss, **self._task.metrics("eval", loss))
+
+    def _checkpoint(self) -> None:
+        if self._saved_step == self._step:
+            return
+        path = checkpoint_path(self._run.folder, self._step)
+        facts = {
+            "recipe": self._run.recipe,
+            "settings": self._settings.model_dump(mode="json"),
+            "data_fingerprint": self._run.prepared.get("data_fingerprint"),
+        }
+        self._publish(path, self._task.save, lambda done: write_manifest(done, self._step, facts))
+        self._saved_step = self._step
+        self._emit("checkpoint", path=str(path.relative_to(self._run.folder)))
+
+    def _publish(
+        self, path: Path, write: Callable[[Path], None], seal: Callable[[Path], None] | None = None
+    ) -> None:
+        """All workers write under a hidden name; when the last is done, rank 0 renames it."""
+        partial = path.with_name(f".{path.name}.partial")
+        partial.mkdir(parents=True, exist_ok=True)
+        write(partial)
+        self._task.exchange([0])
+        if self._worker.rank == 0:
+            if seal:
+                seal(partial)
+            files.publish_folder(partial, path)
+
+    def _reason_to_stop(self) -> str | None:
+        """The same answer on every worker, whichever of them was asked to stop."""
+        requests = [int(code) for (code,) in self._task.exchange([self._stop_request() or 0])]
+        if any(requests):
+            return Stop(min(filter(None, requests))).reason
+        return "stop_at_step" if self._step == self._settings.stop_at_step else None
+
+    def _split(self, samples: Sequence[int]) -> MicroBatches:
+        size, ranks = self._settings.micro_batch_size, self._settings.data_parallel_size
+        return split_batch(samples, size, self._task.data_rank, ranks)
+
+    def _sum(self, tally: Tally) -> Tally:
+        shares = self._task.exchange([tally.loss, tally.targets, tally.tokens])
+        loss, targets, tokens = (sum(column) for column in zip(*shares, strict=True))
+        return Tally(loss, int(targets), int(tokens))
+
+    def _due(self, interval: int) -> bool:
+        return interval > 0 and self._step % interval == 0
+
+    def _finish(self, outcome: Outcome) -> None:
+        self._emit("finish", **asdict(outcome))
+        self._task.exchange([0])  # Other nodes' drivers read the outcome once their workers end.
+
+    def _emit(self, event: str, **fields: Any) -> None:
+        if self._worker.rank == 0:
+            append_event(self._run.folder, event, **{"step": self._step, **fields})

@@ -1,0 +1,92 @@
+"""The contract between the loop, which owns time, and a task, which owns the maths."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+MicroBatches = Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Worker:
+    """One process of a run. `device` is its own, such as "cuda:3" or "cpu"."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    device: str
+
+
+@dataclass(frozen=True)
+class Tally:
+    """One worker's share of a batch. Of workers that share samples, only one counts them."""
+
+    loss: float = 0.0
+    """Summed over the supervised tokens, in nats."""
+    targets: int = 0
+    """Supervised tokens."""
+    tokens: int = 0
+    """Real input tokens."""
+
+
+class Task(ABC):
+    """The loop calls every method on every worker, in the same order.
+
+    A sample is an integer whose meaning is the task's own. Every worker gets the same number of
+    micro-batches, so when samples run short, some micro-batches are short or empty.
+    For torch, subclass `toolkit.training.torch.TorchTask`, which implements most of this.
+    """
+
+    @property
+    @abstractmethod
+    def data_rank(self) -> int:
+        """Which of the `data_parallel_size` shares of a batch this worker takes."""
+
+    @abstractmethod
+    def train_samples(self, step: int) -> Sequence[int]:
+        """The global batch of `step`, which counts from 1: a pure function of it and the seed."""
+
+    def eval_samples(self) -> Sequence[int]:
+        """The held-out samples. With none, the run is not evaluated."""
+        return ()
+
+    @abstractmethod
+    def backward(self, step: int, micro_batches: MicroBatches) -> Tally:
+        """Leave in the gradients the sum, over all workers, of the summed loss's gradient."""
+
+    @abstractmethod
+    def scale_gradients(self, factor: float) -> float:
+        """Multiply the gradients by `factor` and then clip. Returns their norm before clipping."""
+
+    @abstractmethod
+    def update(self, learning_rate: float) -> None:
+        """Take the optimizer step and clear the gradients."""
+
+    @abstractmethod
+    def evaluate(self, micro_batches: MicroBatches) -> Tally:
+        """The loss on held-out samples, at most a global batch of them at a time."""
+
+    def metrics(self, event: str, loss: float) -> Mapping[str, float]:
+        """The task's own fields for a "metrics" or an "eval" event."""
+        return {}
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Write all that an exact resume needs. The loop makes the folder appear atomically."""
+
+    @abstractmethod
+    def load(self, folder: Path) -> None:
+        """Restore what `save` wrote."""
+
+    @abstractmethod
+    def export(self, folder: Path) -> None:
+        """Write the trained model as other tools read it. The folder becomes `final/`."""
+
+    @abstractmethod
+    def exchange(self, values: Sequence[float]) -> list[list[float]]:
+        """Every worker's `values`, by rank. It returns only when all have called it."""
+
+    @abstractmethod
+    def peak_memory_bytes(self) -> int:
+        """The most memory that this worker has used on its device."""

@@ -1,0 +1,36 @@
+"""Joining the other workers: NCCL on CUDA, gloo on the CPU."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from toolkit.training.task import Worker
+
+_TIMEOUT = timedelta(minutes=30)  # Long enough for the slowest rank to load or save a large model.
+
+
+@contextmanager
+def process_group(worker: Worker, seed: int) -> Iterator[None]:
+    """Also seeds torch, so that `build_model` makes the same weights on every worker."""
+    device = torch.device(worker.device)
+    backend = "gloo"
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        backend = "cpu:gloo,cuda:nccl"  # The loop's bookkeeping stays off the GPU's streams.
+    # A lone worker that no torchrun started has nobody to meet.
+    alone = worker.world_size == 1 and "MASTER_PORT" not in os.environ
+    dist.init_process_group(
+        backend,
+        store=dist.HashStore() if alone else None,
+        rank=worker.rank,
+        world_size=worker.world_size,
+        timeout=_TIMEOUT,
+    )
+    torch.manual_seed(seed)
+    yield
+    # Not on failure: peers would report a lost connection before this worker reports the cause.
+    dist.destroy_process_group()

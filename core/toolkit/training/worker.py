@@ -1,0 +1,95 @@
+"""A worker process: `python -m toolkit.training.worker RUN/run.json`."""
+
+import faulthandler
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+
+from toolkit.findings import UserError, summarize
+from toolkit.launch.signals import Signals
+from toolkit.redaction import redact
+from toolkit.registry import Registry
+from toolkit.runs.control import NODE_VARIABLE, Control, WorkerState, rank_log
+from toolkit.runs.run import Run, read_run_file, restore_run
+from toolkit.settings.common import Settings
+from toolkit.training.loop import Loop
+from toolkit.training.task import Task, Worker
+
+
+def main(run_file: Path) -> None:
+    # A scheduler signals every process of a job, so a worker treats a signal as a stop request too.
+    signals = Signals()
+    rank = int(os.environ.get("RANK", 0))
+    _log_to(rank_log(run_file.parent, rank))
+    control = Control(run_file.parent, int(os.environ.get(NODE_VARIABLE, 0)))
+    control.enrol(rank)
+    with _reporting_failure(control, rank):
+        stored, registry = read_run_file(run_file), Registry.discover()
+        recipe = registry.find(f"{stored['plugin']}:{stored['recipe'].rpartition(':')[2]}")
+        run, hooks = restore_run(run_file, stored, recipe.settings), registry.hooks_for(recipe)
+        worker = _identify(run.settings, rank)
+        with _engine(run, worker):
+            model = hooks.call.build_model(run=run, worker=worker)
+            task = hooks.call.build_task(run=run, worker=worker, model=model)
+            if not isinstance(task, Task):
+                raise UserError(
+                    f"No plugin's build_task returned a toolkit.Task for {run.recipe}.",
+                    "Implement build_task, or make the recipe extend one that does.",
+                )
+            Loop(
+                run, worker, task, lambda: next(iter(signals.received), control.stop_request())
+            ).train()
+            control.report(WorkerState(rank, "done"))
+
+
+def _identify(settings: Settings, rank: int) -> Worker:
+    world_size = int(os.environ.get("WORLD_SIZE", 1))
+    if world_size != settings.world_size:
+        raise UserError(
+            f"The launcher set WORLD_SIZE to {world_size}; the plan has {settings.world_size}.",
+            "Make build_launcher start --nproc workers on each of --nnodes nodes.",
+        )
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    device = "cpu" if settings.device == "cpu" else f"{settings.device}:{local_rank}"
+    return Worker(rank, world_size, local_rank, device)
+
+
+def _engine(run: Run[Settings], worker: Worker) -> AbstractContextManager[None]:
+    if run.settings.engine != "torch":
+        return nullcontext()
+    from toolkit.training.torch.distributed import process_group
+
+    return process_group(worker, run.settings.seed)
+
+
+def _log_to(log: Path) -> None:
+    """Redirect the descriptors themselves, to catch what NCCL and other native code print."""
+    log.parent.mkdir(exist_ok=True)
+    with log.open("ab") as stream:
+        os.dup2(stream.fileno(), 1)
+        os.dup2(stream.fileno(), 2)
+    sys.stdout = sys.stderr  # Line-buffered, so that a kill loses nothing.
+    faulthandler.enable()
+
+
+@contextmanager
+def _reporting_failure(control: Control, rank: int) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        try:
+            errors = [(redact(summarize(error)), "")]
+            if isinstance(error, UserError):
+                errors = [(redact(finding.message), finding.fix) for finding in error.findings]
+            # The log comes first: the driver kills every worker as soon as it sees the report.
+            print(redact(traceback.format_exc()), flush=True)
+            control.report(WorkerState(rank, "failed", errors))
+        finally:
+            os._exit(1)  # An orderly exit could wait for ever on peers that are in a collective.
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

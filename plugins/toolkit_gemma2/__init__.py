@@ -1,0 +1,1 @@
+"""Gemma2 pretraining. Only `engines` imports a framework."""

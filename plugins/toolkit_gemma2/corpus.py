@@ -1,0 +1,132 @@
+"""From `--data-path` to token files: what it names, and tokenizing what is still text."""
+
+import hashlib
+import json
+import math
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from toolkit import Run, UserError
+from toolkit.data import Text, TokenFile, Tokenizer, cached_tokens
+from toolkit_gemma2.pretrained import load_tokenizer
+from toolkit_gemma2.samples import Samples
+from toolkit_gemma2.settings import Gemma2Settings
+
+TOKENIZER_FOLDER = Path("prepared", "tokenizer")  # Inside the run folder.
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    weight: float | None  # With none, sources are mixed in proportion to their sizes.
+    data: Text | TokenFile
+
+
+def find_sources(settings: Gemma2Settings) -> list[Source]:
+    """Raises one `UserError` for all the paths that are wrong."""
+    sources, problems = [], []
+    for weight, name in parse_blend(settings.data_path):
+        try:
+            sources += _sources_at(name, weight, settings.json_key)
+        except UserError as error:
+            problems += error.findings
+    if problems:
+        raise UserError.of(problems)
+    return sources
+
+
+def parse_blend(data_path: Sequence[str]) -> list[tuple[float | None, str]]:
+    """Megatron's two forms: `a b`, and `0.3 a 0.7 b`."""
+    words = [word for item in data_path for word in _words(item)]
+    if not words:
+        fix = "Pass --data-path with text, JSONL, Parquet, a folder, or a .bin/.idx prefix."
+        raise UserError("There is no data to train on.", fix, code="data")
+    weights = [_weight(word) for word in words]
+    if not any(w is not None and not _exists(word) for w, word in zip(weights, words, strict=True)):
+        return [(None, word) for word in words]
+    if len(words) % 2 or not all(weight and 0 < weight < math.inf for weight in weights[::2]):
+        raise UserError(
+            f"--data-path {shlex.join(words)}: each path needs a weight above 0 before it.",
+            "Write it as: --data-path 0.3 first 0.7 second",
+            code="data",
+        )
+    return list(zip(weights[::2], words[1::2], strict=True))
+
+
+def prepare_corpus(run: Run[Gemma2Settings], say: Callable[[str], None]) -> dict[str, Any]:
+    settings, sources = run.settings, find_sources(run.settings)
+    tokenizer = _tokenizer(run, [s.data for s in sources if isinstance(s.data, Text)], say)
+    cache = Path(settings.data_cache_path).expanduser() if settings.data_cache_path else None
+    corpus, fingerprints = [], []
+    for source in sources:
+        tokens = source.data
+        if isinstance(tokens, Text):
+            assert tokenizer, "preflight refuses text with no tokenizer"
+            tokens = cached_tokens(tokens, tokenizer, say, cache)
+        prefix = str(tokens.prefix.absolute())
+        corpus.append({"name": source.name, "weight": source.weight, "prefix": prefix})
+        fingerprints.append((source.weight, tokens.fingerprint()))
+    samples = Samples(corpus, settings)
+    epochs = settings.max_steps * settings.global_batch_size / samples.train_count
+    say(
+        f"{samples.train_count:,} samples to train on (epochs: {epochs:.3g}), "
+        f"{samples.eval_count:,} to evaluate on"
+    )
+    if tokenizer:
+        tokenizer.save(run.folder / TOKENIZER_FOLDER)
+    fingerprint = hashlib.sha256(json.dumps(fingerprints).encode()).hexdigest()
+    return {"corpus": corpus, "has_tokenizer": bool(tokenizer), "data_fingerprint": fingerprint}
+
+
+def _tokenizer(
+    run: Run[Gemma2Settings], texts: list[Text], say: Callable[[str], None]
+) -> Tokenizer | None:
+    if run.settings.tokenizer_name_or_path:
+        return load_tokenizer(run.settings.tokenizer_name_or_path)
+    # The weights know only the tokens that they were trained with, whatever the text is now.
+    if run.resume and (stored := run.resume.path.parent.parent / TOKENIZER_FOLDER).is_dir():
+        return Tokenizer.read(stored)
+    if not texts:
+        return None
+    say("Training a tokenizer")
+    return Tokenizer.train(texts, run.settings.vocab_size)
+
+
+def _sources_at(name: str, weight: float | None, key: str) -> list[Source]:
+    path = Path(name).expanduser()
+    if path.is_dir() and (indexes := sorted(path.glob("*.idx"))):
+        files = [TokenFile(index.with_suffix("")) for index in indexes]
+        total = sum(len(file.tokens) for file in files)
+        return [
+            Source(str(file.prefix), weight and weight * len(file.tokens) / total, file)
+            for file in files
+        ]
+    prefix = TokenFile.find(path)
+    return [Source(name, weight, TokenFile(prefix) if prefix else Text.find(name, key))]
+
+
+def _words(item: str) -> list[str]:
+    """The launcher leaves $DATA_PATH unquoted, so one value may hold a whole blend."""
+    if not item.strip():
+        raise UserError("--data-path is empty.", "Is a shell variable unset?", code="data")
+    words = item.split()
+    blend = _weight(words[0]) is not None or all(map(_exists, words))
+    return words if blend and not _exists(item) else [item]
+
+
+def _exists(name: str) -> bool:
+    try:
+        path = Path(name).expanduser()
+        return path.exists() or TokenFile.find(path) is not None
+    except OSError:  # A long blend is too long to be a file's name.
+        return False
+
+
+def _weight(word: str) -> float | None:
+    try:
+        return float(word)
+    except ValueError:
+        return None

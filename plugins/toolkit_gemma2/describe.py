@@ -1,0 +1,83 @@
+"""Gemma2's part of the plan."""
+
+import math
+import sys
+from contextlib import suppress
+
+from toolkit import Description, Run, UserError
+from toolkit.data import Text
+from toolkit_gemma2 import pretrained
+from toolkit_gemma2.corpus import Source, find_sources
+from toolkit_gemma2.settings import Gemma2Settings
+
+_FP32 = 4
+_SHOWN_SOURCES = 8
+_GENERATE = (
+    "import sys, transformers as t; "
+    'print(t.pipeline("text-generation", sys.argv[1])("The")[0]["generated_text"])'
+)
+
+
+def describe_run(run: Run[Gemma2Settings]) -> Description:
+    settings = run.settings
+    sources: list[Source] = []
+    with suppress(UserError):  # Preflight reports it.
+        sources = find_sources(settings)
+    trains_one = settings.train_tokenizer and any(isinstance(s.data, Text) for s in sources)
+    tokenizer = settings.tokenizer_name_or_path or ("trained on the text" if trains_one else None)
+    rows = {"Data": _data(settings, sources), "Tokenizer": tokenizer or "none"}
+    rows["Layout"] = _layout(settings)
+    try:
+        if settings.load:
+            pretrained.read_architecture(settings.load)
+    except UserError:
+        return Description({"Model": f"unknown: {settings.load} cannot be read", **rows})
+
+    total = sum(math.prod(shape) for shape in settings.weight_shapes().values())
+    shards = settings.model_parallel_size * settings.data_parallel_size
+    final = str(run.folder / "final")
+    return Description(
+        {"Model": _model(run), **rows},
+        total_parameters=total,
+        trainable_parameters=total,
+        # Weights, gradients and Adam's two moments. Activations come on top.
+        memory_per_device_bytes=4 * _FP32 * total // shards,
+        checkpoint_bytes=3 * _FP32 * total,
+        next_command=[sys.executable, "-c", _GENERATE, final] if tokenizer else (),
+    )
+
+
+def _model(run: Run[Gemma2Settings]) -> str:
+    s = run.settings
+    weights = "the checkpoint's" if run.resume else f"from {s.load}" if s.load else "random"
+    return (
+        f"Gemma2: {s.num_layers} layers, hidden {s.hidden_size}, feed-forward {s.ffn_hidden_size}, "
+        f"heads {s.num_attention_heads}/{s.num_query_groups} × {s.kv_channels}, "
+        f"vocabulary {s.vocab_size:,}; weights: {weights}"
+    )
+
+
+def _layout(s: Gemma2Settings) -> str:
+    sequence = s.sequence_parallel and s.tensor_model_parallel_size > 1
+    return (
+        f"tensor {s.tensor_model_parallel_size}{' with sequence parallel' if sequence else ''} × "
+        f"data (FSDP2) {s.data_parallel_size} × pipeline {s.pipeline_model_parallel_size}"
+        f"{'; activation checkpointing' if s.activation_checkpointing else ''}"
+    )
+
+
+def _data(settings: Gemma2Settings, sources: list[Source]) -> str:
+    lines = []
+    for source in sources[:_SHOWN_SOURCES]:
+        if isinstance(source.data, Text):
+            count = len(source.data.files)
+            size = f"{count:,} files of text" if count > 1 else "text"
+        else:
+            size = f"{len(source.data.tokens):,} tokens"
+        weight = f", weight {source.weight:g}" if source.weight else ""
+        lines.append(f"{source.name} ({size}{weight})")
+    if sources[_SHOWN_SOURCES:]:
+        lines.append(f"and {len(sources) - _SHOWN_SOURCES} more")
+    per_step = settings.seq_length * settings.global_batch_size
+    sizes = f"split {settings.split}; {settings.seq_length:,} tokens a sample, {per_step:,} a step"
+    return "\n".join([*(lines or ["none found"]), sizes])

@@ -1,0 +1,98 @@
+"""Causal attention with a soft-cap and a window, which never holds all S × S scores.
+
+Plain SDPA cannot soft-cap. `flex_attention` can, but has no backward pass on the CPU.
+Queries are [B, N, S, D]. Keys and values are [B, G, S, D], each shared by N / G query heads.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
+
+BLOCK = 256
+
+
+def soft_cap(x: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(x / cap) if cap else x
+
+
+def visible(query: Tensor, key: Tensor, window: Tensor | int | None) -> Tensor:
+    causal = query >= key
+    return causal if window is None else causal & (query - key < window)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float, window: int | None) -> Tensor:
+    return (attend_flex if q.is_cuda else attend_in_blocks)(q, k, v, scale, cap, window)
+
+
+def attend_in_blocks(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float, window: int | None
+) -> Tensor:
+    length, blocks = q.shape[2], []
+    for start in range(0, length, BLOCK):
+        end, first_key = start + BLOCK, 0 if window is None else max(0, start - window + 1)
+        block = partial(
+            _attend_block, offset=start - first_key, scale=scale, cap=cap, window=window
+        )
+        parts = q[:, :, start:end], k[:, :, first_key:end], v[:, :, first_key:end]
+        # Kept for the backward pass, the blocks' scores would add up to all S × S.
+        recompute = length > BLOCK and q.requires_grad
+        blocks.append(
+            checkpoint(block, *parts, use_reentrant=False) if recompute else block(*parts)
+        )
+    return torch.cat(blocks, dim=2) if len(blocks) > 1 else blocks[0]
+
+
+def _attend_block(
+    q: Tensor, k: Tensor, v: Tensor, offset: int, scale: float, cap: float, window: int | None
+) -> Tensor:
+    """The first query stands `offset` positions after the first key."""
+    batch, _, queries, size = q.shape
+    groups, keys = k.shape[1:3]
+    # The query heads of a group become extra rows, so keys and values are never repeated.
+    scores = q.reshape(batch, groups, -1, size) @ k.mT  # [B, G, N/G × queries, keys]
+    scores = soft_cap(scores.float() * scale, cap).unflatten(2, (-1, queries))
+    positions = torch.arange(max(keys, offset + queries), device=q.device)
+    seen = visible(positions[offset : offset + queries, None], positions[:keys], window)
+    weights = scores.masked_fill(~seen, -torch.inf).softmax(dim=-1).to(v.dtype)
+    return (weights.flatten(2, 3) @ v).reshape(q.shape)
+
+
+def attend_flex(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float, window: int | None
+) -> Tensor:
+    out: Tensor = _compiled(flex_attention)(
+        *(q, k, v),
+        score_mod=_capping(cap) if cap else None,
+        block_mask=_block_mask(q.shape[2], window, q.device),
+        scale=scale,
+        enable_gqa=True,
+    )
+    return out
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    # Uncompiled, both functions build the whole S × S matrix; fullgraph forbids falling back to that.
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+@cache
+def _capping(cap: float) -> Callable[..., Tensor]:
+    return lambda score, batch, head, query, key: soft_cap(score, cap)
+
+
+@cache
+def _block_mask(length: int, window: int | None, device: torch.device) -> BlockMask:
+    # One function for both kinds of layer, so that they share one compiled kernel.
+    reach = torch.tensor(window or length, device=device)
+
+    def mask(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return visible(query, key, reach)
+
+    built: BlockMask = _compiled(create_block_mask)(mask, None, None, length, length, device)
+    return built

@@ -1,0 +1,99 @@
+"""Cuts the plain model to one worker's part: its stage, its tensor shard, then its FSDP2 shard."""
+
+from functools import partial
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleInput,
+    RowwiseParallel,
+    parallelize_module,
+)
+from torch.utils.checkpoint import checkpoint
+
+from toolkit_gemma2.engines.torch.loss import ChunkedLoss
+from toolkit_gemma2.engines.torch.model import Gemma2, RMSNorm
+from toolkit_gemma2.settings import Gemma2Settings
+
+
+def build_mesh(settings: Gemma2Settings) -> DeviceMesh:
+    """Tensor-parallel peers are neighbours in rank, and so share a node's fast links."""
+    sizes = {
+        "pp": settings.pipeline_model_parallel_size,
+        "dp": settings.data_parallel_size,
+        "tp": settings.tensor_model_parallel_size,
+    }
+    return init_device_mesh(settings.device, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
+def parallelize(
+    model: Gemma2, settings: Gemma2Settings, mesh: DeviceMesh, policy: MixedPrecisionPolicy
+) -> None:
+    _keep_stage(model, settings.stage_layers(mesh.get_local_rank("pp")))
+    if settings.tensor_model_parallel_size > 1:
+        _split_tensors(model, mesh["tp"], settings.sequence_parallel)
+    # Even a lone data-parallel worker uses FSDP2: it keeps the fp32 masters and casts them.
+    for layer in model.layers.values():
+        if settings.activation_checkpointing:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        fully_shard(layer, mesh=mesh["dp"], mp_policy=policy)
+    fully_shard(model, mesh=mesh["dp"], mp_policy=policy)
+
+
+def _keep_stage(model: Gemma2, layers: range) -> None:
+    """The first and the last stage each keep a copy of the embedding."""
+    for name in [name for name in model.layers if int(name) not in layers]:
+        del model.layers[name]
+    if layers.stop < model.arch.num_layers:
+        del model.norm
+        if layers.start > 0:
+            del model.embed_tokens
+
+
+def _split_tensors(model: Gemma2, mesh: DeviceMesh, sequence_parallel: bool) -> None:
+    # How the residual stream [B, S, H] lies between blocks, where it is a plain local tensor.
+    stream = Shard(1) if sequence_parallel else Replicate()
+    gather = partial(PrepareModuleInput, input_layouts=stream, desired_input_layouts=Replicate())
+    if hasattr(model, "embed_tokens"):
+        by_vocabulary = RowwiseParallel(input_layouts=Replicate(), output_layouts=stream)
+        parallelize_module(model.embed_tokens, mesh, by_vocabulary)
+    for layer in model.layers.values():
+        plan = {
+            "self_attn": gather(),
+            "self_attn.q_proj": ColwiseParallel(),
+            "self_attn.k_proj": ColwiseParallel(),
+            "self_attn.v_proj": ColwiseParallel(),
+            "self_attn.o_proj": RowwiseParallel(output_layouts=stream),
+            "mlp": gather(),
+            "mlp.gate_proj": ColwiseParallel(),
+            "mlp.up_proj": ColwiseParallel(),
+            "mlp.down_proj": RowwiseParallel(output_layouts=stream),
+        }
+        parallelize_module(layer, mesh, plan)
+    for norm in model.modules():
+        if isinstance(norm, RMSNorm):
+            _replicate(norm, mesh, stream)
+    model.loss = _VocabularyParallelLoss(model.arch.output_logit_softcapping, mesh, stream)
+
+
+def _replicate(norm: RMSNorm, mesh: DeviceMesh, stream: Placement) -> None:
+    """Every worker has the gain. Where each sees part of the sequence, their gradients add up."""
+    norm.weight = nn.Parameter(DTensor.from_local(norm.weight.data, mesh, [Replicate()]))
+    norm.register_forward_pre_hook(lambda _, args: DTensor.from_local(args[0], mesh, [stream]))
+    norm.register_forward_hook(lambda _, args, out: out.to_local())
+
+
+class _VocabularyParallelLoss(ChunkedLoss):
+    def __init__(self, cap: float, mesh: DeviceMesh, stream: Placement) -> None:
+        super().__init__(cap, mesh.get_group())
+        self.mesh, self.stream = mesh, stream
+
+    def forward(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        assert isinstance(weight, DTensor)
+        spread = DTensor.from_local(hidden, self.mesh, [self.stream])
+        # Each worker's vocabulary gives a part of the gradient of every position.
+        whole = spread.full_tensor(grad_placements=[Partial()])
+        return super().forward(whole, weight.to_local(), labels)

@@ -1,0 +1,83 @@
+"""Pipeline stages on torch's 1F1B schedule, and the embedding that two of them share."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.tensor import DTensor
+
+from toolkit_gemma2.engines.torch.model import Gemma2
+from toolkit_gemma2.settings import Gemma2Settings
+
+
+class Pipeline:
+    def __init__(
+        self,
+        model: Gemma2,
+        settings: Gemma2Settings,
+        mesh: DeviceMesh,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self._model, self._settings, self._mesh, self._device = model, settings, mesh, device
+        stage, stages = mesh.get_local_rank("pp"), settings.pipeline_model_parallel_size
+        self.first, self.last = stage == 0, stage == stages - 1
+
+        # Stating the shapes spares torch a trial pass through every stage to learn them.
+        batch, length = settings.micro_batch_size, settings.seq_length
+        tokens = torch.empty(batch, length, dtype=torch.int64, device="meta")
+        if settings.sequence_parallel:
+            length //= settings.tensor_model_parallel_size
+        shape = (batch, length, settings.hidden_size)
+        hidden = torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
+        loss = torch.empty((), device="meta", requires_grad=True)
+        self._schedule = Schedule1F1B(
+            PipelineStage(
+                *(model, stage, stages, device),
+                input_args=tokens if self.first else hidden,
+                output_args=loss if self.last else hidden,
+                group=mesh.get_group("pp"),
+            ),
+            settings.micro_batches,
+            loss_fn=lambda loss, _labels: loss,  # The last stage returns the loss itself.
+            scale_grads=False,
+        )
+        ends = [[ranks[0], ranks[-1]] for ranks in mesh.mesh.flatten(1).T.tolist()]
+        self._ends, _ = dist.new_subgroups_by_enumeration(ends)
+
+    def run(self, inputs: Tensor, labels: Tensor, training: bool) -> float:
+        """All of this worker's micro-batches, end to end. The last stage gets the summed loss."""
+        losses: list[Tensor] = []
+        (self._schedule.step if training else self._schedule.eval)(
+            *((inputs,) if self.first else ()),
+            **({"labels": labels, "target": labels, "losses": losses} if self.last else {}),
+            return_outputs=False,
+        )
+        if training and (self.first or self.last):
+            # With the same gradient, the two copies of the embedding stay the same.
+            gradient = self._model.embed_tokens.weight.grad
+            assert isinstance(gradient, DTensor)
+            dist.all_reduce(gradient.to_local(), group=self._ends)
+        return torch.stack(losses).detach().double().sum().item() if self.last else 0.0
+
+    def gather(self, mine: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """Given each stage's whole weights, gives rank 0 all of the model's, one at a time."""
+        leaders = self._mesh.mesh[:, 0, 0].tolist()
+        if not self.first:
+            for name, tensor in mine:
+                if dist.get_rank() in leaders and name != "embed_tokens.weight":
+                    dist.send(tensor.cpu(), dst=0)
+            return
+        yield from mine
+        if dist.get_rank() == 0:
+            stages = range(1, len(leaders))
+            owner = {f"layers.{i}": s for s in stages for i in self._settings.stage_layers(s)}
+            owner["norm.weight"] = stages[-1]
+            for name, shape in self._settings.weight_shapes().items():
+                if stage := owner.get(".".join(name.split(".")[:2])):
+                    tensor = torch.empty(shape)
+                    dist.recv(tensor, src=leaders[stage])
+                    yield name, tensor

@@ -1,0 +1,103 @@
+"""Gemma2 pretraining as a task for the loop."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+from toolkit import Run, Tally, UserError, Worker
+from toolkit.training.torch import Loss, TorchTask
+from toolkit_gemma2.engines.torch import weights
+from toolkit_gemma2.engines.torch.model import Gemma2
+from toolkit_gemma2.engines.torch.parallelize import build_mesh, parallelize
+from toolkit_gemma2.engines.torch.pipeline import Pipeline
+from toolkit_gemma2.export import write_model_files
+from toolkit_gemma2.samples import IGNORED, Samples
+from toolkit_gemma2.settings import Gemma2Settings
+
+
+def build_on_meta(settings: Gemma2Settings) -> Gemma2:
+    with torch.device("meta"):
+        return Gemma2(settings)
+
+
+class Gemma2Task(TorchTask):
+    model: Gemma2
+
+    def __init__(self, run: Run[Gemma2Settings], worker: Worker, model: object) -> None:
+        if not isinstance(model, Gemma2):
+            raise UserError(
+                f"build_model returned a {type(model).__name__}, which this task cannot train.",
+                "Wrap the hook and change the Gemma2 that it returns, or implement build_task too.",
+            )
+        self.settings = run.settings
+        self.samples = Samples(run.prepared["corpus"], run.settings)
+        self.mesh = build_mesh(run.settings)
+        super().__init__(run, worker, model)
+        self.pipeline = None
+        if self.settings.pipeline_model_parallel_size > 1:
+            self.pipeline = Pipeline(model, self.settings, self.mesh, self.device, self.dtype)
+
+    def parallelize(self, policy: MixedPrecisionPolicy) -> None:
+        # A plugin's build_model may bring weights of its own.
+        has_weights = not any(parameter.is_meta for parameter in self.model.parameters())
+        parallelize(self.model, self.settings, self.mesh, policy)
+        if has_weights:
+            return
+        self.model.to_empty(device=self.device)
+        if "weights" in self.run.prepared:
+            weights.fill(self.model, weights.stored_weights(self.run.prepared["weights"]))
+        elif not self.run.resume:
+            drawn = weights.random_weights(self.settings.seed, self.settings.init_method_std)
+            weights.fill(self.model, drawn)
+
+    @property
+    def data_rank(self) -> int:
+        return self.mesh.get_local_rank("dp")
+
+    def train_samples(self, step: int) -> Sequence[int]:
+        size = self.settings.global_batch_size
+        return range((step - 1) * size, step * size)
+
+    def eval_samples(self) -> Sequence[int]:
+        return range(self.samples.eval_count)
+
+    def loss(self, samples: Sequence[int], training: bool) -> Loss:
+        inputs, labels, count = self._batch(samples, training)
+        return Loss(self.model(inputs, labels), count, count)
+
+    def accumulate(self, micro_batches: Sequence[Sequence[int]], training: bool) -> Tally:
+        if self.pipeline:
+            samples = [sample for batch in micro_batches for sample in batch]
+            inputs, labels, count = self._batch(samples, training)
+            # The schedule's shapes are fixed, so the last held-out batch is filled with blanks.
+            rows = self.settings.micro_batches * self.settings.micro_batch_size
+            blanks = (0, 0, 0, rows - len(samples))
+            inputs, labels = F.pad(inputs, blanks), F.pad(labels, blanks, value=IGNORED)
+            tally = Tally(self.pipeline.run(inputs, labels, training), count, count)
+        else:
+            tally = super().accumulate(micro_batches, training)
+        counts = self.mesh.get_local_rank("tp") == 0 and (not self.pipeline or self.pipeline.last)
+        return tally if counts else Tally()
+
+    def copies(self, parameter: Tensor) -> int:
+        embedding = getattr(self.model, "embed_tokens", None)
+        on_two_stages = self.pipeline and embedding and parameter is embedding.weight
+        return super().copies(parameter) * (2 if on_two_stages else 1)
+
+    def final_weights(self) -> Iterator[tuple[str, Tensor]]:
+        whole = super().final_weights()
+        for name, tensor in self.pipeline.gather(whole) if self.pipeline else whole:
+            yield f"model.{name}", tensor
+
+    def export(self, folder: Path) -> None:
+        super().export(folder)
+        if self.worker.rank == 0:
+            write_model_files(self.run, folder)
+
+    def _batch(self, samples: Sequence[int], training: bool) -> tuple[Tensor, Tensor, int]:
+        inputs, labels = map(torch.from_numpy, self.samples.batch(samples, training))
+        return inputs.to(self.device), labels.to(self.device), int((labels != IGNORED).sum())

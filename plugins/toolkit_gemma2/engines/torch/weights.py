@@ -1,0 +1,58 @@
+"""Fills a sharded model's weights. A worker reads or draws only the part that it keeps."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+Region = tuple[slice, ...]
+# Given a weight's name, its whole shape and a region of it: the values in that region.
+Source = Callable[[str, Sequence[int], Region], Tensor]
+
+_BLOCK_ROWS = 128
+
+
+@torch.no_grad()
+def fill(model: nn.Module, source: Source) -> None:
+    for name, parameter in model.named_parameters():
+        assert isinstance(parameter, DTensor)
+        # How a DTensor tells Distributed Checkpoint where its local part lies.
+        (chunk,) = parameter.__create_chunk_list__()
+        region = tuple(slice(at, at + n) for at, n in zip(chunk.offsets, chunk.sizes, strict=True))
+        if parameter.to_local().numel():
+            parameter.to_local().copy_(source(name, parameter.shape, region))
+
+
+def random_weights(seed: int, std: float) -> Source:
+    """Each block of rows has a seed of its own, so the values do not depend on the layout."""
+
+    def draw(name: str, shape: Sequence[int], region: Region) -> Tensor:
+        rows = region[0]
+        if len(shape) == 1:
+            return torch.zeros(rows.stop - rows.start)  # A norm's gain is 1 + w.
+        blocks = []
+        for block in range(rows.start // _BLOCK_ROWS, -(-rows.stop // _BLOCK_ROWS)):
+            digest = hashlib.sha256(f"{seed}/{name}/{block}".encode()).digest()
+            generator = torch.Generator().manual_seed(int.from_bytes(digest[:8]))
+            blocks.append(
+                torch.randn(_BLOCK_ROWS, shape[1], generator=generator)[:, region[1]] * std
+            )
+        skipped = rows.start % _BLOCK_ROWS
+        return torch.cat(blocks)[skipped : skipped + rows.stop - rows.start]
+
+    return draw
+
+
+def stored_weights(locations: Mapping[str, Sequence[str]]) -> Source:
+    """`locations` gives each weight's safetensors file and its key there."""
+
+    def read(name: str, shape: Sequence[int], region: Region) -> Tensor:
+        path, key = locations[name]
+        with safe_open(path, framework="pt") as file:
+            values: Tensor = file.get_slice(key)[region]
+        return values
+
+    return read

@@ -1,0 +1,75 @@
+"""The hooks. Each imports its work when called, so that `toolkit list` stays instant."""
+
+import os
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from importlib.resources import files
+from typing import Any
+
+from toolkit import Description, Finding, Launch, Recipe, Run, Task, Worker, hookimpl
+from toolkit_gemma2.settings import Gemma2Settings
+
+TOOLKIT_API_VERSION = 1
+
+
+@hookimpl
+def register_recipes() -> list[Recipe]:
+    return [Recipe.from_yaml(str(files("toolkit_recipes") / "gemma2-9b.yaml"), Gemma2Settings)]
+
+
+@hookimpl
+def derive_settings(run: Run[Gemma2Settings]) -> dict[str, tuple[Any, str]]:
+    from toolkit_gemma2.derive import derive
+
+    return derive(run)
+
+
+@hookimpl
+def preflight(run: Run[Gemma2Settings]) -> list[Finding]:
+    from toolkit_gemma2.checks import check
+
+    return check(run)
+
+
+@hookimpl
+def describe(run: Run[Gemma2Settings]) -> Description:
+    from toolkit_gemma2.describe import describe_run
+
+    return describe_run(run)
+
+
+@hookimpl(wrapper=True)
+def build_launcher(run: Run[Gemma2Settings]) -> Generator[None, Launch, Launch]:
+    launch = yield
+    # The MindSpeed launcher's setting. One queue of kernels suits tensor parallelism, but would
+    # keep FSDP2's collectives from overlapping with computation.
+    name = "CUDA_DEVICE_MAX_CONNECTIONS"
+    if run.settings.device == "cuda" and run.settings.data_parallel_size == 1:
+        return replace(launch, env={name: os.environ.get(name, "1"), **launch.env})
+    return launch
+
+
+@hookimpl
+def prepare(run: Run[Gemma2Settings], say: Callable[[str], None]) -> dict[str, Any]:
+    from toolkit_gemma2.corpus import prepare_corpus
+    from toolkit_gemma2.pretrained import fetch_weights, locate_weights
+
+    prepared = prepare_corpus(run, say)
+    if run.settings.load and not run.resume:
+        say(f"Reading the weights of {run.settings.load}")
+        prepared["weights"] = locate_weights(fetch_weights(run.settings.load), run.settings)
+    return prepared
+
+
+@hookimpl
+def build_model(run: Run[Gemma2Settings]) -> Any:
+    from toolkit_gemma2.engines.torch.task import build_on_meta
+
+    return build_on_meta(run.settings)
+
+
+@hookimpl
+def build_task(run: Run[Gemma2Settings], worker: Worker, model: Any) -> Task:
+    from toolkit_gemma2.engines.torch.task import Gemma2Task
+
+    return Gemma2Task(run, worker, model)
