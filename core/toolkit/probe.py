@@ -1,4 +1,4 @@
-"""Asks a subprocess what only a framework knows, so that a broken install cannot crash the driver."""
+"""Asks a subprocess what only a framework knows, so a broken install cannot crash the driver."""
 
 import json
 import subprocess

@@ -67,7 +67,7 @@ profiles:
     data_path: builtin:python-reference
     train_tokenizer: true
     seq_length: 128
-    micro_batch_size: 8
+    micro_batch_size: 16
     global_batch_size: 16
     split: 95,5,0
 

@@ -90,8 +90,7 @@ class Tokenizer:
         """The id of the "bos", "eos" or "pad" token."""
         token = self._config.get(f"{role}_token")
         token = token["content"] if isinstance(token, dict) else token
-        found: int | None = self._model.token_to_id(token) if token else None
-        return found
+        return self._model.token_to_id(token) if token else None
 
     def encode(self, texts: Iterable[str]) -> list[list[int]]:
         """Without `prefix` and `suffix`."""

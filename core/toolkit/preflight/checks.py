@@ -1,4 +1,4 @@
-"""The checks that every run gets: devices, batch arithmetic, the port, the folder and the resume."""
+"""The checks that every run gets: devices, batch arithmetic, nodes, the folder and the resume."""
 
 import os
 import shutil

@@ -24,8 +24,7 @@ class Checkpoint:
     @property
     def settings(self) -> Mapping[str, Any]:
         """The settings of the run that saved it."""
-        stored: Mapping[str, Any] = read_manifest(self.path)["settings"]
-        return stored
+        return read_manifest(self.path)["settings"]
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:

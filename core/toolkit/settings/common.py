@@ -26,7 +26,7 @@ class Settings(BaseModel):
     """The title in `--help` of the fields that this class adds."""
 
     aliases: ClassVar[Mapping[str, str | tuple[str, Any]]] = {}
-    """Other spellings: `"--flag": "field"`, `"--switch": ("field", value)`, `"VARIABLE": "field"`."""
+    """Other spellings: `"--flag": "field"`, `"--switch": ("field", value)`, `"ENV": "field"`."""
 
     output_dir: str | None = Field(
         None, min_length=1, description="The run folder. Default: a new one under outputs/."

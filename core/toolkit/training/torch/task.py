@@ -7,7 +7,7 @@ import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -59,11 +59,12 @@ class TorchTask(Task):
     def build_optimizer(self) -> torch.optim.Optimizer:
         settings = self.run.settings
         trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in trainable if p.ndim > 1]},
+            {"params": [p for p in trainable if p.ndim <= 1], "weight_decay": 0.0},
+        ]
         return torch.optim.AdamW(
-            [
-                {"params": [p for p in trainable if p.ndim > 1]},
-                {"params": [p for p in trainable if p.ndim <= 1], "weight_decay": 0.0},
-            ],
+            groups,
             betas=(settings.adam_beta1, settings.adam_beta2),
             eps=settings.adam_eps,
             weight_decay=settings.weight_decay,

@@ -32,7 +32,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float, window: in
 def attend_in_blocks(
     q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float, window: int | None
 ) -> Tensor:
-    length, blocks = q.shape[2], []
+    length, blocks = q.shape[2], list[Tensor]()
     for start in range(0, length, BLOCK):
         end, first_key = start + BLOCK, 0 if window is None else max(0, start - window + 1)
         block = partial(
@@ -65,19 +65,18 @@ def _attend_block(
 def attend_flex(
     q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float, window: int | None
 ) -> Tensor:
-    out: Tensor = _compiled(flex_attention)(
+    return _compiled(flex_attention)(
         *(q, k, v),
         score_mod=_capping(cap) if cap else None,
         block_mask=_block_mask(q.shape[2], window, q.device),
         scale=scale,
         enable_gqa=True,
     )
-    return out
 
 
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    # Uncompiled, both functions build the whole S × S matrix; fullgraph forbids falling back to that.
+    # Uncompiled, both functions build the whole S × S matrix. fullgraph forbids that fallback.
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
@@ -94,5 +93,4 @@ def _block_mask(length: int, window: int | None, device: torch.device) -> BlockM
     def mask(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return visible(query, key, reach)
 
-    built: BlockMask = _compiled(create_block_mask)(mask, None, None, length, length, device)
-    return built
+    return _compiled(create_block_mask)(mask, None, None, length, length, device)

@@ -25,8 +25,7 @@ class ChunkedLoss(nn.Module):
     def forward(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
         """hidden [B, S, H], weight [V, H] and labels [B, S] give the summed loss, in fp32."""
         rows = hidden.flatten(0, -2), weight, labels.flatten()
-        total: Tensor = _Loss.apply(*rows, self.cap, self.group, torch.is_grad_enabled())
-        return total
+        return _Loss.apply(*rows, self.cap, self.group, torch.is_grad_enabled())
 
 
 class _Loss(torch.autograd.Function):

@@ -55,8 +55,7 @@ class Attention(nn.Module):
         q, k = rotate(q, arch.rotary_base), rotate(k, arch.rotary_base)
         scale = arch.query_pre_attn_scalar**-0.5
         mixed = attend(q, k, v, scale, arch.attn_logit_softcapping, self.window)
-        out: Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
-        return out
+        return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
 
 class MLP(nn.Module):
@@ -67,10 +66,7 @@ class MLP(nn.Module):
         self.down_proj = nn.Linear(arch.ffn_hidden_size, arch.hidden_size, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.down_proj(
-            F.gelu(self.gate_proj(x), approximate="tanh") * self.up_proj(x)
-        )
-        return out
+        return self.down_proj(F.gelu(self.gate_proj(x), approximate="tanh") * self.up_proj(x))
 
 
 class Layer(nn.Module):
@@ -120,5 +116,4 @@ class Gemma2(nn.Module):
         if labels is None:
             logits = F.linear(x, self.embed_tokens.weight)
             return soft_cap(logits, self.arch.output_logit_softcapping)
-        total: Tensor = self.loss(x, self.embed_tokens.weight, labels)
-        return total
+        return self.loss(x, self.embed_tokens.weight, labels)

@@ -1,6 +1,7 @@
 """Pipeline stages on torch's 1F1B schedule, and the embedding that two of them share."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -51,11 +52,10 @@ class Pipeline:
     def run(self, inputs: Tensor, labels: Tensor, training: bool) -> float:
         """All of this worker's micro-batches, end to end. The last stage gets the summed loss."""
         losses: list[Tensor] = []
-        (self._schedule.step if training else self._schedule.eval)(
-            *((inputs,) if self.first else ()),
-            **({"labels": labels, "target": labels, "losses": losses} if self.last else {}),
-            return_outputs=False,
-        )
+        args = (inputs,) if self.first else ()
+        kwargs: dict[str, Any] = {"labels": labels, "target": labels} if self.last else {}
+        run = self._schedule.step if training else self._schedule.eval
+        run(*args, **kwargs, losses=losses, return_outputs=False)
         if training and (self.first or self.last):
             # With the same gradient, the two copies of the embedding stay the same.
             gradient = self._model.embed_tokens.weight.grad

@@ -52,7 +52,6 @@ def stored_weights(locations: Mapping[str, Sequence[str]]) -> Source:
     def read(name: str, shape: Sequence[int], region: Region) -> Tensor:
         path, key = locations[name]
         with safe_open(path, framework="pt") as file:
-            values: Tensor = file.get_slice(key)[region]
-        return values
+            return file.get_slice(key)[region]
 
     return read

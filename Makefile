@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: help install demo test test-fast lint format bench
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-10s %s\n", $$1, $$2}' Makefile
+
+install: $(VENV)/.installed ## Create .venv and install the toolkit in it
+
+demo: install ## Train a small Gemma2 on two workers, in a few minutes
+	$(BIN)/toolkit recipe gemma2-9b --profile local
+
+test: lint ## Lint, types, import rules and every test
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-fast: $(VENV)/.installed-dev ## The tests that start no torch workers
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
+
+lint: $(VENV)/.installed-dev ## Lint, types and import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.installed-dev ## Fix what ruff can
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: install ## Time and memory of the Gemma2 model, beside transformers'
+	$(BIN)/python benchmarks/gemma2_step.py
+
+# torch goes first and alone, so that no other package's range picks a different build of it.
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) torch
+	$(INSTALL) --editable .
+	@touch $@
+
+# megatron-core is a reference for the tests, which need none of its dependencies.
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --no-deps megatron-core
+	@touch $@

@@ -1,0 +1,62 @@
+import os
+import subprocess
+from contextlib import suppress
+from functools import partial
+
+import psutil
+import pytest
+from hypothesis import settings
+
+from tests.support import TOOLKIT, install_plugin, processes_of
+from toolkit_gemma2.launcher_flags import ALIASES
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment(tmp_path_factory):
+    """No network, no user's caches, and none of the variables that are settings."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in (*ALIASES, "TOOLKIT_DISABLE_PLUGINS", "FORCE_COLOR", "RANK", "WORLD_SIZE"):
+            patch.delenv(name, raising=False)
+        patch.setenv("XDG_CACHE_HOME", str(home))
+        patch.setenv("HF_HOME", str(home / "huggingface"))
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def plugin(tmp_path, monkeypatch):
+    """Installs a plugin for the commands that this test runs."""
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
+    return partial(install_plugin, tmp_path / "site")
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts the command in the background, in a process group of its own like a shell's job."""
+    started = []
+
+    def start(*args):
+        argv = [*TOOLKIT, *map(str, args)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        started.append(subprocess.Popen(argv, start_new_session=True, **pipes))
+        return started[-1]
+
+    yield start
+    for driver in started:
+        driver.kill()
+        driver.communicate()
+    for run_file in tmp_path.glob("*/run.json"):
+        for process in processes_of(run_file.parent):
+            with suppress(psutil.Error):
+                process.kill()

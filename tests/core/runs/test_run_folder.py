@@ -1,0 +1,116 @@
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.support import codes, errors, events, plan, series, toolkit, wait_until
+
+COUNTER = ["recipe", "counter", "--output-dir", "run"]
+LATEST = ["--resume-from-checkpoint", "latest"]
+
+
+@pytest.fixture(autouse=True)
+def _counter(plugin):
+    plugin("counter")
+
+
+def final_weight(folder="run"):
+    return json.loads(Path(folder, "final/weight.json").read_text())[0]
+
+
+def test_the_folder_and_its_events_follow_the_contract():
+    toolkit(*COUNTER, "--save-steps", 4, "--eval-steps", 3, "--logging-steps", 2)
+    assert [f"{event['event']} {event['step']}" for event in events("run")] == [
+        *("start 0", "eval 0", "metrics 1", "metrics 2", "eval 3", "metrics 4", "checkpoint 4"),
+        *("metrics 6", "checkpoint 6", "eval 6", "finish 6"),
+    ]
+    assert set(events("run", "metrics")[0]) == {
+        *("event", "time", "step", "loss", "lr", "grad_norm", "tokens", "step_seconds"),
+        *("tokens_per_second", "peak_memory_bytes", "weight"),
+    }
+    assert events("run", "checkpoint")[0]["path"] == "checkpoints/step-000004"
+    assert events("run", "finish")[0]["status"] == "completed"
+    stored = json.loads(Path("run/run.json").read_text())
+    assert (stored["format_version"], stored["settings"]["save_steps"]) == (1, 4)
+    assert Path("run/logs/rank-0.log").exists()
+    assert final_weight() == sum(range(6 * 8))
+
+
+def test_the_printed_resume_command_finishes_the_run_with_awkward_text_intact():
+    note = 'it\'s [bold]$(text)[/bold] "é" ;'
+    folder = "my run [1]"
+    flags = ["--output-dir", folder, "--note", note, "--profile", "long", "--stop-at-step", 2]
+    shown = toolkit("recipe", "counter", *flags).stdout
+    assert events(folder, "finish")[0]["status"] == "stopped"
+    assert not Path(folder, "final").exists()
+    toolkit(*shlex.split(shown.rpartition("Resume")[2])[1:])
+    assert json.loads(Path(folder, "final/weight.json").read_text()) == [sum(range(9 * 8)), note]
+
+
+def test_a_moved_folder_resumes():
+    toolkit(*COUNTER, "--stop-at-step", 3)
+    Path("run").rename("moved")
+    toolkit("recipe", "counter", "--resume-from-checkpoint", "moved/checkpoints/step-000003")
+    assert final_weight("moved") == sum(range(6 * 8))
+
+
+def test_a_fresh_start_is_refused_where_there_are_checkpoints():
+    toolkit(*COUNTER, "--stop-at-step", 3)
+    before = events("run")
+    assert "--resume-from-checkpoint latest" in toolkit(*COUNTER, expect=2).output
+    assert events("run") == before
+
+
+def test_with_no_output_dir_each_start_gets_its_own_folder_and_latest_is_the_newest():
+    toolkit("recipe", "counter", "--stop-at-step", 1)
+    toolkit("recipe", "counter", "--stop-at-step", 2)
+    toolkit("recipe", "counter", *LATEST)
+    assert max(series("outputs/counter", "loss")) == 1
+    assert [event["step"] for event in events("outputs/counter-2", "start")] == [0, 2]
+
+
+def test_a_second_driver_is_refused(start):
+    start(*COUNTER, "--step-seconds", 0.05, "--max-steps", 9999)
+    wait_until(lambda: events("run", "metrics"))
+    assert "is still using" in toolkit(*COUNTER, expect=2).output
+
+
+@pytest.mark.parametrize("wanted", ["latest", "run/checkpoints/step-000999", "rnu"])
+def test_a_mistyped_checkpoint_is_an_error_before_launch(wanted):
+    toolkit(*COUNTER, "--resume-from-checkpoint", wanted, expect=2)
+    assert not Path("run").exists()
+
+
+def test_a_truncated_checkpoint_is_named():
+    toolkit(*COUNTER, "--stop-at-step", 3)
+    Path("run/checkpoints/step-000003/weight.json").write_text("2")
+    assert "weight.json is missing or has changed" in errors(plan(*COUNTER, *LATEST))[0]["message"]
+
+
+def test_a_checkpoint_of_a_later_format_is_refused():
+    toolkit(*COUNTER, "--stop-at-step", 3)
+    Path("run/checkpoints/step-000003/checkpoint.json").write_text('{"format_version": 2}')
+    assert codes(plan(*COUNTER, *LATEST)) == {"format-version"}
+
+
+def test_a_resume_names_the_settings_that_differ():
+    toolkit(*COUNTER, "--stop-at-step", 3)
+    assert plan(*COUNTER, *LATEST, "--save-steps", 1)["findings"] == []
+    (finding,) = plan(*COUNTER, *LATEST, "--seed", 4)["findings"]
+    assert "--seed was 0 and is 4" in finding["message"]
+
+
+def test_a_torn_last_event_does_not_spoil_the_next():
+    toolkit(*COUNTER, "--stop-at-step", 3)
+    with Path("run/events.jsonl").open("a") as stream:
+        stream.write('{"event": "metr')
+    toolkit(*COUNTER, *LATEST)
+    assert [event["step"] for event in events("run", "start")] == [0, 3]
+
+
+def test_starting_over_sets_aside_the_events_of_an_attempt_with_no_checkpoint():
+    toolkit(*COUNTER, "--raise-at", 5, expect=1)
+    toolkit(*COUNTER, "--max-steps", 2)
+    assert list(series("run", "loss")) == [1, 2]
+    assert len(list(Path("run/logs").glob("events-until-*.jsonl"))) == 1
