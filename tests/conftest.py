@@ -55,7 +55,8 @@ def start(tmp_path):
     yield start
     for driver in started:
         driver.kill()
-        driver.communicate()
+        driver.wait()
+        driver.stdout.close()
     for run_file in tmp_path.glob("*/run.json"):
         for process in processes_of(run_file.parent):
             with suppress(psutil.Error):

@@ -94,6 +94,10 @@ def _read_bytes(path: Path) -> Iterator[bytes]:
         with path.open("rb") as raw:
             stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
             while block := stream.read(_BLOCK_BYTES):
+                # Up to the next ASCII byte, so that a lone accent at the end can be told from the
+                # start of a UTF-8 character.
+                for _ in range(3):
+                    block += stream.read(1) if block[-1] > 0x7F else b""
                 yield block
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(

@@ -58,7 +58,9 @@ profiles:
     vocab_size: 2048
     interleave_sliding_window: 64
     query_pre_attn_scalar: 32
-    init_method_std: 0.02
+    # At 0.02 the blocks' normalised outputs drown so narrow an embedding. Training then stalls,
+    # and turns chaotic enough for rounding to tell one parallel layout from another.
+    init_method_std: 0.05
 
     device: cpu
     nproc: 2
@@ -71,9 +73,9 @@ profiles:
     global_batch_size: 16
     split: 95,5,0
 
-    max_steps: 300
-    learning_rate: 1.0e-3
-    min_lr: 1.0e-4
+    max_steps: 200
+    learning_rate: 2.0e-3
+    min_lr: 2.0e-4
     lr_warmup_fraction: 0.1
 
     save_steps: 100

@@ -55,7 +55,7 @@ def test_the_full_job_is_refused_with_its_reasons_and_a_command_that_is_not():
 
 def test_the_launchers_flags_are_all_accepted_and_are_the_defaults():
     pasted, default = (plan(*FULL, *flags, "--data-path", "corpus") for flags in (LAUNCHER, []))
-    assert pasted["settings"] == default["settings"]
+    assert pasted["settings"] == default["settings"] | {"worker_num": 8}
     assert errors(pasted) == errors(default)
     (named,) = [f["message"] for f in pasted["findings"] if f["code"] == "no-effect"]
     assert {"--spec", "--ai-framework", "--no-load-optim"} < set(named.split())

@@ -28,7 +28,8 @@ def explain_worker(state: WorkerState, folder: Path, launcher_output: str) -> li
             for message, fix in state.errors
         ]
     message, fix = f"Rank {state.rank} died without an error of its own.", f"See {log}"
-    if match := re.search(r"failed \(exitcode: (-?\d+)\)", launcher_output):
+    # By its process id: what torchrun calls the root cause is often a peer that failed in turn.
+    if match := re.search(rf"exitcode *: (-?\d+).*\(pid: {state.pid}\)", launcher_output):
         status = int(match[1])
         if status == -signal.SIGKILL:
             message = f"Rank {state.rank} was killed (SIGKILL), often a sign of too little memory."

@@ -20,7 +20,7 @@ from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
 
 _POLL_SECONDS = 0.1
-_FAILURE_GRACE_SECONDS = 3  # For the launcher to record how a worker died.
+_FAILURE_GRACE_SECONDS = 8  # For the launcher to record how a worker died.
 _EXIT_GRACE_SECONDS = 60  # For the processes to exit after the finish event.
 
 

@@ -39,6 +39,7 @@ class WorkerState:
     rank: int
     state: Literal["running", "done", "failed"]
     errors: list[tuple[str, str]] = field(default_factory=list)  # Each a message and its fix.
+    pid: int = field(default_factory=os.getpid)
     time: float = field(default_factory=time.time)
 
 

@@ -55,7 +55,8 @@ def test_offsets_past_32_bits_are_exact():
         data.write(np.array([255_999, 7], np.int32).tobytes())
     file = TokenFile(Path("huge"))
     assert file.tokens[file.sequence_start(3) :].tolist() == [255_999, 7]
-    assert IndexedDataset("huge")[3].tolist() == [255_999, 7]
+    theirs = IndexedDataset("huge")  # Kept alive: its arrays are views of its memory map.
+    assert theirs[3].tolist() == [255_999, 7]
     Path("huge.bin").unlink()
 
 

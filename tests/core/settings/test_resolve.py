@@ -8,7 +8,7 @@ from toolkit.settings.resolve import Value, from_config, resolve
 
 
 def test_each_layer_overrides_the_ones_below_and_the_plan_names_it():
-    Path("my.yaml").write_text("train-iters: 7\nnproc: 3\nmaster_port: 1\nlr: 2e-3\n")
+    Path("my.yaml").write_text("train-iters: 7\nnproc: 3\nmaster_port: 1\nlr: 3e-3\n")
     args = [*LOCAL, "--config", "my.yaml", "--master-port", 45679]
     env = {"NPUS_PER_NODE": "1", "MASTER_PORT": "2"}
     settings = plan(*args, env=env)["settings"]
@@ -17,7 +17,7 @@ def test_each_layer_overrides_the_ones_below_and_the_plan_names_it():
 
     shown = toolkit(*args, "--dry-run", env=env).stdout
     assert "profile local: num_layers=4" in shown
-    assert "my.yaml: max_steps=7, learning_rate=0.002" in shown
+    assert "my.yaml: max_steps=7, learning_rate=0.003" in shown
     assert "$NPUS_PER_NODE: nproc=1" in shown
     assert "flag: master_port=45679" in shown
 
