@@ -16,7 +16,7 @@ demo: install ## Train a small Gemma2 on two workers, in a few minutes
 test: lint ## Lint, types, import rules and every test
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-test-fast: $(VENV)/.installed-dev ## The tests that start no torch workers
+test-fast: $(VENV)/.installed-dev ## The quick tests, in under a minute
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
 
 lint: $(VENV)/.installed-dev ## Lint, types and import rules

@@ -13,7 +13,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
-from transformers import Gemma2Config, Gemma2ForCausalLM
+from transformers import AutoModelForCausalLM, Gemma2Config
 
 from toolkit_gemma2.architecture import Architecture, values_from_config
 from toolkit_gemma2.engines.torch.model import Gemma2
@@ -34,10 +34,11 @@ def measure(ours: bool, vocabulary: int, length: int, passes: int) -> tuple[floa
         num_attention_heads=4,
         num_key_value_heads=2,
         head_dim=64,
-        attn_implementation="eager",
     )
     torch.manual_seed(0)
-    model: torch.nn.Module = Gemma2ForCausalLM(config).bfloat16()
+    model: torch.nn.Module = AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", dtype=torch.bfloat16
+    )
     tokens = torch.randint(3, vocabulary, (1, length))
     if ours:
         weights = model.get_submodule("model").state_dict()

@@ -10,6 +10,11 @@ from typing import Any
 from toolkit.findings import UserError
 
 
+def user_path(text: str | Path) -> Path:
+    """A path as a user wrote it, with `~` expanded. `~nobody` is a missing file, not a crash."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def partial_path(path: Path) -> Path:
     """A hidden, unique name beside `path`, to write under before renaming."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")

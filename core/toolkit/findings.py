@@ -47,6 +47,13 @@ def did_you_mean(word: str, known: Iterable[str], otherwise: str) -> str:
     return f"Did you mean {matches[0]}?" if matches else otherwise
 
 
+def bad_path(error: OSError) -> Finding:
+    """A path that the system refuses outright: too long, a loop of links, or forbidden."""
+    return Finding(
+        "error", "path", f"Cannot use {error.filename}: {error.strerror}.", "Check the path."
+    )
+
+
 def summarize(error: BaseException) -> str:
     """An exception as the last line of its traceback."""
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

@@ -1,5 +1,6 @@
 """Calls the hooks of one set of plugins, together or one plugin at a time."""
 
+import errno
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from traceback import extract_tb
@@ -7,15 +8,16 @@ from traceback import extract_tb
 import pluggy
 
 from toolkit import hookspecs
-from toolkit.findings import Finding, UserError, summarize
+from toolkit.findings import Finding, UserError, bad_path, summarize
 from toolkit.redaction import redact
+
+_PATH_ERRORS = (errno.ENAMETOOLONG, errno.EACCES, errno.ELOOP)
 
 
 class Hooks:
     """`modules` maps plugin names to their modules, in the order in which they are called."""
 
     def __init__(self, modules: Mapping[str, object]) -> None:
-        self.names = list(modules)
         self._manager = pluggy.PluginManager("toolkit")
         self._manager.add_hookspecs(hookspecs)
         for name, module in reversed(list(modules.items())):  # pluggy calls the latest first.
@@ -40,6 +42,8 @@ class Hooks:
         """An exception from a hook as findings that name the plugin."""
         if isinstance(error, UserError):
             return error.findings
+        if isinstance(error, OSError) and error.errno in _PATH_ERRORS and error.filename:
+            return [bad_path(error)]
         frames = extract_tb(error.__traceback__)
         if plugin is None:
             owners = {

@@ -61,7 +61,10 @@ def describe(run: Run[Any], machine: Machine) -> Description | None:
 
 @hookspec(firstresult=True)
 def build_launcher(run: Run[Any], machine: Machine) -> Launch | None:
-    """The command that starts the workers. The first result wins; core's is torchrun."""
+    """The command that starts the workers. The first result wins; core's is torchrun.
+
+    It is called for the plan, with `run.prepared` empty, and again just before the launch.
+    """
 
 
 @hookspec
@@ -92,7 +95,12 @@ def build_task(run: Run[Any], worker: Worker, model: Any) -> Task | None:
 
 @hookspec
 def on_metrics(run: Run[Any], metrics: Metrics) -> None:
-    """A training step was logged, or an evaluation ended."""
+    """A training step was logged."""
+
+
+@hookspec
+def on_eval(run: Run[Any], metrics: Metrics) -> None:
+    """An evaluation ended."""
 
 
 @hookspec

@@ -8,7 +8,7 @@ from toolkit_gemma2 import pretrained
 from toolkit_gemma2.architecture import SHAPE_KEYS
 from toolkit_gemma2.corpus import find_sources
 from toolkit_gemma2.launcher_flags import NoEffectOnTorch
-from toolkit_gemma2.samples import out_of_vocabulary
+from toolkit_gemma2.samples import check_size, out_of_vocabulary
 from toolkit_gemma2.settings import Gemma2Settings
 
 _SMALLEST_GPU_HEAD = 16  # flex_attention's kernels need it.
@@ -107,6 +107,8 @@ def _tokenizer(run: Run[Gemma2Settings]) -> Iterator[Finding]:
             message = f"The tokenizer has {needed:,} tokens, and the model {settings.vocab_size:,}."
             yield Finding("error", "vocabulary", message, "Use its own, or raise --vocab-size.")
         return
+    if settings.load:
+        pretrained.read_architecture(settings.load)  # If it can't be read, that is the problem.
     kinds = {type(source.data) for source in find_sources(settings)}
     name_it = "Pass --tokenizer-name-or-path, such as google/gemma-2-9b."
     if Text not in kinds:
@@ -127,6 +129,8 @@ def _data(run: Run[Gemma2Settings]) -> Iterator[Finding]:
             yield from source.data.check()
         elif (largest := source.data.largest_id()) >= run.settings.vocab_size:
             yield from out_of_vocabulary(source.name, largest, run.settings.vocab_size).findings
+        else:
+            check_size(source.name, source.data, run.settings)
 
 
 def _evaluation(run: Run[Gemma2Settings]) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit import Run, UserError
-from toolkit.data import Text, TokenFile, Tokenizer, cached_tokens
+from toolkit.data import Text, TokenFile, Tokenizer, cached_tokens, user_path
 from toolkit_gemma2.pretrained import load_tokenizer
 from toolkit_gemma2.samples import Samples
 from toolkit_gemma2.settings import Gemma2Settings
@@ -59,7 +59,7 @@ def parse_blend(data_path: Sequence[str]) -> list[tuple[float | None, str]]:
 def prepare_corpus(run: Run[Gemma2Settings], say: Callable[[str], None]) -> dict[str, Any]:
     settings, sources = run.settings, find_sources(run.settings)
     tokenizer = _tokenizer(run, [s.data for s in sources if isinstance(s.data, Text)], say)
-    cache = Path(settings.data_cache_path).expanduser() if settings.data_cache_path else None
+    cache = user_path(settings.data_cache_path) if settings.data_cache_path else None
     corpus, fingerprints = [], []
     for source in sources:
         tokens = source.data
@@ -96,7 +96,7 @@ def _tokenizer(
 
 
 def _sources_at(name: str, weight: float | None, key: str) -> list[Source]:
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_dir() and (indexes := sorted(path.glob("*.idx"))):
         files = [TokenFile(index.with_suffix("")) for index in indexes]
         total = sum(len(file.tokens) for file in files)
@@ -119,7 +119,7 @@ def _words(item: str) -> list[str]:
 
 def _exists(name: str) -> bool:
     try:
-        path = Path(name).expanduser()
+        path = user_path(name)
         return path.exists() or TokenFile.find(path) is not None
     except OSError:  # A long blend is too long to be a file's name.
         return False

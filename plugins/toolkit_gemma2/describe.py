@@ -43,6 +43,7 @@ def describe_run(run: Run[Gemma2Settings]) -> Description:
         # Weights, gradients and Adam's two moments. Activations come on top.
         memory_per_device_bytes=4 * _FP32 * total // shards,
         checkpoint_bytes=3 * _FP32 * total,
+        final_bytes=_FP32 * total,
         next_command=[sys.executable, "-c", _GENERATE, final] if tokenizer else (),
     )
 

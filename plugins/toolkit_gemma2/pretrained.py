@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from safetensors import SafetensorError, safe_open
 
 from toolkit import UserError
-from toolkit.data import Tokenizer
+from toolkit.data import Tokenizer, user_path
 from toolkit_gemma2.architecture import Architecture, values_from_config
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ load_tokenizer = _once(Tokenizer.load)
 
 def local_folder(name: str) -> Path | None:
     """None for a hub name. A mistyped path is an error here, and is not sent to the hub."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_dir():
         return path
     if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1 or " " in name:

@@ -36,6 +36,16 @@ def split_points(file: TokenFile, train: float, held_out: float) -> tuple[int, i
     return first, second
 
 
+def check_size(name: str, file: TokenFile, settings: Gemma2Settings) -> None:
+    count, _ = split_points(file, *settings.split_shares)
+    if count <= settings.seq_length:
+        raise UserError(
+            f"{name} has {count:,} tokens to train on; one sample has {settings.seq_length:,}.",
+            "Give more text, or lower --seq-length.",
+            code="data",
+        )
+
+
 class Samples:
     """A sample is `seq_length` inputs and the same tokens one later, across document ends."""
 
@@ -46,13 +56,7 @@ class Samples:
         for source in corpus:
             file = TokenFile(Path(source["prefix"]))
             middle, end = split_points(file, *settings.split_shares)
-            if middle <= length:
-                raise UserError(
-                    f"{source['name']} has {middle:,} tokens to train on, too few for one sample "
-                    f"of {length:,}.",
-                    "Give more text, or lower --seq-length.",
-                    code="data",
-                )
+            check_size(source["name"], file, settings)
             self._train.append(_Part(source["name"], file.tokens[:middle]))
             held_out.append(_Part(source["name"], file.tokens[middle:end]))
         self._counts = [(len(part.tokens) - 1) // length for part in self._train]

@@ -34,7 +34,7 @@ LAUNCHER = shlex.split("""
 @pytest.fixture(autouse=True)
 def _corpus():
     with write_tokens(Path("corpus_text_document"), 256_000) as writer:
-        writer.add([2, 5000, 1], ends_document=True)
+        writer.add([2, 5000, 1] * 3000, ends_document=True)
 
 
 def test_the_full_plan_is_the_9b_job():

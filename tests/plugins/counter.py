@@ -3,12 +3,14 @@
 import json
 import math
 import time
-from typing import Literal
+from typing import ClassVar, Literal
 
 from toolkit import Launch, Recipe, Settings, Tally, Task, hookimpl
 
 
 class CounterSettings(Settings):
+    aliases: ClassVar = {"COUNTER_NOTE": "note"}
+
     engine: Literal["plain"] = "plain"
     step_seconds: float = 0
     save_seconds: float = 0

@@ -9,7 +9,7 @@ import typer
 from toolkit.cli import data, installed
 from toolkit.cli.flags import RecipeGroup
 from toolkit.cli.output import show_findings, terminal
-from toolkit.findings import UserError
+from toolkit.findings import UserError, bad_path
 from toolkit.runs.run import library_versions
 
 app = typer.Typer(
@@ -65,6 +65,11 @@ def main() -> None:
         app(prog_name="toolkit")
     except UserError as error:
         show_findings(terminal(stderr=True), error.findings)
+        sys.exit(2)
+    except OSError as error:
+        if not error.filename:
+            raise
+        show_findings(terminal(stderr=True), [bad_path(error)])
         sys.exit(2)
     except _Terminated:
         sys.exit(128 + signal.SIGTERM)

@@ -1,11 +1,11 @@
 """`toolkit data`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from toolkit.cli.output import show_findings, terminal
+from toolkit.files import user_path
 from toolkit.findings import Finding, UserError, has_errors
 
 app = typer.Typer(help="Prepare training data.", no_args_is_help=True)
@@ -53,6 +53,6 @@ def preprocess(
         if line not in shown:
             console.print(line)
 
-    prefix = Path(output_prefix + SUFFIX).expanduser()
+    prefix = user_path(output_prefix + SUFFIX)
     tokenize(texts, loaded, prefix, say, append_eod)
     console.print(f"Wrote {prefix}.bin and {prefix}.idx")

@@ -80,17 +80,19 @@ class _RecipeCommand(TyperCommand):
         names = {spellings.flag(name): name for name in self.settings.model_fields}
         names |= spellings.other_flags(self.settings)
         switches = spellings.switches(self.settings)
-        takes_value = {
-            spelling
-            for option in self.params
-            if not getattr(option, "is_flag", False)
-            for spelling in option.opts
-        }
+        takes_value: set[str] = set()
+        on_or_off: set[str] = set()
+        for option in self.params:
+            kind = on_or_off if getattr(option, "is_flag", False) else takes_value
+            kind.update(option.opts, option.secondary_opts)
         while words:
             word = words.pop(0)
             flag, equals, attached = word.partition("=")
             if word in switches:
                 yield f"{spellings.flag(switches[word][0])}={switches[word][1]}"
+            elif equals and flag in on_or_off:
+                message = f"{flag} takes no value, and was given {attached!r}."
+                report(Finding("error", "setting", message, "Write it alone, or its --no- form."))
             elif flag not in takes_value:
                 yield word
             else:

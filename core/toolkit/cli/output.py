@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from textwrap import wrap
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TextIO
 
 from toolkit.findings import Finding
 
@@ -21,6 +22,24 @@ def terminal(stderr: bool = False) -> Console:
 
     # Soft wrapping leaves a long path or command in one piece, to be copied or searched for.
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class Forgiving:
+    """A stream whose reader may go away, as `tee` does at Ctrl+C, without ending the driver."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+        return len(text)
 
 
 def show_row(console: Console, label: str, text: str, indent: int, style: str = "bold") -> None:

@@ -8,6 +8,7 @@ from rich.console import Console
 
 from toolkit import units
 from toolkit.cli.output import short_path, show_findings, show_rows
+from toolkit.preflight.defaults import DEFAULT
 from toolkit.preflight.plan import Plan
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
@@ -74,7 +75,7 @@ def _changes(plan: Plan, settings: Settings) -> Iterator[tuple[str, str]]:
     values = settings.model_dump(mode="json")
     groups: dict[str, list[str]] = {}
     for name, source in plan.sources.items():
-        if source not in ("recipe", "default"):
+        if source not in ("recipe", DEFAULT):
             value = values[name]
             shown = " ".join(map(str, value)) if isinstance(value, list) else value
             groups.setdefault(source.partition(", line ")[0], []).append(f"{name}={shown}")

@@ -4,7 +4,6 @@ import json
 import math
 from collections import deque
 from collections.abc import Iterable
-from contextlib import suppress
 from statistics import median
 from typing import Self, TextIO
 
@@ -32,18 +31,18 @@ class Progress:
         self.held_out: list[float] = []
         self._console, self._json_out = console, json_out
         self._shown = {finding.message for finding in shown}
+        self._workers = units.counted(run.settings.world_size, "worker")
         self._steps = run.settings.max_steps
         self._step_seconds: deque[float] = deque(maxlen=20)
         self._live = console.is_interactive
         self._bar = progress.Progress(
             progress.SpinnerColumn(),
-            progress.BarColumn(bar_width=None),
+            progress.BarColumn(bar_width=20),
             progress.MofNCompleteColumn(),
             progress.TextColumn("{task.description}", markup=False),
             console=console,
             transient=True,
             refresh_per_second=4,
-            expand=True,
         )
         status = "starting" if run.settings.node_rank == 0 else "node 0 shows the progress"
         done = run.resume.step if run.resume else 0
@@ -56,24 +55,22 @@ class Progress:
 
     def __exit__(self, *_: object) -> None:
         if self._live:
-            with suppress(OSError):
-                self._bar.stop()
+            self._bar.stop()
 
     def say(self, text: str) -> None:
         if text not in self._shown:
-            with suppress(OSError):  # The terminal may be gone; the save must still be seen out.
-                self._console.print(text)
+            self._console.print(text)
 
     def finding(self, finding: Finding) -> None:
-        with suppress(OSError):
-            show_findings(self._console, [finding])
+        show_findings(self._console, [finding])
 
     def event(self, event: Event) -> None:
         if self._json_out:
             print(json.dumps(event), file=self._json_out, flush=True)
         if event["event"] == "start":
-            workers = units.counted(event["world_size"], "worker")
-            self.say(f"Training on {workers} from step {event['step']}. Ctrl+C saves and stops.")
+            self.say(
+                f"Training on {self._workers} from step {event['step']}. Ctrl+C saves and stops."
+            )
         elif event["event"] == "metrics":
             self._metrics(Metrics(event))
         elif event["event"] == "eval":

@@ -1,21 +1,25 @@
 """`toolkit recipe NAME`: plan, launch, follow, and say what to do next."""
 
 import json
+import os
 import shlex
 import sys
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from typing import TextIO, cast
 
-from toolkit.cli.output import short_path, show_findings, show_rows, terminal
+from toolkit.cli.output import Forgiving, short_path, show_findings, show_rows, terminal
 from toolkit.findings import UserError
 from toolkit.launch.driver import drive
 from toolkit.launch.supervisor import Ending
+from toolkit.preflight.defaults import DEFAULT, reserve_folder
 from toolkit.preflight.machine import detect_machine
 from toolkit.preflight.plan import Plan, Request, make_plan
 from toolkit.registry import InstalledRecipe, Registry
 from toolkit.runs.checkpoints import FINAL, list_checkpoints
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
+from toolkit.settings.spellings import flag
 
 REFUSED = 2
 
@@ -40,14 +44,18 @@ def run_recipe(
     from toolkit.cli.plan_view import show_plan
     from toolkit.cli.progress import Progress
 
-    plan = make_plan(registry, recipe, request, detect_machine())
+    sys.stdout, sys.stderr = (cast(TextIO, Forgiving(s)) for s in (sys.stdout, sys.stderr))
+    machine = detect_machine()
+    plan = make_plan(registry, recipe, request, machine)
+    while not dry_run and _lost_its_folder(plan):
+        plan = make_plan(registry, recipe, request, machine)
     # With --json, standard output holds JSON alone and all else goes to standard error.
     console, machine_output = terminal(stderr=as_json), sys.stdout if as_json else None
     if as_json:
         print(json.dumps(plan.as_json(), indent=2 if dry_run else None), flush=True)
     else:
         show_plan(console, plan, dry_run)
-    if plan.refused or plan.run is None or plan.launch is None:
+    if plan.refused or plan.run is None:
         if not as_json:
             console.print("\nNothing was started." + (" A real run would be refused." * dry_run))
         return REFUSED
@@ -60,7 +68,7 @@ def run_recipe(
         Progress(console, run, plan.findings, machine_output) as progress,
     ):
         try:
-            ending = drive(run, recipe.plugins[0].name, plan.launch, plan.hooks, progress)
+            ending = drive(run, recipe.plugins[0].name, machine, plan.hooks, progress)
         except UserError as error:
             show_findings(console, error.findings)
             return REFUSED
@@ -69,6 +77,13 @@ def run_recipe(
     show_rows(console, _summary(plan, run, ending, typed, progress.held_out))
     show_findings(console, (found for found in plan.findings if found.code == "local-profile"))
     return ending.exit_code
+
+
+def _lost_its_folder(plan: Plan) -> bool:
+    if plan.run is None or plan.sources.get("output_dir") != DEFAULT:
+        return False
+    taken = any(finding.code == "folder-in-use" for finding in plan.findings)
+    return not reserve_folder(plan.run) if taken or not plan.refused else False
 
 
 def _summary(
@@ -97,9 +112,15 @@ def _resume_command(plan: Plan, run: Run[Settings], typed: Invocation) -> str:
     replaced = ("--output-dir", "--resume-from-checkpoint", "--stop-at-step", "--profile")
     words = ["toolkit", "recipe", plan.recipe.name]
     words += ["--profile", plan.profile] if plan.profile else []
-    for word in typed.words:
-        flag, equals, value = word.partition("=")
-        if flag not in replaced:
-            words += [flag, value] if equals and not value.startswith("--") else [word]
+    # The next shell may not have the variables that this one had.
+    from_variables = [
+        f"{flag(name)}={os.environ[source[1:]]}"
+        for name, source in plan.sources.items()
+        if source.startswith("$")
+    ]
+    for word in (*from_variables, *typed.words):
+        name, equals, value = word.partition("=")
+        if name not in replaced:
+            words += [name, value] if equals and not value.startswith("--") else [word]
     words += ["--output-dir", short_path(run.folder), "--resume-from-checkpoint", "latest"]
     return shlex.join([*words, "--", *typed.extra_args] if typed.extra_args else words)

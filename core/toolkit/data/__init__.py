@@ -5,5 +5,6 @@ from toolkit.data.documents import Text
 from toolkit.data.indexed import TokenFile
 from toolkit.data.order import Blend, shuffled
 from toolkit.data.tokenizer import Tokenizer
+from toolkit.files import user_path
 
-__all__ = ["Blend", "Text", "TokenFile", "Tokenizer", "cached_tokens", "shuffled"]
+__all__ = ["Blend", "Text", "TokenFile", "Tokenizer", "cached_tokens", "shuffled", "user_path"]

@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 from toolkit.data import builtin, records
 from toolkit.decoding import Notify, read_blocks
+from toolkit.files import user_path
 from toolkit.findings import Finding, UserError, did_you_mean
 
 PIECE_CHARS = 1 << 18
@@ -46,7 +47,7 @@ class Text:
     def find(cls, name: str, key: str = "text") -> Self:
         if name == builtin.NAME:
             return cls(name, ())
-        path = Path(name).expanduser()
+        path = user_path(name)
         if path.is_file():
             return cls(name, (path,), key)
         if path.exists() and not path.is_dir():

@@ -66,7 +66,7 @@ class TokenFile:
     @staticmethod
     def find(path: Path) -> Path | None:
         """The prefix that `path` means: with or without `.bin` or `.idx`, or `_text_document`."""
-        candidates = [path] if not path.is_file() else []
+        candidates = [] if path.exists() else [path]
         if path.suffix in (".bin", ".idx"):
             candidates.append(path.with_suffix(""))
         if not path.exists():

@@ -93,7 +93,9 @@ def _match(key: str, names: Iterable[str]) -> str | None:
 
 def _missing(where: str, kind: str, key: str, names: Iterable[str]) -> Finding:
     present = ", ".join(list(names)[:10]) or "none"
-    return _bad(where, f'no {kind} "{key}" (it has: {present})', "Name the text's with --json-key.")
+    return _bad(
+        where, f'no {kind} "{key}" (it has: {present})', "--json-key names the one with the text."
+    )
 
 
 def _reason(error: Exception) -> str:

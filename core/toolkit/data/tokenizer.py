@@ -11,6 +11,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from toolkit import files
 from toolkit.data.documents import Text
+from toolkit.files import user_path
 from toolkit.findings import UserError
 from toolkit.probe import probe
 
@@ -39,7 +40,7 @@ class Tokenizer:
     @classmethod
     def load(cls, name: str) -> Self:
         """From a folder or a hub name, in any format that transformers reads."""
-        path = Path(name).expanduser()
+        path = user_path(name)
         source = str(path.parent if path.is_file() else path) if path.exists() else name
         fix = "Give a folder that holds a tokenizer, or a hub name. A gated one needs HF_TOKEN."
         if not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):

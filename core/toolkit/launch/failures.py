@@ -6,18 +6,17 @@ from pathlib import Path
 
 from toolkit.findings import Finding
 from toolkit.redaction import redact
-from toolkit.runs.control import WorkerState, rank_log
+from toolkit.runs.control import Control, WorkerState, rank_log
 
 
-def casualties(workers: list[tuple[WorkerState, bool]]) -> list[WorkerState]:
+def casualties(workers: list[tuple[WorkerState, bool]], control: Control) -> list[WorkerState]:
     """Workers that failed, the likely cause first.
 
     When one dies, its peers fail on their next collective. So a worker that died without a word
     comes before any that reported an error, and an earlier error before a later one.
     """
     silent = [state for state, alive in workers if state.state == "running" and not alive]
-    failed = [state for state, _ in workers if state.state == "failed"]
-    return silent + sorted(failed, key=lambda state: state.time)
+    return silent + (control.failures() if workers else [])
 
 
 def explain_worker(state: WorkerState, folder: Path, launcher_output: str) -> list[Finding]:

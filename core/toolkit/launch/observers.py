@@ -49,7 +49,7 @@ class Observers:
         while item := self._queue.get():
             event, end = item
             if event["event"] in ("metrics", "eval"):
-                self._deliver("on_metrics", metrics=Metrics(event))
+                self._deliver(f"on_{event['event']}", metrics=Metrics(event))
             elif event["event"] == "checkpoint":
                 checkpoint = Checkpoint(event["step"], self._run.folder / event["path"])
                 self._deliver("on_checkpoint", checkpoint=checkpoint)

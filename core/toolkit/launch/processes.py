@@ -27,8 +27,7 @@ class ProcessTree:
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=subprocess.STDOUT,
-                    # Out of reach of the terminal's Ctrl+C: torchrun kills its workers 30 seconds
-                    # after a signal, which is too soon for a large checkpoint.
+                    # Out of reach of the terminal's Ctrl+C: only the driver decides how to stop.
                     start_new_session=True,
                 )
         except OSError as error:

@@ -1,5 +1,6 @@
 """Turns signals into requests that a loop can act on when it is ready."""
 
+import os
 import signal
 import time
 from types import FrameType
@@ -20,6 +21,8 @@ class Signals:
         signal.signal(signal.SIGTERM, self._receive)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Ignored under nohup.
             signal.signal(signal.SIGHUP, self._receive)
+        # A forked child, such as a data loader, must still be able to be terminated.
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
     def _receive(self, number: int, _frame: FrameType | None) -> None:
         echo = time.monotonic() - self._last < _ECHO_SECONDS

@@ -49,6 +49,7 @@ class Supervisor:
         self._step = run.resume.step if run.resume else 0
         self._outcome: Outcome | None = None
         self._stopping = False
+        self._warned: set[Finding] = set()
         self._observers: Observers | None = None
         self._log = run.folder / "logs" / f"launcher-{run.settings.node_rank}.log"
         self._log.parent.mkdir(exist_ok=True)
@@ -58,11 +59,14 @@ class Supervisor:
         self._tree = ProcessTree(launch, {NODE_VARIABLE: str(run.settings.node_rank)}, self._log)
 
     def follow(self) -> Ending:
-        # If this raises, the workers are left alone: they see the driver gone, save and exit.
         if self._leads:
             cursor = self._control.path / "delivered"
             self._observers = Observers(self._hooks, self._run, cursor, self._display.finding)
-        errors = self._wait()
+        try:
+            errors = self._wait()
+        except BaseException:
+            self._request_stop(Stop.DRIVER_DIED)  # Never a kill: they can still save.
+            raise
         self._tree.kill()
         self._read_events()
         ending = self._conclude(errors)
@@ -80,7 +84,7 @@ class Supervisor:
             if len(self._signals.received) > 1:
                 message = f"Killed by a second {self._signals.received[-1].name}, with no save."
                 return [Finding("error", "killed", message)]
-            if lost := failures.casualties(workers):
+            if lost := failures.casualties(workers, self._control):
                 if not lost[0].errors:
                     with suppress(TimeoutExpired):
                         self._tree.launcher.wait(_FAILURE_GRACE_SECONDS)
@@ -117,7 +121,8 @@ class Supervisor:
         if self._launch.watch:
             with self._plugin_code():
                 for fields in self._launch.watch():
-                    append_event(self._run.folder, **fields)
+                    with self._plugin_code():  # One bad event must not lose the rest.
+                        append_event(self._run.folder, **fields)
         for event, _ in self._events.read():
             self._step = event.get("step", self._step)
             if event["event"] == "finish":
@@ -170,4 +175,6 @@ class Supervisor:
             yield
         except Exception as error:
             for finding in self._hooks.explain("build_launcher", error):
-                self._display.finding(replace(finding, severity="warning"))
+                if finding not in self._warned:
+                    self._warned.add(finding)
+                    self._display.finding(replace(finding, severity="warning"))

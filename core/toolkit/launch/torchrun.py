@@ -11,6 +11,7 @@ from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
 
 _DEFAULT_PORT = 29500
+_SAVE_SECONDS = 1800
 
 
 def torchrun(run: Run[Settings], machine: Machine) -> Launch:
@@ -44,6 +45,8 @@ def torchrun(run: Run[Settings], machine: Machine) -> Launch:
         f"--nnodes={settings.nnodes}",
         f"--nproc-per-node={settings.nproc}",
         *rendezvous,
+        # A scheduler's SIGTERM reaches torchrun too, which would kill the workers 30 s into a save.
+        f"--shutdown-timeout={_SAVE_SECONDS}",
         "--no-python",
         *run.worker_argv,
     ]

@@ -9,7 +9,7 @@ from toolkit import files, units
 from toolkit.findings import Finding, UserError
 from toolkit.preflight.description import Description
 from toolkit.preflight.machine import Machine
-from toolkit.runs.checkpoints import FINAL, list_checkpoints, read_manifest
+from toolkit.runs.checkpoints import FINAL, SUPERSEDED, list_checkpoints, read_manifest
 from toolkit.runs.control import Control
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
@@ -59,13 +59,16 @@ def check_fit(run: Run[Settings], machine: Machine, description: Description) ->
         free, each = shutil.disk_usage(place).free, description.checkpoint_bytes
         steps_left = settings.max_steps - (run.resume.step if run.resume else 0)
         count = -(-steps_left // (settings.save_steps or settings.max_steps))
-        if count * each > free:
+        final = description.final_bytes or 0
+        if count * each + final > free:
             message = (
-                f"The run writes {units.counted(count, 'checkpoint')} of {units.size(each)}; "
-                f"the disk of {place} has {units.size(free)} free."
+                f"The run writes {units.size(count * each + final)}: final/ and "
+                f"{units.counted(count, 'checkpoint')} of {units.size(each)}. "
+                f"The disk of {place} has {units.size(free)} free."
             )
             fix = "Free some space, or choose an --output-dir on another disk."
-            yield Finding("error" if each > free else "warning", "disk", message, fix)
+            hopeless = min(count, 1) * each + final > free
+            yield Finding("error" if hopeless else "warning", "disk", message, fix)
 
 
 def check_folder(run: Run[Settings]) -> Iterator[Finding]:
@@ -84,10 +87,10 @@ def check_folder(run: Run[Settings]) -> Iterator[Finding]:
     if run.resume and run.resume.path.resolve().parent.parent == run.folder.resolve():
         if saved and saved[-1].step > run.resume.step:
             message = (
-                f"{run.folder} has checkpoints up to step {saved[-1].step}. Going on from step "
-                f"{run.resume.step} replaces each one that it reaches."
+                f"Going back to step {run.resume.step} moves the later checkpoints, up to step "
+                f"{saved[-1].step}, and any final/ to {run.folder / SUPERSEDED}."
             )
-            yield Finding("warning", "rewind", message, "To keep them, give a new --output-dir.")
+            yield Finding("warning", "rewind", message, "To leave them, give a new --output-dir.")
     elif run.settings.resume_from_checkpoint and not run.resume:
         return  # The checkpoint was not found, which is reported already.
     elif saved:
@@ -164,8 +167,8 @@ def _resume(run: Run[Settings]) -> Iterator[Finding]:
         message = f"The checkpoint is at step {step}, past --max-steps {settings.max_steps}."
         yield Finding("error", "resume", message, "Raise --max-steps.")
     if settings.stop_at_step and settings.stop_at_step <= step < settings.max_steps:
-        message = f"The checkpoint is at step {step}, so --stop-at-step leaves nothing to do."
-        yield Finding("error", "resume", message, "Drop --stop-at-step, or raise it.")
+        message = f"The checkpoint is at step {step}, so --stop-at-step has been passed."
+        yield Finding("info", "resume", message, "The run goes on to its end.")
     now, then = settings.model_dump(mode="json"), manifest["settings"]
     changes = [
         f"{flag(name)} was {then[name]} and is {now[name]}"

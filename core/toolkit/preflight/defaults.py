@@ -5,16 +5,19 @@ import re
 from pathlib import Path
 from typing import Any
 
+from toolkit.files import user_path
 from toolkit.runs.checkpoints import MANIFEST, list_checkpoints
 from toolkit.runs.run import RUN_FILE, Run
 from toolkit.settings.common import Settings
+
+DEFAULT = "default"  # The source of a run folder that nobody named.
 
 
 def derive_defaults(run: Run[Settings]) -> dict[str, tuple[Any, str]]:
     settings = run.settings
     derived: dict[str, tuple[Any, str]] = {}
     if settings.output_dir is None:
-        derived["output_dir"] = (str(_default_folder(run)), "default")
+        derived["output_dir"] = (str(_default_folder(run)), DEFAULT)
     share, rest = divmod(settings.global_batch_size, settings.data_parallel_size)
     if not rest:
         fitting = math.gcd(settings.micro_batch_size, share)
@@ -24,11 +27,21 @@ def derive_defaults(run: Run[Settings]) -> dict[str, tuple[Any, str]]:
     return derived
 
 
+def reserve_folder(run: Run[Settings]) -> bool:
+    """Make the new numbered folder. False if a run that began at the same moment has taken it."""
+    if not run.resume and run.settings.nnodes == 1:
+        try:
+            run.folder.mkdir(parents=True)
+        except FileExistsError:
+            return False
+    return True
+
+
 def _default_folder(run: Run[Settings]) -> Path:
     """A fresh start takes a new numbered folder, and a resume returns to the checkpoint's own."""
     resume = run.settings.resume_from_checkpoint
     if resume not in (None, "latest"):
-        path = Path(str(resume)).expanduser()
+        path = user_path(str(resume))
         folder = path.absolute().parent.parent if (path / MANIFEST).exists() else path
         if (folder / RUN_FILE).exists():
             return folder

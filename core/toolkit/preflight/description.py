@@ -15,6 +15,8 @@ class Description:
     memory_per_device_bytes: int | None = None
     """What a worker is sure to need. A device with less refuses the run."""
     checkpoint_bytes: int | None = None
-    """The size of one checkpoint. A disk with less free refuses the run."""
+    """The size of one checkpoint."""
+    final_bytes: int | None = None
+    """The size of `final/`. A disk with no room for it and one checkpoint refuses the run."""
     next_command: Sequence[str] = ()
     """A command that tries the trained model, shown when the run completes."""

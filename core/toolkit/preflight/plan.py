@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit import core_plugin
+from toolkit.files import user_path
 from toolkit.findings import Finding, UserError, did_you_mean, has_errors
 from toolkit.hooks import Hooks
 from toolkit.launch.launch import Launch
@@ -17,7 +18,7 @@ from toolkit.preflight.checks import DOES_NOT_FIT, check_fit
 from toolkit.preflight.description import Description
 from toolkit.preflight.machine import Machine
 from toolkit.redaction import redact, redact_env
-from toolkit.registry import InstalledRecipe, Registry
+from toolkit.registry import CORE, InstalledRecipe, Registry
 from toolkit.runs.checkpoints import find_checkpoint
 from toolkit.runs.run import Run
 from toolkit.settings import resolve
@@ -99,7 +100,7 @@ def make_plan(
 
 def _resolve(plan: Plan, request: Request) -> Run[Settings]:
     recipe = plan.recipe
-    given = resolve.from_config(request.config.expanduser()) if request.config else []
+    given = resolve.from_config(user_path(request.config)) if request.config else []
     given += [*resolve.from_environment(recipe.settings, os.environ), *request.flags]
     bare = not (request.profile or request.mistakes or request.extra_args) and all(
         value.key == "output_dir" for value in given
@@ -159,10 +160,8 @@ def _with_values(
 
 def _find_resume(plan: Plan, run: Run[Settings]) -> Run[Settings]:
     if wanted := run.settings.resume_from_checkpoint:
-        try:
+        with _guarded(plan, "preflight", CORE):
             return replace(run, resume=find_checkpoint(wanted, run.folder))
-        except UserError as error:
-            plan.findings += error.findings
     return run
 
 

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from toolkit import files
+from toolkit.files import user_path
 from toolkit.findings import UserError
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 FINAL = "final"
+SUPERSEDED = "superseded"
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 def find_checkpoint(wanted: str, folder: Path) -> Checkpoint:
     """What `--resume-from-checkpoint` names: `latest` in `folder`, a run folder or a checkpoint."""
-    path = folder if wanted == "latest" else Path(wanted).expanduser().absolute()
+    path = folder if wanted == "latest" else user_path(wanted).absolute()
     if not (path / MANIFEST).is_file():
         found = list_checkpoints(path)
         if not found:

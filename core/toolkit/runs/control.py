@@ -51,6 +51,8 @@ class Control:
     def __init__(self, folder: Path, node_rank: int) -> None:
         self.folder = folder
         self.path = folder / ".control" / f"node-{node_rank}"
+        self._failures = folder / ".control" / "failures"  # Of all nodes, in one place to poll.
+        self._leads = node_rank == 0
 
     def refuse_if_live(self) -> None:
         if any(_is_locked(lock) for lock in self.path.glob("*.lock")):
@@ -62,7 +64,9 @@ class Control:
         self.refuse_if_live()
         if not _lock(self.path / "driver.lock"):
             raise self._in_use()
-        for stale in (*self.path.glob("rank-*"), self.path / "stop"):
+        self._failures.mkdir(exist_ok=True)
+        failures = self._failures.glob("*") if self._leads else ()
+        for stale in (*self.path.glob("rank-*"), self.path / "stop", *failures):
             stale.unlink(missing_ok=True)
 
     def request_stop(self, why: Stop) -> None:
@@ -75,12 +79,20 @@ class Control:
 
     def enrol(self, rank: int) -> None:
         """Announce this process as a worker."""
-        self.path.mkdir(parents=True, exist_ok=True)
         _lock(self.path / f"rank-{rank}.lock")
         self.report(WorkerState(rank, "running"))
 
     def report(self, state: WorkerState) -> None:
-        files.write_json(self.path / f"rank-{state.rank}.json", asdict(state))
+        name = f"rank-{state.rank}.json"
+        if state.state == "failed":
+            files.write_json(self._failures / name, asdict(state))
+        files.write_json(self.path / name, asdict(state))
+
+    def failures(self) -> list[WorkerState]:
+        """Of every node, earliest first. They are this launch's once a worker has enrolled."""
+        paths = self._failures.glob("rank-*.json")
+        found = [WorkerState(**json.loads(path.read_bytes())) for path in paths]
+        return sorted(found, key=lambda state: state.time)
 
     def workers(self) -> list[tuple[WorkerState, bool]]:
         """Each enrolled worker's last report, and whether it is alive."""
@@ -100,7 +112,7 @@ class Control:
 
 
 def _lock(path: Path) -> bool:
-    descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o666)  # Left open: that holds the lock.
+    descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o666)
     for _ in range(20):  # Someone who is only testing the lock holds it for an instant.
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -109,9 +121,20 @@ def _lock(path: Path) -> bool:
             continue
         except OSError:
             pass  # A file system with no locks: the run goes on without this guard.
+        _held.append(descriptor)
         return True
     os.close(descriptor)
     return False
+
+
+def _forget_locks() -> None:
+    """A forked child, such as a data loader, must not make its dead parent look alive."""
+    while _held:
+        os.close(_held.pop())
+
+
+_held: list[int] = []  # A lock lasts as long as its descriptor stays open.
+os.register_at_fork(after_in_child=_forget_locks)
 
 
 def _is_locked(path: Path) -> bool | None:

@@ -13,9 +13,18 @@ EVENTS_FILE = "events.jsonl"
 
 Event = dict[str, Any]
 
+# What the display and the observers cannot do without.
+_REQUIRED = {
+    "start": ("step",),
+    "metrics": ("step", "loss"),
+    "eval": ("step", "loss"),
+    "checkpoint": ("step", "path"),
+    "finish": ("status",),
+}
+
 
 class Metrics(dict[str, Any]):
-    """The fields of a `metrics` or an `eval` event; `metrics["event"]` says which."""
+    """The fields of a `metrics` or an `eval` event."""
 
     @property
     def step(self) -> int:
@@ -40,6 +49,8 @@ class Outcome:
 
 
 def append_event(folder: Path, event: str, **fields: Any) -> None:
+    if missing := [name for name in _REQUIRED.get(event, ()) if name not in fields]:
+        raise ValueError(f"the event {event!r} needs the field {missing[0]!r}")
     # JSON has no NaN or infinity.
     finite = {
         name: None if isinstance(value, float) and not math.isfinite(value) else value

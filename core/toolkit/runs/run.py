@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from toolkit import files
+from toolkit.files import user_path
 from toolkit.runs.checkpoints import Checkpoint
 from toolkit.settings.common import Settings
 
@@ -35,7 +36,7 @@ class Run(Generic[SettingsT]):
     @property
     def folder(self) -> Path:
         """The run folder, as an absolute path."""
-        return Path(self.settings.output_dir or "").expanduser().absolute()
+        return user_path(self.settings.output_dir or "").absolute()
 
     @property
     def worker_argv(self) -> list[str]:
@@ -76,12 +77,15 @@ def read_run_file(path: Path) -> dict[str, Any]:
     return files.read_versioned(path, FORMAT_VERSION, ("recipe", "plugin", "settings"))
 
 
-def restore_run(path: Path, stored: Mapping[str, Any], settings: type[SettingsT]) -> Run[SettingsT]:
+def restore_run(
+    path: Path, stored: Mapping[str, Any], settings: type[SettingsT], node_rank: int
+) -> Run[SettingsT]:
     resume = stored["resume"]
+    # Node 0 wrote the file, and the folder may have been moved since.
+    here = {"output_dir": str(path.parent), "node_rank": node_rank}
     return Run(
         recipe=stored["recipe"],
-        # A run folder can be moved: where it is now outranks where it was made.
-        settings=settings.model_validate({**stored["settings"], "output_dir": str(path.parent)}),
+        settings=settings.model_validate({**stored["settings"], **here}),
         profile=stored["profile"],
         given=frozenset(stored["given"]),
         extra_args=tuple(stored["extra_args"]),

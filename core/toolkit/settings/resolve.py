@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -96,6 +96,11 @@ def _under_field_names(
         name = names[key]
         if spellings.is_list(settings, name) and not isinstance(content, list | tuple | None):
             content = [content]
+        kind = spellings.value_type(settings, name)
+        if isinstance(content, bool) and kind in (int, float):
+            content = str(content)  # pydantic would read YAML's `yes` as 1.
+        if get_origin(kind) is Literal:  # A flag gives "2" for the choice 2.
+            content = next((c for c in get_args(kind) if str(c) == content), content)
         yield Value(name, content, value.source, value.given)
 
 

@@ -1,5 +1,6 @@
 """Reads a YAML mapping safely, keeping each key's line for error messages."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -55,4 +56,6 @@ def _parse(path: Path, text: str) -> tuple[dict[str, Any], dict[str, int]]:
                 code="config",
             )
         content[name], lines[name] = loader.construct_object(value_node, deep=True), line
+        if value_node.tag.endswith(":int") and re.match(r"0\d|.*:", value_node.value):
+            content[name] = value_node.value  # YAML reads 010 as octal, and 1:30 in base 60.
     return content, lines

@@ -36,7 +36,8 @@ class Loop:
     ) -> None:
         self._run, self._settings, self._worker, self._task = run, run.settings, worker, task
         self._stop_request = stop_request
-        self._step = self._saved_step = run.resume.step if run.resume else 0
+        self._first_step = run.resume.step if run.resume else 0
+        self._step = self._saved_step = self._first_step
 
     def train(self) -> None:
         settings = self._settings
@@ -130,7 +131,8 @@ class Loop:
         requests = [int(code) for (code,) in self._task.exchange([self._stop_request() or 0])]
         if any(requests):
             return Stop(min(filter(None, requests))).reason
-        return "stop_at_step" if self._step == self._settings.stop_at_step else None
+        reached = self._step == self._settings.stop_at_step and self._step > self._first_step
+        return "stop_at_step" if reached else None
 
     def _split(self, samples: Sequence[int]) -> MicroBatches:
         size, ranks = self._settings.micro_batch_size, self._settings.data_parallel_size

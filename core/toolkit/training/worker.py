@@ -24,12 +24,14 @@ def main(run_file: Path) -> None:
     signals = Signals()
     rank = int(os.environ.get("RANK", 0))
     _log_to(rank_log(run_file.parent, rank))
-    control = Control(run_file.parent, int(os.environ.get(NODE_VARIABLE, 0)))
+    node_rank = int(os.environ.get(NODE_VARIABLE, 0))
+    control = Control(run_file.parent, node_rank)
     control.enrol(rank)
     with _reporting_failure(control, rank):
         stored, registry = read_run_file(run_file), Registry.discover()
         recipe = registry.find(f"{stored['plugin']}:{stored['recipe'].rpartition(':')[2]}")
-        run, hooks = restore_run(run_file, stored, recipe.settings), registry.hooks_for(recipe)
+        run = restore_run(run_file, stored, recipe.settings, node_rank)
+        hooks = registry.hooks_for(recipe)
         worker = _identify(run.settings, rank)
         with _engine(run, worker):
             model = hooks.call.build_model(run=run, worker=worker)

@@ -83,3 +83,9 @@ def test_a_damaged_pair_is_named(name, keep, message):
     path.unlink() if keep is None else path.write_bytes(path.read_bytes()[:keep])
     with pytest.raises(UserError, match=message):
         TokenFile(TokenFile.find(Path("data")))
+
+
+def test_a_folder_is_not_taken_for_the_prefix_beside_it():
+    write("corpus", [[[1, 2]]])
+    Path("corpus").mkdir()
+    assert TokenFile.find(Path("corpus")) is None

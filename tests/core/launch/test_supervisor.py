@@ -10,6 +10,8 @@ import pytest
 
 from tests.support import events, processes_of, series, toolkit, wait_until
 
+pytestmark = pytest.mark.slow
+
 COUNTER = ["recipe", "counter", "--output-dir", "run"]
 ENDLESS = [*COUNTER, "--step-seconds", 0.02, "--max-steps", 99999]
 LATEST = ["--resume-from-checkpoint", "latest"]
@@ -128,6 +130,9 @@ def test_observers_that_raise_or_dawdle_stop_neither_training_nor_each_other(plu
                 time.sleep(0.05)
             with open("losses.txt", "a") as log:
                 print(metrics["event"], metrics.step, metrics.loss, file=log)
+        @hookimpl
+        def on_eval(run, metrics):
+            on_metrics(run, metrics)
     """
     plugin("dawdler", dawdler)
     plugin("recorder", RECORDER)
@@ -170,14 +175,18 @@ def test_a_foreign_trainer_is_watched_and_stopped_its_own_way(start, plugin):
         )
         NEWS = {
             "began": {"event": "metrics", "step": 1, "loss": 2.5},
+            "site": {"event": "checkpoint"},
             "ended": {"event": "finish", "step": 1, "status": "stopped", "reason": "asked"},
         }
         def watch():
             return [NEWS.pop(name) for name in list(NEWS) if pathlib.Path(name).exists()]
         @hookimpl
         def build_launcher(run):
-            argv = [sys.executable, "-c", TRAINER, *run.extra_args]
+            argv = [sys.executable, "-c", TRAINER, run.extra_args[0] + run.prepared.get("at", "")]
             return Launch(argv, watch=watch, stop=lambda pid: os.kill(pid, signal.SIGUSR1))
+        @hookimpl
+        def prepare():
+            return {"at": " at launch"}
     """
     plugin("foreign", source)
     driver = start(*COUNTER, "--", "--its own")
@@ -185,4 +194,27 @@ def test_a_foreign_trainer_is_watched_and_stopped_its_own_way(start, plugin):
     driver.send_signal(signal.SIGINT)
     assert driver.wait() == 130
     assert [event["event"] for event in events("run")] == ["metrics", "finish"]
-    assert Path("began").read_text() == "--its own"
+    assert Path("began").read_text() == "--its own at launch"
+    assert "the event 'checkpoint' needs the field 'step'" in driver.stdout.read()
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_ctrl_c_that_also_ends_the_pipes_reader_still_waits_for_the_save(start, flags):
+    driver = start(*ENDLESS, *flags, "--save-seconds", 0.5)
+    wait_until(lambda: events("run", "metrics"))
+    driver.stdout.close()
+    driver.send_signal(signal.SIGINT)
+    assert driver.wait() == 130
+    assert len(saved()) == 1
+
+
+def test_a_dead_workers_forked_child_does_not_keep_the_run_alive(plugin):
+    source = """
+        import os, time
+        @hookimpl
+        def build_model():
+            time.sleep(600) if os.fork() == 0 else os._exit(7)
+    """
+    plugin("loader", source)
+    assert "Rank 0 died" in toolkit(*COUNTER, expect=1).output
+    assert processes_of("run") == []

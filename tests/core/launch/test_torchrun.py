@@ -12,22 +12,30 @@ pytestmark = pytest.mark.slow
 BIGRAM = ["recipe", "bigram", "--nproc", 2]
 ENDLESS = [*BIGRAM, "--max-steps", 10**6, "--logging-steps", 100]
 
+RANK_1_FAILS = """
+    @hookimpl(wrapper=True)
+    def build_task(worker):
+        task = yield
+        if worker.rank == 1:
+            task.update = lambda learning_rate: {}["missing shard"]
+        return task
+"""
+
 
 @pytest.fixture(autouse=True)
 def _bigram(plugin):
     plugin("bigram")
 
 
+def start_two_nodes(start):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = ["--nproc", 1, "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port]
+    return [start(*ENDLESS, *flags, "--output-dir", "run", "--node-rank", n) for n in (1, 0)]
+
+
 def test_the_failing_ranks_own_error_is_shown_and_not_its_peers_or_torchruns(plugin):
-    source = """
-        @hookimpl(wrapper=True)
-        def build_task(worker):
-            task = yield
-            if worker.rank == 1:
-                task.update = lambda learning_rate: {}["missing shard"]
-            return task
-    """
-    plugin("fault", source)
+    plugin("fault", RANK_1_FAILS)
     said = toolkit(*BIGRAM, "--output-dir", "run", expect=1).output
     assert "Rank 1: KeyError: 'missing shard'" in said
     assert "rank-1.log" in said
@@ -57,12 +65,35 @@ def test_two_runs_share_a_machine_and_a_killed_worker_or_launcher_leaves_nothing
 
 
 def test_two_nodes_train_together_and_either_can_stop_both(start):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    flags = ["--nproc", 1, "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port]
-    nodes = [start(*ENDLESS, *flags, "--output-dir", "run", "--node-rank", n) for n in (1, 0)]
+    nodes = start_two_nodes(start)
     wait_until(lambda: series("run", "loss"))
     nodes[0].terminate()
     assert [node.wait() for node in nodes] == [143, 143]
     assert [event["world_size"] for event in events("run", "start")] == [2]
+    assert len(events("run", "checkpoint")) == 1
+
+
+def test_every_node_shows_the_error_of_the_one_that_failed(start, plugin):
+    plugin("fault", RANK_1_FAILS)
+    for node in start_two_nodes(start):
+        assert "Rank 1: KeyError: 'missing shard'" in node.communicate()[0]
+        assert node.returncode == 1
+
+
+def test_sigterm_to_every_process_leaves_time_for_a_save_of_over_30_seconds(start, plugin):
+    source = """
+        import time
+        @hookimpl(wrapper=True)
+        def build_task():
+            task = yield
+            save = task.save
+            task.save = lambda folder: (time.sleep(33), save(folder))
+            return task
+    """
+    plugin("large", source)
+    driver = start(*ENDLESS, "--nproc", 1, "--output-dir", "run")
+    wait_until(lambda: events("run", "metrics"))
+    for process in (driver, *processes_of("run")):
+        process.terminate()
+    assert driver.wait() == 143
     assert len(events("run", "checkpoint")) == 1

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import codes, errors, events, plan, series, toolkit, wait_until
 
+pytestmark = pytest.mark.slow
+
 COUNTER = ["recipe", "counter", "--output-dir", "run"]
 LATEST = ["--resume-from-checkpoint", "latest"]
 
@@ -113,4 +115,36 @@ def test_starting_over_sets_aside_the_events_of_an_attempt_with_no_checkpoint():
     toolkit(*COUNTER, "--raise-at", 5, expect=1)
     toolkit(*COUNTER, "--max-steps", 2)
     assert list(series("run", "loss")) == [1, 2]
-    assert len(list(Path("run/logs").glob("events-until-*.jsonl"))) == 1
+    assert len(list(Path("run/superseded").glob("*/events.jsonl"))) == 1
+
+
+def test_after_going_back_latest_follows_the_new_course_and_the_old_is_kept():
+    toolkit(*COUNTER, "--save-steps", 2)
+    earlier = ["--resume-from-checkpoint", "run/checkpoints/step-000002"]
+    toolkit(*COUNTER, *earlier, "--stop-at-step", 3)
+    (attic,) = Path("run/superseded").iterdir()
+    assert {path.name for path in attic.glob("*/step-*")} == {"step-000004", "step-000006"}
+    assert final_weight(attic) == sum(range(6 * 8))
+    toolkit(*COUNTER, *LATEST)
+    assert [event["step"] for event in events("run", "start")] == [0, 2, 3]
+
+
+def test_the_resume_command_keeps_variables_and_passes_a_configs_stop():
+    Path("my.yaml").write_text("stop_at_step: 2\n")
+    shown = toolkit(*COUNTER, "--config", "my.yaml", env={"COUNTER_NOTE": "a b"}).stdout
+    toolkit(*shlex.split(shown.rpartition("Resume")[2])[1:])
+    assert json.loads(Path("run/final/weight.json").read_text()) == [sum(range(6 * 8)), "a b"]
+
+
+def test_runs_that_plan_at_the_same_moment_get_their_own_folders(start, plugin):
+    source = """
+        import os, pathlib, time
+        @hookimpl
+        def preflight():
+            pathlib.Path(f"planning-{os.getpid()}").touch()
+            while len(list(pathlib.Path().glob("planning-*"))) < 2:
+                time.sleep(0.01)
+    """
+    plugin("together", source)
+    assert [run.wait() for run in [start("recipe", "counter") for _ in range(2)]] == [0, 0]
+    assert {path.name for path in Path("outputs").iterdir()} == {"counter", "counter-2"}

@@ -70,3 +70,26 @@ def test_a_recipe_file_with_a_misspelt_key_is_refused():
     Path("r.yaml").write_text("name: mine\nvalue: {seed: 1}\n")
     with pytest.raises(UserError, match="line 2: a recipe has no key 'value'"):
         Recipe.from_yaml("r.yaml")
+
+
+def test_yamls_booleans_and_octals_are_not_taken_for_numbers():
+    Path("my.yaml").write_text("max_steps: yes\nseed: 010\n")
+    resolved = resolve(Settings, from_config(Path("my.yaml")))
+    assert resolved.settings.seed == 10
+    assert ["--max-steps" in finding.message for finding in resolved.findings] == [True]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--sequence-parallel=false"],
+        ["--config", "~nobody9/x"],
+        ["--data-path", "~nobody9/x"],
+        ["--output-dir", "x" * 300],
+        ["--resume-from-checkpoint", "x" * 300],
+    ],
+)
+def test_odd_input_is_the_users_to_fix_and_no_plugin_is_blamed(flags):
+    found = codes(plan(*LOCAL, *flags))
+    assert found
+    assert "plugin" not in found

@@ -6,8 +6,9 @@ import resource
 import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,8 @@ from toolkit.training.task import MicroBatches, Tally, Task, Worker
 from toolkit.training.torch import storage
 
 
-class Loss(NamedTuple):
+@dataclass(frozen=True)
+class Loss:
     """One micro-batch's loss, summed over its `targets` supervised tokens. Never a mean."""
 
     total: Tensor

@@ -44,9 +44,14 @@ class Gemma2Task(TorchTask):
 
     def parallelize(self, policy: MixedPrecisionPolicy) -> None:
         # A plugin's build_model may bring weights of its own.
-        has_weights = not any(parameter.is_meta for parameter in self.model.parameters())
+        empty = [tensor.is_meta for tensor in (*self.model.parameters(), *self.model.buffers())]
+        if not all(empty) and (any(empty) or self.settings.load):
+            raise UserError(
+                "build_model gave the model weights, which --load or random ones would replace.",
+                "Leave them all on the meta device, or give them all values and drop --load.",
+            )
         parallelize(self.model, self.settings, self.mesh, policy)
-        if has_weights:
+        if not any(empty):
             return
         self.model.to_empty(device=self.device)
         if "weights" in self.run.prepared:
