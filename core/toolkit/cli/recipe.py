@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TextIO, cast
 
 from toolkit.cli.output import Forgiving, short_path, show_findings, show_rows, terminal
-from toolkit.findings import UserError
+from toolkit.findings import UserError, has_errors
 from toolkit.launch.driver import drive
 from toolkit.launch.supervisor import Ending
 from toolkit.preflight.defaults import DEFAULT, reserve_folder
@@ -80,10 +80,12 @@ def run_recipe(
 
 
 def _lost_its_folder(plan: Plan) -> bool:
+    """Reserves the plan's new numbered folder, unless a run that began with this one has it."""
     if plan.run is None or plan.sources.get("output_dir") != DEFAULT:
         return False
-    taken = any(finding.code == "folder-in-use" for finding in plan.findings)
-    return not reserve_folder(plan.run) if taken or not plan.refused else False
+    if has_errors(finding for finding in plan.findings if finding.code != "folder-in-use"):
+        return False  # A refused run makes no folder.
+    return not reserve_folder(plan.run)
 
 
 def _summary(

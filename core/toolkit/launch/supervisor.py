@@ -146,14 +146,15 @@ class Supervisor:
                     append_event(self._run.folder, "finish", **asdict(outcome))
                 self._read_events()
             killed = errors[0].code == "killed"
-            return Ending(outcome, 128 + self._signals.received[0] if killed else 1, errors)
+            return Ending(outcome, self._signals.received[0].exit_code if killed else 1, errors)
         if outcome.status == "failed":
             return Ending(outcome, 1, [Finding("error", "worker", outcome.reason)])
-        if outcome.status == "completed":
-            return Ending(outcome, 0)
-        why = next((stop for stop in Stop if stop.reason == outcome.reason), None)
-        why = self._signals.received[0] if self._signals.received else why
-        return Ending(outcome, 0 if why is None else 128 + why if why < Stop.DRIVER_DIED else 1)
+        if outcome.status == "stopped":
+            # By our own signal, or else by one that reached a worker or another node.
+            theirs = (stop for stop in Stop if stop.reason == outcome.reason)
+            if causes := [*self._signals.received, *theirs]:
+                return Ending(outcome, causes[0].exit_code)
+        return Ending(outcome, 0)
 
     def _drain(self, observers: Observers) -> None:
         observers.close()

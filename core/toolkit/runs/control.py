@@ -33,6 +33,10 @@ class Stop(IntEnum):
     def reason(self) -> str:
         return self.name if self.name.startswith("SIG") else self.name.lower().replace("_", " ")
 
+    @property
+    def exit_code(self) -> int:
+        return 128 + self if self.name.startswith("SIG") else 1
+
 
 @dataclass(frozen=True)
 class WorkerState:
