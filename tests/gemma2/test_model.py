@@ -113,8 +113,10 @@ def test_at_full_length_and_vocabulary_neither_all_scores_nor_all_logits_are_hel
 
     with torch.device("meta"):
         model, batch = Gemma2(small.model_copy(update=sizes)), torch.zeros(1, 8192, dtype=int)
-    with Allocations() as seen, torch.autograd.graph.saved_tensors_hooks(store, lambda x: x):
-        model(batch, batch).backward()
+    with Allocations() as seen:
+        with torch.autograd.graph.saved_tensors_hooks(store, lambda x: x):
+            total = model(batch, batch)
+        total.backward()
     assert seen.largest <= 8192 * 8192 / 2
     assert sum(stored) < 8192 * 8192
 

@@ -4,14 +4,13 @@ Plain SDPA cannot soft-cap. `flex_attention` can, but has no backward pass on th
 Queries are [B, N, S, D]. Keys and values are [B, G, S, D], each shared by N / G query heads.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
-from torch.utils.checkpoint import checkpoint
 
 BLOCK = 256
 
@@ -32,19 +31,50 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float, window: in
 def attend_in_blocks(
     q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float, window: int | None
 ) -> Tensor:
-    length, blocks = q.shape[2], list[Tensor]()
-    for start in range(0, length, BLOCK):
-        end, first_key = start + BLOCK, 0 if window is None else max(0, start - window + 1)
-        block = partial(
-            _attend_block, offset=start - first_key, scale=scale, cap=cap, window=window
-        )
-        parts = q[:, :, start:end], k[:, :, first_key:end], v[:, :, first_key:end]
-        # Kept for the backward pass, the blocks' scores would add up to all S × S.
-        recompute = length > BLOCK and q.requires_grad
-        blocks.append(
-            checkpoint(block, *parts, use_reentrant=False) if recompute else block(*parts)
-        )
-    return torch.cat(blocks, dim=2) if len(blocks) > 1 else blocks[0]
+    block = partial(_attend_block, scale=scale, cap=cap, window=window)
+    return block(q, k, v, 0) if q.shape[2] <= BLOCK else _Blocks.apply(q, k, v, block, window)
+
+
+class _Blocks(torch.autograd.Function):
+    """The backward pass makes each block's scores again. Kept, they would add up to all S × S."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, block: Callable[..., Tensor], window: int | None
+    ) -> Tensor:
+        ctx.save_for_backward(q, k, v)
+        ctx.block, ctx.window = block, window
+        out = torch.empty_like(q)
+        for rows, keys in _spans(q.shape[2], window):
+            offset = rows.start - keys.start
+            out[:, :, rows] = block(q[:, :, rows], k[:, :, keys], v[:, :, keys], offset)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors
+        totals = [torch.zeros_like(x, dtype=torch.float32) for x in inputs]
+        for rows, keys in _spans(grad.shape[2], ctx.window):
+            spans = (rows, keys, keys)
+            parts = [
+                x[:, :, s].detach().requires_grad_() for x, s in zip(inputs, spans, strict=True)
+            ]
+            with torch.enable_grad():
+                out = ctx.block(*parts, rows.start - keys.start)
+            shares = torch.autograd.grad(out, parts, grad[:, :, rows])
+            for total, span, share in zip(totals, spans, shares, strict=True):
+                total[:, :, span] += share
+        return *(total.to(grad.dtype) for total in totals), None, None
+
+
+def _spans(length: int, window: int | None) -> Iterator[tuple[slice, slice]]:
+    """Each block of queries, and the keys that it sees.
+
+    The largest comes first, so that each fits in the memory that the one before it freed.
+    """
+    for start in reversed(range(0, length, BLOCK)):
+        first_key = 0 if window is None else max(0, start - window + 1)
+        yield slice(start, start + BLOCK), slice(first_key, start + BLOCK)
 
 
 def _attend_block(
