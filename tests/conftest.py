@@ -7,6 +7,7 @@ import psutil
 import pytest
 from hypothesis import settings
 
+from tests.hub import hub  # noqa: F401 (a fixture)
 from tests.support import TOOLKIT, install_plugin, processes_of
 from toolkit_gemma2.launcher_flags import ALIASES
 

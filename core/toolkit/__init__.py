@@ -8,12 +8,14 @@ from toolkit.hookspecs import hookimpl
 from toolkit.launch.launch import Launch
 from toolkit.preflight.description import Description
 from toolkit.preflight.machine import Accelerator, Machine
+from toolkit.probe import run_probe
 from toolkit.recipe import Recipe
 from toolkit.runs.checkpoints import Checkpoint
 from toolkit.runs.events import Metrics, Outcome
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
 from toolkit.training.task import Tally, Task, Worker
+from toolkit.units import size as size_text
 
 __all__ = [
     "Accelerator",
@@ -32,4 +34,6 @@ __all__ = [
     "UserError",
     "Worker",
     "hookimpl",
+    "run_probe",
+    "size_text",
 ]

@@ -13,7 +13,6 @@ from toolkit.findings import Finding, UserError
 Notify = Callable[[Finding], None]
 
 _BLOCK_BYTES = 1 << 20
-MAX_LINE_CHARS = 1 << 27
 # UTF-32 comes first: its little-endian mark starts with UTF-16's.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -68,24 +67,21 @@ def read_blocks(path: Path, notify: Notify) -> Iterator[str]:
             yield text
 
 
-def split_lines(path: Path, blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Numbered lines. Only `\\n` ends one: U+2028 and its kin are legal inside JSON strings."""
-    number, pending, pending_chars = 1, list[str](), 0
+def split_lines(blocks: Iterable[str], max_chars: int) -> Iterator[tuple[int, str | None]]:
+    """Numbered lines, with None for one that is too long.
+
+    Only `\\n` ends a line: U+2028 and its kin are legal inside JSON strings.
+    """
+    number, pending, chars = 1, list[str](), 0
     for block in blocks:
         *complete, rest = block.split("\n")
         for line in complete:
-            yield number, "".join([*pending, line])
-            number, pending, pending_chars = number + 1, [], 0
-        pending.append(rest)
-        pending_chars += len(rest)
-        if pending_chars > MAX_LINE_CHARS:
-            raise UserError(
-                f"{path}, line {number}: longer than {MAX_LINE_CHARS:,} characters.",
-                "Put one record on each line.",
-                code="record-size",
-            )
-    if pending_chars:
-        yield number, "".join(pending)
+            yield number, "".join([*pending, line]) if chars + len(line) <= max_chars else None
+            number, pending, chars = number + 1, [], 0
+        chars += len(rest)
+        pending = [*pending, rest] if chars <= max_chars else []
+    if chars:
+        yield number, "".join(pending) if chars <= max_chars else None
 
 
 def _read_bytes(path: Path) -> Iterator[bytes]:

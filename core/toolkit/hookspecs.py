@@ -42,6 +42,11 @@ def register_recipes() -> list[Recipe] | None:
 
 
 @hookspec
+def register_data_commands() -> Mapping[str, Callable[..., None]] | None:
+    """Subcommands of `toolkit data` by name, each a function with Typer's annotations."""
+
+
+@hookspec
 def derive_settings(run: Run[Any], machine: Machine) -> Mapping[str, tuple[Any, str]] | None:
     """Settings that follow from others, as `{name: (value, reason)}`.
 

@@ -1,23 +1,47 @@
 """Asks a subprocess what only a framework knows, so a broken install cannot crash the driver."""
 
 import json
+import os
+import pkgutil
 import subprocess
 import sys
+from dataclasses import asdict
 from typing import Any
 
-from toolkit.findings import UserError
+from toolkit.findings import Finding, UserError, summarize
 from toolkit.redaction import redact
 
 
-def probe(name: str, *arguments: str, timeout: float | None = None) -> Any:
-    """The result of the function `name` in `toolkit.probes`."""
-    argv = [sys.executable, "-P", "-m", "toolkit.probes", name, *arguments]
+def run_probe(function: str, *arguments: Any, timeout: float | None = None) -> Any:
+    """Call `function`, written as "package.module:name", in a new process.
+
+    Its arguments and result are JSON values. Whatever it raises is raised here as a `UserError`.
+    """
+    argv = [sys.executable, "-P", "-c", f"from {__name__} import _answer; _answer()"]
+    question = json.dumps([function, arguments]).encode()
     try:
-        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout)
+        done = subprocess.run(argv, input=question, capture_output=True, timeout=timeout)
     except subprocess.TimeoutExpired:
         raise UserError(f"no answer within {timeout} s", code="probe") from None
     if done.returncode != 0:
         lines = done.stderr.decode(errors="replace").strip().splitlines()
         problem = lines[-1] if lines else f"exit status {done.returncode}"
         raise UserError(redact(problem), code="probe")
-    return json.loads(done.stdout.splitlines()[-1])
+    answer = json.loads(done.stdout)
+    if "findings" in answer:
+        raise UserError.of(Finding(**fields) for fields in answer["findings"])
+    return answer["result"]
+
+
+def _answer() -> None:
+    function, arguments = json.load(sys.stdin)
+    with os.fdopen(os.dup(1), "w") as channel:
+        os.dup2(2, 1)  # What the libraries print must not land in the answer.
+        try:
+            answer = {"result": pkgutil.resolve_name(function)(*arguments)}
+        except UserError as error:
+            masked = [{**asdict(f), "message": redact(f.message)} for f in error.findings]
+            answer = {"findings": masked}
+        except Exception as error:
+            sys.exit(" ".join(summarize(error).split()))
+        json.dump(answer, channel)

@@ -1,13 +1,8 @@
-"""The subprocess side of `toolkit.probe`. The last line of its output is the answer."""
+"""What core asks of a framework, through `run_probe`."""
 
-import json
-import sys
-from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-
-from toolkit.findings import summarize
 
 
 def accelerators() -> list[dict[str, Any]]:
@@ -33,15 +28,3 @@ def tokenizer_files(name: str) -> dict[str, str]:
         tokenizer.save_pretrained(folder)
         saved = [path for path in Path(folder).iterdir() if path.suffix in (".json", ".jinja")]
         return {path.name: path.read_text(encoding="utf-8") for path in saved}
-
-
-_PROBES: dict[str, Callable[..., Any]] = {
-    "accelerators": accelerators,
-    "tokenizer_files": tokenizer_files,
-}
-
-if __name__ == "__main__":
-    try:
-        print("\n" + json.dumps(_PROBES[sys.argv[1]](*sys.argv[2:])))
-    except Exception as error:
-        sys.exit(" ".join(summarize(error).split()))

@@ -2,9 +2,10 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
@@ -28,6 +29,7 @@ class Plugin:
     module: object = None
     hooks: tuple[str, ...] = ()
     recipes: tuple[Recipe, ...] = ()
+    data_commands: Mapping[str, Callable[..., None]] = field(default_factory=dict)
     broken: str | None = None
     disabled: bool = False
 
@@ -156,6 +158,7 @@ def _load(plugin: Plugin, point: EntryPoint) -> Plugin:
                 return replace(plugin, broken=reason)
             hooks = Hooks({plugin.name: module})
             recipes = tuple(r for listed in hooks.call.register_recipes() for r in listed)
+            commands = dict(ChainMap(*hooks.call.register_data_commands()))
     except (Exception, SystemExit) as error:
         return replace(plugin, broken=redact(summarize(error)))
     if not all(isinstance(recipe, Recipe) for recipe in recipes):
@@ -164,4 +167,4 @@ def _load(plugin: Plugin, point: EntryPoint) -> Plugin:
         return replace(plugin, broken="two of its recipes have the same name")
     if not (names := hooks.implemented_by(module)):
         return replace(plugin, broken="it has no function marked with @toolkit.hookimpl")
-    return replace(plugin, module=module, hooks=names, recipes=recipes)
+    return replace(plugin, module=module, hooks=names, recipes=recipes, data_commands=commands)

@@ -2,6 +2,7 @@
 
 
 def size(count: float) -> str:
+    """A number of bytes, such as "1.2 GiB"."""
     for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if count >= scale:
             return f"{count / scale:.1f} {unit}"

@@ -2,15 +2,13 @@
 
 import hashlib
 import json
-import math
-import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from toolkit import Run, UserError
-from toolkit.data import Text, TokenFile, Tokenizer, cached_tokens, user_path
+from toolkit.data import Text, TokenFile, Tokenizer, cached_tokens, parse_blend, user_path
 from toolkit_gemma2.pretrained import load_tokenizer
 from toolkit_gemma2.samples import Samples
 from toolkit_gemma2.settings import Gemma2Settings
@@ -27,6 +25,9 @@ class Source:
 
 def find_sources(settings: Gemma2Settings) -> list[Source]:
     """Raises one `UserError` for all the paths that are wrong."""
+    if not settings.data_path:
+        fix = "Pass --data-path with text, JSONL, Parquet, a folder, or a .bin/.idx prefix."
+        raise UserError("There is no data to train on.", fix, code="data")
     sources, problems = [], []
     for weight, name in parse_blend(settings.data_path):
         try:
@@ -36,24 +37,6 @@ def find_sources(settings: Gemma2Settings) -> list[Source]:
     if problems:
         raise UserError.of(problems)
     return sources
-
-
-def parse_blend(data_path: Sequence[str]) -> list[tuple[float | None, str]]:
-    """Megatron's two forms: `a b`, and `0.3 a 0.7 b`."""
-    words = [word for item in data_path for word in _words(item)]
-    if not words:
-        fix = "Pass --data-path with text, JSONL, Parquet, a folder, or a .bin/.idx prefix."
-        raise UserError("There is no data to train on.", fix, code="data")
-    weights = [_weight(word) for word in words]
-    if not any(w is not None and not _exists(word) for w, word in zip(weights, words, strict=True)):
-        return [(None, word) for word in words]
-    if len(words) % 2 or not all(weight and 0 < weight < math.inf for weight in weights[::2]):
-        raise UserError(
-            f"--data-path {shlex.join(words)}: each path needs a weight above 0 before it.",
-            "Write it as: --data-path 0.3 first 0.7 second",
-            code="data",
-        )
-    return list(zip(weights[::2], words[1::2], strict=True))
 
 
 def prepare_corpus(run: Run[Gemma2Settings], say: Callable[[str], None]) -> dict[str, Any]:
@@ -106,27 +89,3 @@ def _sources_at(name: str, weight: float | None, key: str) -> list[Source]:
         ]
     prefix = TokenFile.find(path)
     return [Source(name, weight, TokenFile(prefix) if prefix else Text.find(name, key))]
-
-
-def _words(item: str) -> list[str]:
-    """The launcher leaves $DATA_PATH unquoted, so one value may hold a whole blend."""
-    if not item.strip():
-        raise UserError("--data-path is empty.", "Is a shell variable unset?", code="data")
-    words = item.split()
-    blend = _weight(words[0]) is not None or all(map(_exists, words))
-    return words if blend and not _exists(item) else [item]
-
-
-def _exists(name: str) -> bool:
-    try:
-        path = user_path(name)
-        return path.exists() or TokenFile.find(path) is not None
-    except OSError:  # A long blend is too long to be a file's name.
-        return False
-
-
-def _weight(word: str) -> float | None:
-    try:
-        return float(word)
-    except ValueError:
-        return None

@@ -49,5 +49,5 @@ def test_what_cannot_be_read_for_certain_is_refused(data, message):
 
 
 def test_lines_end_at_newlines_only_and_span_blocks():
-    lines = list(split_lines(Path("file"), ["a\u2028b", "c\n\nd", "e"]))
+    lines = list(split_lines(["a\u2028b", "c\n\nd", "e"], max_chars=9))
     assert lines == [(1, "a\u2028bc"), (2, ""), (3, "de")]

@@ -10,8 +10,9 @@ from transformers import Gemma2Config, Gemma2ForCausalLM
 
 from tests.gemma2.reference import ours_like, reference_model
 from toolkit.registry import Registry
+from toolkit.training.torch import loss
 from toolkit_gemma2.architecture import Architecture
-from toolkit_gemma2.engines.torch import attention, loss
+from toolkit_gemma2.engines.torch import attention
 from toolkit_gemma2.engines.torch.model import Gemma2
 
 EXACT = {"rtol": 0, "atol": 1e-5}

@@ -5,7 +5,7 @@ import math
 import time
 from typing import ClassVar, Literal
 
-from toolkit import Launch, Recipe, Settings, Tally, Task, hookimpl
+from toolkit import Finding, Launch, Recipe, Settings, Tally, Task, hookimpl
 
 
 class CounterSettings(Settings):
@@ -16,6 +16,8 @@ class CounterSettings(Settings):
     save_seconds: float = 0
     nan_at: int = 0
     raise_at: int = 0
+    warn_at: int = 0
+    object_at: int = 0
     note: str = ""
 
 
@@ -51,6 +53,10 @@ class Counter(Task):
     def evaluate(self, micro_batches):
         samples = [sample for batch in micro_batches for sample in batch]
         return Tally(sum(samples), len(samples), len(samples))
+
+    def review(self, step, loss):
+        severity = {self.settings.warn_at: "warning", self.settings.object_at: "error"}.get(step)
+        return [Finding(severity, "odd", f"Step {step} looks odd.", "Look.")] if severity else []
 
     def metrics(self, event, loss):
         return {"weight": self.weight}

@@ -1,14 +1,38 @@
 """`toolkit data`."""
 
-from typing import Annotated
+from functools import cached_property
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from toolkit.cli.output import show_findings, terminal
 from toolkit.files import user_path
 from toolkit.findings import Finding, UserError, has_errors
+from toolkit.registry import Registry
 
-app = typer.Typer(help="Prepare training data.", no_args_is_help=True)
+
+class _WithPlugins(TyperGroup):
+    """Plugins are loaded only once the command line has reached `data`."""
+
+    @cached_property
+    def _added(self) -> dict[str, Any]:
+        added: dict[str, Any] = {}
+        for plugin in Registry.discover().plugins:
+            for name, function in plugin.data_commands.items() if plugin.usable else ():
+                single = typer.Typer(add_completion=False, rich_markup_mode=None)
+                single.command(name)(function)
+                added.setdefault(name, typer.main.get_command(single))
+        return added
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return sorted({*super().list_commands(ctx), *self._added})
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        return super().get_command(ctx, cmd_name) or self._added.get(cmd_name)
+
+
+app = typer.Typer(cls=_WithPlugins, help="Check and prepare training data.", no_args_is_help=True)
 
 
 @app.command()

@@ -61,7 +61,7 @@ def _rows(plan: Plan, run: Run[Settings]) -> Iterator[tuple[str, str]]:
     yield (
         "Schedule",
         f"{units.counted(settings.max_steps, 'step')}; learning rate {settings.learning_rate:g}, "
-        f"warm-up {settings.lr_warmup_fraction * settings.max_steps:g}, "
+        f"warm-up {settings.warmup_steps:g}, "
         f"{'constant' if settings.lr_decay_style == 'constant' else decay}",
     )
     every = f"every {units.counted(settings.save_steps, 'step')} and " * (settings.save_steps > 0)

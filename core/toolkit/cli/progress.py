@@ -13,7 +13,7 @@ from rich.console import Console
 from toolkit import units
 from toolkit.cli.output import show_findings
 from toolkit.findings import Finding
-from toolkit.runs.events import Event, Metrics
+from toolkit.runs.events import Event, Metrics, finding_of
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
 
@@ -78,6 +78,8 @@ class Progress:
             self.say(f"{self._label(event['step'])}  held-out loss {self.held_out[-1]:.4f}")
         elif event["event"] == "checkpoint":
             self.say(f"{self._label(event['step'])}  saved {event['path']}")
+        elif event["event"] == "finding" and event["severity"] != "error":  # Those come last.
+            self.finding(finding_of(event))
 
     def _metrics(self, metrics: Metrics) -> None:
         parts = [f"loss {metrics.loss:.4f}"]

@@ -1,10 +1,27 @@
-"""Public: reading text, tokenizing it once, and the order of samples. It imports no framework."""
+"""Public: reading text and records, tokenizing, and the order of samples. No framework."""
 
-from toolkit.data.cache import cached_tokens
+from toolkit.data.blends import parse_blend
+from toolkit.data.cache import cached_tokens, default_cache
 from toolkit.data.documents import Text
+from toolkit.data.hub import HubDataset
 from toolkit.data.indexed import TokenFile
 from toolkit.data.order import Blend, shuffled
+from toolkit.data.record import Record
+from toolkit.data.records import read_records
 from toolkit.data.tokenizer import Tokenizer
 from toolkit.files import user_path
 
-__all__ = ["Blend", "Text", "TokenFile", "Tokenizer", "cached_tokens", "shuffled", "user_path"]
+__all__ = [
+    "Blend",
+    "HubDataset",
+    "Record",
+    "Text",
+    "TokenFile",
+    "Tokenizer",
+    "cached_tokens",
+    "default_cache",
+    "parse_blend",
+    "read_records",
+    "shuffled",
+    "user_path",
+]

@@ -21,6 +21,7 @@ Say = Callable[[str], None]
 
 
 def default_cache() -> Path:
+    """The user's folder for what can be made again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "training-toolkit")
 
 

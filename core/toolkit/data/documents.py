@@ -2,13 +2,16 @@
 
 import os
 import re
+import reprlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from toolkit.data import builtin, records
+from toolkit.data import builtin, json_records
+from toolkit.data.record import Record
+from toolkit.data.records import JSON_SUFFIXES, data_suffix, parquet_rows
 from toolkit.decoding import Notify, read_blocks
 from toolkit.files import user_path
 from toolkit.findings import Finding, UserError, did_you_mean
@@ -16,7 +19,7 @@ from toolkit.findings import Finding, UserError, did_you_mean
 PIECE_CHARS = 1 << 18
 MOST_PROBLEMS = 20
 _PLAIN = (".txt", ".text", ".md", ".rst")
-_JSON = (".jsonl", ".ndjson", ".json")
+_MAX_RECORD_CHARS = 1 << 27
 _TABLES = (".csv", ".tsv", ".xlsx", ".arrow")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 _PREVIEW_CHARS, _PREVIEW_FILES = 1 << 22, 64
@@ -60,7 +63,7 @@ class Text:
         wanted = {
             file
             for file in found
-            if _suffix(file) in (*_PLAIN, *_JSON, ".parquet")
+            if data_suffix(file) in (*_PLAIN, *JSON_SUFFIXES, ".parquet")
             and not _ABOUT_THE_DATA.fullmatch(file.name)
         }
         if not wanted:
@@ -139,39 +142,57 @@ def _walk(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in names if not name.startswith("."))
 
 
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
 def _read_file(path: Path, key: str, notify: Notify) -> Iterator[Piece | Finding]:
     try:
         for document in _documents(path, key, notify):
             if isinstance(document, Finding):
                 yield document
             else:
-                yield from _cut([document] if isinstance(document, str) else document)
+                yield from _cut(document)
     except UserError as error:
         yield from error.findings
 
 
-def _documents(path: Path, key: str, notify: Notify) -> Iterable[records.Record | Iterable[str]]:
-    suffix = _suffix(path)
+def _documents(path: Path, key: str, notify: Notify) -> Iterable[Finding | Iterable[str]]:
+    suffix = data_suffix(path)
     if suffix == ".parquet":
-        return records.parquet_rows(path, key)
+        return _texts(parquet_rows(path, lambda name: Record.key(name) == Record.key(key)), key)
     if suffix in _TABLES:
         raise UserError(f"{path} is a {suffix} table.", f"Convert it to {_FORMATS}.", code="format")
     blocks = read_blocks(path, notify)
     head = next(blocks, "")
     blocks = chain([head], blocks)
-    if suffix in _JSON and re.match(r"\s*\[", head):
-        return records.json_array(path, blocks, key)
     looks_like_json = re.match(r'\s*\{\s*"[^\n]*\}\s*?(\n|$)', head)
-    if suffix in _JSON or (looks_like_json and suffix not in _PLAIN):
-        return records.json_lines(path, blocks, key)
+    if suffix in JSON_SUFFIXES or (looks_like_json and suffix not in _PLAIN):
+        return _texts(json_records.read(path, head, blocks, _MAX_RECORD_CHARS), key)
     if looks_like_json:
         message = f"{path} looks like JSONL, but is read as plain text because of its name."
         notify(Finding("warning", "format", message, "Rename it to .jsonl to read its records."))
     return [blocks]
+
+
+def _texts(records: Iterable[Record], key: str) -> Iterator[Finding | list[str]]:
+    for record in records:
+        yield record.error(record.problem, record.fix) if record.problem else _text_of(record, key)
+
+
+def _text_of(record: Record, key: str) -> Finding | list[str]:
+    fields, correct = record.value, "Correct or remove the record."
+    if not isinstance(fields, dict):
+        return record.error(f"{reprlib.repr(fields)} is not a JSON object", correct)
+    names = [key] if key in fields else [n for n in fields if Record.key(n) == Record.key(key)]
+    if len(names) != 1:
+        problem = f'no key "{key}" (it has: {", ".join(list(fields)[:10]) or "none"})'
+        return record.error(problem, "--json-key names the one with the text.")
+    text = fields[names[0]]
+    if not isinstance(text, str):
+        shown = "null" if text is None else reprlib.repr(text)
+        return record.error(f'"{names[0]}" is {shown}, not a string', correct)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return record.error(f'"{names[0]}" holds half of a surrogate pair', correct)
+    return [text]
 
 
 def _cut(blocks: Iterable[str]) -> Iterator[Piece]:

@@ -1,63 +1,61 @@
-"""The text of each record of a JSON or Parquet file, or what is wrong with the record."""
+"""JSON, CSV and Parquet files as a stream of records, each with its place in the file."""
 
-import json
-import reprlib
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
+from itertools import chain
 from pathlib import Path
 
-from toolkit.decoding import MAX_LINE_CHARS, split_lines
+from toolkit.data import csv_records, json_records
+from toolkit.data.record import Record
+from toolkit.decoding import read_blocks
 from toolkit.findings import Finding, UserError
 
-Record = str | Finding
-
-_ONE_PER_LINE = 'Each line must be one JSON object, such as {"text": "..."}.'
-
-
-def json_lines(path: Path, blocks: Iterable[str], key: str) -> Iterator[Record]:
-    for number, line in split_lines(path, blocks):
-        # Files that were joined with `cat` have a byte-order mark in the middle.
-        if line := line.removeprefix("\ufeff").strip():
-            where = f"{path}, line {number}"
-            try:
-                record = json.loads(line, strict=False)
-            except (ValueError, RecursionError) as error:
-                yield _bad(where, f"not valid JSON ({_reason(error)})", _ONE_PER_LINE)
-            else:
-                yield _text_of(record, key, where)
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_MAX_CHARS = 1 << 24
 
 
-def json_array(path: Path, blocks: Iterable[str], key: str) -> Iterator[Record]:
-    convert = "Convert it to one object on each line: jq -c '.[]' FILE > FILE.jsonl"
-    held, size = [], 0
-    for block in blocks:
-        held.append(block)
-        if (size := size + len(block)) > MAX_LINE_CHARS:
-            raise UserError(f"{path} is too large to read as one array.", convert, code="format")
-    try:
-        records = json.loads("".join(held), strict=False)
-    except (ValueError, RecursionError) as error:
-        where = f"{path}, line {getattr(error, 'lineno', 1)}"
-        fix = "Give one array of objects, or one object on each line."
-        yield _bad(where, f"not a valid JSON array ({_reason(error)})", fix)
-        return
-    for number, record in enumerate(records, 1):
-        yield _text_of(record, key, f"{path}, item {number}")
+def read_records(
+    path: Path,
+    notify: Callable[[Finding], None],
+    columns: Collection[str] = (),
+    max_chars: int = _MAX_CHARS,
+) -> Iterator[Record]:
+    """Each record, good or bad. A fault that hides where the next one starts raises `UserError`.
+
+    A table's header is its first row with names from `columns`, spelt as `Record.key` gives them.
+    `notify` hears of what was guessed or passed over. A record over `max_chars` is a bad one.
+    """
+    suffix = data_suffix(path)
+    if suffix == ".parquet" or _starts_with(path, b"PAR1"):
+        return parquet_rows(path)
+    if suffix in (".xlsx", ".xls", ".ods", ".arrow"):
+        fix = "Save it as CSV, JSONL or Parquet."
+        raise UserError(f"{path} is a {suffix} file, which is not read.", fix, code="format")
+    blocks = read_blocks(path, notify)
+    head = next((block for block in _accumulated(blocks) if block.strip()), "")
+    blocks = chain([head], blocks)
+    looks_like_json = re.match(r'\s*(\[\s*)*\{\s*"', head)
+    if looks_like_json or suffix in JSON_SUFFIXES:
+        return json_records.read(path, head, blocks, max_chars)
+    return csv_records.read(path, blocks, notify, columns, max_chars)
 
 
-def parquet_rows(path: Path, key: str) -> Iterator[Record]:
+def data_suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def parquet_rows(path: Path, only: Callable[[str], bool] | None = None) -> Iterator[Record]:
+    """If any column's name passes `only`, the others are not read."""
     import pyarrow
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            names = file.schema_arrow.names
-            if (column := _match(key, names)) is None:
-                yield _missing(str(path), "column", key, names)
-                return
-            batches = file.iter_batches(batch_size=256, columns=[column])
-            cells = (cell for batch in batches for cell in batch.column(0).to_pylist())
-            for number, cell in enumerate(cells, 1):
-                yield _checked(cell, column, f"{path}, row {number}")
+            columns = list(filter(only, file.schema_arrow.names)) or None
+            batches = file.iter_batches(batch_size=256, columns=columns)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                yield Record(path, number, row, unit="row")
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(
             f"{path} cannot be read as Parquet: {error}",
@@ -66,43 +64,17 @@ def parquet_rows(path: Path, key: str) -> Iterator[Record]:
         ) from None
 
 
-def _text_of(record: object, key: str, where: str) -> Record:
-    if not isinstance(record, dict):
-        return _bad(where, f"{reprlib.repr(record)} is not a JSON object", _ONE_PER_LINE)
-    if (name := _match(key, record)) is None:
-        return _missing(where, "key", key, record)
-    return _checked(record[name], name, where)
+def _accumulated(blocks: Iterator[str]) -> Iterator[str]:
+    """Each block behind the line ends of those before it, which keeps the lines' numbers."""
+    lines = 0
+    for block in blocks:
+        yield "\n" * lines + block
+        lines += block.count("\n")
 
 
-def _checked(value: object, name: str, where: str) -> Record:
-    if not isinstance(value, str):
-        shown = "null" if value is None else reprlib.repr(value)
-        return _bad(where, f'"{name}" is {shown}, not a string', "Correct or remove the record.")
+def _starts_with(path: Path, magic: bytes) -> bool:
     try:
-        value.encode()
-    except UnicodeEncodeError:
-        return _bad(where, f'"{name}" holds half of a surrogate pair', "Correct the \\u escape.")
-    return value
-
-
-def _match(key: str, names: Iterable[str]) -> str | None:
-    """`key` itself, or the one name that differs from it only in case or padding."""
-    similar = [name for name in names if name.strip().lower() == key.lower()]
-    return key if key in similar else similar[0] if len(similar) == 1 else None
-
-
-def _missing(where: str, kind: str, key: str, names: Iterable[str]) -> Finding:
-    present = ", ".join(list(names)[:10]) or "none"
-    return _bad(
-        where, f'no {kind} "{key}" (it has: {present})', "--json-key names the one with the text."
-    )
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, json.JSONDecodeError):
-        return f"{error.msg.removesuffix(' at')} at column {error.colno}"
-    return "nested too deeply" if isinstance(error, RecursionError) else "a number is too long"
-
-
-def _bad(where: str, problem: str, fix: str) -> Finding:
-    return Finding("error", "record", f"{where}: {problem}.", fix)
+        with path.open("rb") as file:
+            return file.read(len(magic)) == magic
+    except OSError:  # The reader of text says why.
+        return False

@@ -15,7 +15,14 @@ from toolkit.launch.observers import Observers
 from toolkit.launch.processes import ProcessTree
 from toolkit.launch.signals import Signals
 from toolkit.runs.control import NODE_VARIABLE, Control, Stop
-from toolkit.runs.events import Event, EventReader, Outcome, append_event, drop_torn_event
+from toolkit.runs.events import (
+    Event,
+    EventReader,
+    Outcome,
+    append_event,
+    drop_torn_event,
+    finding_of,
+)
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
 
@@ -49,6 +56,7 @@ class Supervisor:
         self._step = run.resume.step if run.resume else 0
         self._outcome: Outcome | None = None
         self._stopping = False
+        self._objections: list[Finding] = []
         self._warned: set[Finding] = set()
         self._observers: Observers | None = None
         self._log = run.folder / "logs" / f"launcher-{run.settings.node_rank}.log"
@@ -124,19 +132,26 @@ class Supervisor:
                     with self._plugin_code():  # One bad event must not lose the rest.
                         append_event(self._run.folder, **fields)
         for event, _ in self._events.read():
-            self._step = event.get("step", self._step)
-            if event["event"] == "finish":
-                self._outcome = Outcome.of(event)
+            self._note(event)
             self._display.event(event)
         if self._observers:
             self._observers.poll()
+
+    def _note(self, event: Event) -> None:
+        self._step = event.get("step", self._step)
+        if event["event"] == "start":
+            self._objections = []
+        elif event["event"] == "finding" and event["severity"] == "error":
+            self._objections.append(finding_of(event))
+        elif event["event"] == "finish":
+            self._outcome = Outcome.of(event)
 
     def _conclude(self, errors: list[Finding]) -> Ending:
         """Success is known from the finish event, never from the launcher's exit status."""
         states = [state.state for state, _ in self._control.workers()]
         if not self._leads and set(states) == {"done"}:
-            finishes = [event for event, _ in self._events.read() if event["event"] == "finish"]
-            self._outcome = Outcome.of(finishes[-1]) if finishes else None
+            for event, _ in self._events.read():  # From the file's start: the last launch stands.
+                self._note(event)
         outcome = self._outcome
         if outcome is None:
             outcome = Outcome("failed", self._step, errors[0].message)
@@ -150,6 +165,8 @@ class Supervisor:
         if outcome.status == "failed":
             return Ending(outcome, 1, [Finding("error", "worker", outcome.reason)])
         if outcome.status == "stopped":
+            if self._objections:
+                return Ending(outcome, 1, self._objections)
             # By our own signal, or else by one that reached a worker or another node.
             theirs = (stop for stop in Stop if stop.reason == outcome.reason)
             if causes := [*self._signals.received, *theirs]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from toolkit.findings import UserError
-from toolkit.probe import probe
+from toolkit.probe import run_probe
 
 # NVIDIA on Linux, NVIDIA under WSL, and AMD. With none of them, there is no need to start torch.
 _GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
@@ -38,7 +38,8 @@ def detect_machine() -> Machine:
     if any(Path(name).exists() for name in _GPU_DRIVER_FILES):
         try:
             accelerators = tuple(
-                Accelerator(**found) for found in probe("accelerators", timeout=120)
+                Accelerator(**found)
+                for found in run_probe("toolkit.probes:accelerators", timeout=120)
             )
         except UserError as error:
             problem = str(error)

@@ -105,8 +105,10 @@ def _resolve(plan: Plan, request: Request) -> Run[Settings]:
     bare = not (request.profile or request.mistakes or request.extra_args) and all(
         value.key == "output_dir" for value in given
     )
+    data_files = filter(None, map(recipe.values.get, recipe.settings.data_settings))
     if (
         bare
+        and not any(user_path(name).exists() for name in data_files)
         and request.may_fall_back
         and not plan.machine.accelerators
         and LOCAL in recipe.profiles

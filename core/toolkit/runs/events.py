@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from toolkit.findings import Finding
+
 EVENTS_FILE = "events.jsonl"
 
 Event = dict[str, Any]
@@ -19,6 +21,7 @@ _REQUIRED = {
     "metrics": ("step", "loss"),
     "eval": ("step", "loss"),
     "checkpoint": ("step", "path"),
+    "finding": ("severity", "code", "message", "fix"),
     "finish": ("status",),
 }
 
@@ -46,6 +49,10 @@ class Outcome:
     @classmethod
     def of(cls, event: Mapping[str, Any]) -> "Outcome":
         return cls(event["status"], event.get("step", 0), event.get("reason") or "")
+
+
+def finding_of(event: Mapping[str, Any]) -> Finding:
+    return Finding(*(event[name] for name in _REQUIRED["finding"]))
 
 
 def append_event(folder: Path, event: str, **fields: Any) -> None:

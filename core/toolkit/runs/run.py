@@ -14,7 +14,16 @@ from toolkit.settings.common import Settings
 
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
-_LIBRARIES = ("training-toolkit", "torch", "transformers", "tokenizers", "safetensors", "numpy")
+_LIBRARIES = (
+    "training-toolkit",
+    "torch",
+    "transformers",
+    "peft",
+    "bitsandbytes",
+    "tokenizers",
+    "safetensors",
+    "numpy",
+)
 
 SettingsT = TypeVar("SettingsT", bound=Settings, covariant=True)
 

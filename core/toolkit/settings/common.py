@@ -28,6 +28,12 @@ class Settings(BaseModel):
     aliases: ClassVar[Mapping[str, str | tuple[str, Any]]] = {}
     """Other spellings: `"--flag": "field"`, `"--switch": ("field", value)`, `"ENV": "field"`."""
 
+    data_settings: ClassVar[tuple[str, ...]] = ()
+    """Fields that name files. Where the recipe's file is there, a bare command is the real job."""
+
+    schedule_lag: ClassVar[int] = 0
+    """Step n takes the rate after n - lag steps: 0 in Megatron, and 1 in transformers."""
+
     output_dir: str | None = Field(
         None, min_length=1, description="The run folder. Default: a new one under outputs/."
     )
@@ -81,6 +87,10 @@ class Settings(BaseModel):
     @property
     def world_size(self) -> int:
         return self.nproc * self.nnodes
+
+    @property
+    def warmup_steps(self) -> float:
+        return self.lr_warmup_fraction * self.max_steps
 
     @property
     def data_parallel_size(self) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit import files
-from toolkit.findings import UserError
+from toolkit.findings import Finding, UserError
 from toolkit.runs.checkpoints import FINAL, checkpoint_path, write_manifest
 from toolkit.runs.control import Stop
 from toolkit.runs.events import Outcome, append_event
@@ -51,7 +51,9 @@ class Loop:
             if self._step == 0:
                 self._evaluate()
             self._step += 1
-            self._train_step()
+            if objection := self._train_step():
+                self._checkpoint()
+                return self._finish(Outcome("stopped", self._step, objection.code))
             if self._due(settings.save_steps):
                 self._checkpoint()
             if self._due(settings.eval_steps) and self._step < settings.max_steps:
@@ -61,9 +63,11 @@ class Loop:
         self._publish(self._run.folder / FINAL, self._task.export)
         return self._finish(Outcome("completed", self._step, "max_steps"))
 
-    def _train_step(self) -> None:
-        task, step, began = self._task, self._step, time.perf_counter()
-        rate = learning_rate(self._settings, step)
+    def _train_step(self) -> Finding | None:
+        """Returns the error, if any, with which the task ends the run."""
+        task, settings, step = self._task, self._settings, self._step
+        began = time.perf_counter()
+        rate = learning_rate(settings, step)
         total = self._sum(task.backward(step, self._split(task.train_samples(step))))
         # One division, by the whole batch's count: how the batch was split cannot matter.
         loss = total.loss / max(total.targets, 1)
@@ -75,7 +79,8 @@ class Loop:
                 code="non-finite",
             )
         task.update(rate)
-        if step in (1, self._settings.max_steps) or self._due(self._settings.logging_steps):
+        findings = task.review(step, loss)
+        if findings or step in (1, settings.max_steps) or self._due(settings.logging_steps):
             memory = max(peak for (peak,) in task.exchange([task.peak_memory_bytes()]))
             seconds = time.perf_counter() - began
             self._emit(
@@ -89,6 +94,9 @@ class Loop:
                 peak_memory_bytes=int(memory),
                 **task.metrics("metrics", loss),
             )
+        for finding in findings:
+            self._emit("finding", **asdict(finding))
+        return next((finding for finding in findings if finding.severity == "error"), None)
 
     def _evaluate(self) -> None:
         samples, size = self._task.eval_samples(), self._settings.global_batch_size

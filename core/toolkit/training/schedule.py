@@ -6,9 +6,9 @@ from toolkit.settings.common import Settings
 
 
 def learning_rate(settings: Settings, step: int) -> float:
-    """The rate of step `step`, from 1: what Megatron's scheduler reports after that many steps."""
-    warmup = settings.lr_warmup_fraction * settings.max_steps
-    if step <= warmup:
+    """The rate of step `step`, from 1."""
+    step, warmup = step - settings.schedule_lag, settings.warmup_steps
+    if warmup and step <= warmup:
         return settings.learning_rate * step / warmup
     if settings.lr_decay_style == "constant":
         return settings.learning_rate

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from toolkit.findings import Finding
+
 MicroBatches = Sequence[Sequence[int]]
 
 
@@ -66,6 +68,10 @@ class Task(ABC):
     @abstractmethod
     def evaluate(self, micro_batches: MicroBatches) -> Tally:
         """The loss on held-out samples, at most a global batch of them at a time."""
+
+    def review(self, step: int, loss: float) -> Sequence[Finding]:
+        """Judge the run after each step, alike on every worker. An `error` saves and stops it."""
+        return ()
 
     def metrics(self, event: str, loss: float) -> Mapping[str, float]:
         """The task's own fields for a "metrics" or an "eval" event."""

@@ -58,7 +58,7 @@ def test_every_bad_record_is_named_by_line():
         "a.jsonl, line 5: [1] is not a JSON object.",
         'a.jsonl, line 6: no key "text" (it has: body).',
         'a.jsonl, line 7: "text" holds half of a surrogate pair.',
-        "a.jsonl, line 8: not valid JSON (nested too deeply).",
+        "a.jsonl, line 8: the record is nested more than 64 deep.",
     ]
 
 

@@ -218,3 +218,13 @@ def test_a_dead_workers_forked_child_does_not_keep_the_run_alive(plugin):
     plugin("loader", source)
     assert "Rank 0 died" in toolkit(*COUNTER, expect=1).output
     assert processes_of("run") == []
+
+
+def test_a_task_can_warn_and_go_on_or_save_and_stop():
+    done = toolkit(*COUNTER, "--warn-at", 2, "--object-at", 4, expect=1)
+    assert "warning  Step 2 looks odd." in done.output
+    assert done.output.count("error    Step 4 looks odd.") == 1
+    assert series("run", "reason", "finish") == {4: "odd"}
+    assert saved() == ["step-000004"]
+    toolkit(*COUNTER, *LATEST)
+    assert events("run", "finish")[-1]["status"] == "completed"

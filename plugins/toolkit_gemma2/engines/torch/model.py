@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toolkit.training.torch import ChunkedLoss
 from toolkit_gemma2.architecture import Architecture
 from toolkit_gemma2.engines.torch.attention import attend, soft_cap
-from toolkit_gemma2.engines.torch.loss import ChunkedLoss
 
 
 class RMSNorm(nn.Module):

@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.utils.checkpoint import checkpoint
 
-from toolkit_gemma2.engines.torch.loss import ChunkedLoss
+from toolkit.training.torch import ChunkedLoss
 from toolkit_gemma2.engines.torch.model import Gemma2, RMSNorm
 from toolkit_gemma2.settings import Gemma2Settings
 
@@ -91,8 +91,11 @@ class _VocabularyParallelLoss(ChunkedLoss):
         super().__init__(cap, mesh.get_group())
         self.mesh, self.stream = mesh, stream
 
-    def forward(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    def forward(
+        self, hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
         assert isinstance(weight, DTensor)
+        assert bias is None, "Gemma2 has none"
         spread = DTensor.from_local(hidden, self.mesh, [self.stream])
         # Each worker's vocabulary gives a part of the gradient of every position.
         whole = spread.full_tensor(grad_placements=[Partial()])

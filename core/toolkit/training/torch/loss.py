@@ -1,4 +1,4 @@
-"""Soft-capped cross-entropy that makes logits a chunk of rows at a time.
+"""Cross-entropy that makes logits a chunk of rows at a time.
 
 Each chunk's gradient is taken while its logits exist, so none are stored or made twice. The
 vocabulary may be split over a process group: only per-row numbers cross it.
@@ -8,24 +8,31 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolkit_gemma2.samples import IGNORED
-
 CHUNK_LOGITS = 1 << 25  # 128 MiB in fp32.
+IGNORED = -100
 
 
 class ChunkedLoss(nn.Module):
-    """With a `group`, `weight` is this worker's rows, and the gradient of `hidden` its share."""
+    """The loss of the logits `cap * tanh(scale * (hidden @ weight.T + bias) / cap)`; 0 is no cap.
 
-    def __init__(self, cap: float, group: dist.ProcessGroup | None = None) -> None:
+    With a `group`, `weight` is this worker's rows, and the gradient of `hidden` its share.
+    """
+
+    def __init__(
+        self, cap: float = 0.0, group: dist.ProcessGroup | None = None, scale: float = 1.0
+    ) -> None:
         super().__init__()
-        self.cap, self.group = cap, group
+        self.cap, self.group, self.scale = cap, group, scale
 
-    def forward(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-        """hidden [B, S, H], weight [V, H] and labels [B, S] give the summed loss, in fp32."""
-        rows = hidden.flatten(0, -2), weight, labels.flatten()
-        return _Loss.apply(*rows, self.cap, self.group, torch.is_grad_enabled())
+    def forward(
+        self, hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        """hidden [..., H], weight [V, H] and labels [...] give the sum in fp32. -100 is skipped."""
+        rows = hidden.flatten(0, -2), weight, bias, labels.flatten()
+        return _Loss.apply(*rows, self, torch.is_grad_enabled())
 
 
 class _Loss(torch.autograd.Function):
@@ -34,33 +41,45 @@ class _Loss(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
+        bias: Tensor | None,
         labels: Tensor,
-        cap: float,
-        group: dist.ProcessGroup | None,
+        how: ChunkedLoss,
         training: bool,
     ) -> Tensor:
         total = torch.zeros((), dtype=torch.float64, device=hidden.device)
-        if training:
-            grad_hidden = torch.empty_like(hidden)
-            grad_weight = torch.zeros_like(weight, dtype=torch.float32)
+        grad_hidden = torch.empty_like(hidden) if training else None
+        # A frozen head's gradient would be the largest tensor here.
+        grad_weight, grad_bias = (
+            torch.zeros_like(tensor, dtype=torch.float32)
+            if training and tensor is not None and tensor.requires_grad
+            else None
+            for tensor in (weight, bias)
+        )
         rows = max(1, CHUNK_LOGITS // len(weight))
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
-            logits = (hidden[chunk] @ weight.T).float()  # [rows, V]
-            loss, grad_logits = _cross_entropy(logits, labels[chunk], cap, group, training)
+            logits = F.linear(hidden[chunk], weight, bias).float()  # [rows, V]
+            if how.scale != 1:
+                logits.mul_(how.scale)
+            loss, grad_logits = _cross_entropy(logits, labels[chunk], how.cap, how.group, training)
             total += loss.sum(dtype=torch.float64)
-            if grad_logits is not None:
-                grad_logits = grad_logits.to(weight.dtype)
-                grad_hidden[chunk] = grad_logits @ weight
+            if grad_logits is None or grad_hidden is None:
+                continue
+            if grad_bias is not None:
+                grad_bias += grad_logits.sum(dim=0)
+            grad_logits = grad_logits.to(weight.dtype)
+            grad_hidden[chunk] = grad_logits @ weight
+            if grad_weight is not None:
                 grad_weight += grad_logits.T @ hidden[chunk]
-        if training:
-            ctx.save_for_backward(grad_hidden, grad_weight.to(weight.dtype))
+        grads = (grad_hidden, grad_weight, grad_bias)
+        ctx.save_for_backward(*(None if g is None else g.to(weight.dtype) for g in grads))
+        ctx.scale = how.scale
         return total.float()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, grad_weight = ctx.saved_tensors
-        return grad_hidden * grad, grad_weight * grad, None, None, None, None
+        factor = grad * ctx.scale
+        return *(None if g is None else g * factor for g in ctx.saved_tensors), None, None, None
 
 
 def _cross_entropy(

@@ -1,0 +1,6 @@
+from toolkit import hookimpl
+
+
+@hookimpl
+def register_recipes() -> None:
+    pass
