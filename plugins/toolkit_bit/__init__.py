@@ -1,0 +1,1 @@
+"""Pretraining of a reversible transformer on bits."""

@@ -1,0 +1,125 @@
+"""Makes each source one file of bytes, for the workers to map into memory.
+
+A single plain file is used where it lies. Anything else is gathered into the cache, once.
+"""
+
+import gzip
+import hashlib
+import json
+import uuid
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
+from os import fsync
+from pathlib import Path
+from typing import Any
+
+from toolkit import UserError, size_text
+from toolkit.data import HubDataset, Text, default_cache, user_path
+from toolkit_bit.samples import ByteFile, Samples
+from toolkit_bit.settings import BitSettings
+from toolkit_bit.sources import File, Source, classify, find_sources, records_of, unreadable
+
+FORMAT_VERSION = 1  # Raise it when the same files would give other bytes.
+_BLOCK_BYTES = 1 << 20
+
+Say = Callable[[str], None]
+
+
+def prepare_corpus(settings: BitSettings, say: Say) -> dict[str, Any]:
+    corpus = [_prepare(source, settings, say) for source in find_sources(settings)]
+    samples = Samples(corpus, settings)
+    say(
+        f"{size_text(samples.train_bytes)} to train on (epochs: {samples.epochs:.3g}), "
+        f"{size_text(samples.eval_bytes)} held out"
+    )
+    return {"corpus": list(map(asdict, corpus)), "data_fingerprint": samples.fingerprint()}
+
+
+def _prepare(source: Source, settings: BitSettings, say: Say) -> ByteFile:
+    content, held_out = source.content, None
+    gather = partial(_gather, source.name, settings, say)
+    if isinstance(content, Text):
+        text = b"".join(_documents(content, say))
+        path = _cached(hashlib.sha256(text).hexdigest(), [text], settings)
+    elif isinstance(content, HubDataset):
+        say(f"Fetching {source.name}")
+        path = gather(_downloaded(content, "train", settings))
+        if settings.eval_bytes and not content.split and content.files("validation"):
+            held_out = str(gather(_downloaded(content, "validation", settings)))
+    else:
+        path = gather(content)
+    return ByteFile(source.name, source.weight, str(path), held_out)
+
+
+def _downloaded(dataset: HubDataset, split: str, settings: BitSettings) -> Sequence[File]:
+    files = classify(dataset.download(split), settings)
+    for file in files:
+        if file.why_not_records:  # Preflight could not see these, and so gave no warning.
+            fix = "Name the text's key with --json-key, or pass --raw-bytes."
+            raise UserError(file.why_not_records, fix, code="record")
+    return files
+
+
+def _gather(name: str, settings: BitSettings, say: Say, files: Sequence[File]) -> Path:
+    if len(files) == 1 and files[0].form == "raw":
+        return files[0].path.absolute()
+
+    def blocks() -> Iterator[bytes]:
+        say(f"Gathering the bytes of {name}")
+        for file in files:
+            yield from _read(file, settings, say)
+
+    identity: list[object] = [settings.json_key]
+    for file in files:
+        status = file.path.stat()
+        # ctime too: `cp -p` and `rsync -t` change the content and put mtime back.
+        times = (status.st_mtime_ns, status.st_ctime_ns)
+        identity.append((str(file.path.resolve()), file.form, status.st_size, times))
+    return _cached(hashlib.sha256(json.dumps(identity).encode()).hexdigest(), blocks(), settings)
+
+
+def _read(file: File, settings: BitSettings, say: Say) -> Iterator[bytes]:
+    if file.form == "records":
+        yield from _documents(records_of(file.path, settings), say)
+        return
+    try:
+        with gzip.open(file.path) if file.form == "gzip" else file.path.open("rb") as stream:
+            yield from iter(partial(stream.read, _BLOCK_BYTES), b"")
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        message = f"{file.path} is a damaged gzip file ({error})."
+        raise UserError(message, "Copy it again, or pass --raw-bytes.", code="gzip") from None
+    except OSError as error:
+        raise unreadable(error) from None
+
+
+def _documents(text: Text, say: Say) -> Iterator[bytes]:
+    """In UTF-8, each ending in a newline."""
+    for piece in text.pieces(lambda finding: say(finding.message)):
+        yield piece.text.encode()
+        if piece.last and not piece.text.endswith("\n"):
+            yield b"\n"
+
+
+def _cached(key: str, blocks: Iterable[bytes], settings: BitSettings) -> Path:
+    """The file appears whole or not at all, so runs may share the cache."""
+    cache = user_path(settings.data_cache_path) if settings.data_cache_path else default_cache()
+    path = cache.absolute() / f"bytes-v{FORMAT_VERSION}" / f"{key[:32]}.bin"
+    unfinished = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with unfinished.open("wb") as stream:
+                    stream.writelines(blocks)
+                    stream.flush()
+                    fsync(stream.fileno())
+                unfinished.replace(path)
+            finally:
+                unfinished.unlink(missing_ok=True)
+    except OSError as error:
+        message = f"Cannot write to {path.parent}: {error.strerror}."
+        fix = "Free some space, or choose another --data-cache-path."
+        raise UserError(message, fix, code="cache") from None
+    return path

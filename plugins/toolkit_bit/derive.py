@@ -1,0 +1,21 @@
+"""Settings that follow from others. Core applies each only where the user gave none."""
+
+from typing import Any
+
+from toolkit import Run
+from toolkit_bit.settings import BitSettings
+
+
+def derive(run: Run[BitSettings]) -> dict[str, tuple[Any, str]]:
+    settings, nproc = run.settings, run.settings.nproc
+    derived: dict[str, tuple[Any, str]] = {}
+    if settings.workers and "nproc" not in run.given:
+        nproc = max(1, settings.workers // settings.nnodes)
+        derived["nproc"] = (nproc, "from --world-size")
+    if passes := settings.gradient_accumulation_steps:
+        rows = passes * nproc * settings.nnodes
+        reason = "from --gradient-accumulation-steps"
+        derived["global_batch_size"] = (rows * settings.micro_batch_size, reason)
+        if "global_batch_size" in run.given:
+            derived["micro_batch_size"] = (max(1, settings.global_batch_size // rows), reason)
+    return derived

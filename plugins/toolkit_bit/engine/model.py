@@ -1,0 +1,118 @@
+"""The BitTransformer: a causal transformer on bits, made of reversible layers."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from toolkit_bit.architecture import Architecture
+from toolkit_bit.engine.positions import phase_signal, rotate
+from toolkit_bit.engine.reversible import Trail, couple, to_stream
+
+
+class KeysAndValues:
+    """One layer's cache, for generation."""
+
+    def __init__(self, capacity: int) -> None:
+        self.length, self._capacity = 0, capacity
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Add some, each [batch, heads, positions, head size], and return all so far."""
+        batch, heads, count, size = keys.shape
+        if not self.length:
+            self._held = keys.new_empty(2, batch, heads, self._capacity, size)
+        start, self.length = self.length, self.length + count
+        self._held[0, :, :, start : self.length] = keys
+        self._held[1, :, :, start : self.length] = values
+        return self._held[0, :, :, : self.length], self._held[1, :, :, : self.length]
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.shape = shape
+        self.norm = nn.LayerNorm(shape.d_model)
+        self.qkv = nn.Linear(shape.d_model, 3 * shape.d_model, bias=False)
+        self.out = nn.Linear(shape.d_model, shape.d_model, bias=False)
+        self.dropout = nn.Dropout(shape.dropout)
+
+    def forward(self, x: Tensor, cache: KeysAndValues | None = None) -> Tensor:
+        """A cache that is not empty takes one position at a time."""
+        heads, start = self.shape.num_heads, cache.length if cache else 0
+        qkv = self.qkv(self.norm(x)).unflatten(-1, (3 * heads, -1))
+        qk, v = qkv.split([2 * heads, heads], dim=2)
+        q, k = rotate(qk, start, self.shape.seq_length).chunk(2, dim=2)
+        q, k, v = (part.transpose(1, 2) for part in (q, k, v))  # [batch, heads, positions, size]
+        if cache:
+            k, v = cache.extend(k, v)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=start == 0)
+        return self.dropout(self.out(mixed.transpose(1, 2).flatten(2)))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(shape.d_model)
+        self.up = nn.Linear(shape.d_model, shape.dim_feedforward, bias=False)
+        self.out = nn.Linear(shape.dim_feedforward, shape.d_model, bias=False)
+        self.dropout = nn.Dropout(shape.dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.dropout(self.out(F.gelu(self.up(self.norm(x)))))
+
+
+class Layer(nn.Module):
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.attention, self.feed_forward = Attention(shape), FeedForward(shape)
+
+    def forward(self, x1: Tensor, x2: Tensor, trail: Trail) -> tuple[Tensor, Tensor]:
+        return couple(self.attention, self.feed_forward, x1, x2, trail)
+
+
+class BitTransformer(nn.Module):
+    """Every row of bits starts at a byte's first bit."""
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.shape = shape
+        self.embedding = nn.Embedding(2, shape.d_model)
+        self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.num_layers))
+        self.head = nn.Linear(shape.d_model, 2, bias=False)
+        for name, module in self.layers.named_modules():
+            if isinstance(module, nn.Linear):
+                # At any depth, the branches together add less to a stream than the input does.
+                gain = (2 * shape.num_layers) ** -0.5 if name.endswith(".out") else 1
+                nn.init.normal_(module.weight, std=gain * module.in_features**-0.5)
+        nn.init.normal_(self.head.weight, std=1 / shape.d_model)  # It starts at even odds.
+
+    def forward(self, bits: Tensor) -> Tensor:
+        """bits [batch, n] give logits [batch, n, 2]: each bit's, from the bits before it."""
+        x1 = x2 = to_stream(self.embed(bits[:, :-1]))
+        trail = Trail()
+        for layer in self.layers:
+            x1, x2 = layer(x1, x2, trail)
+        return self.read_out(x1, x2)
+
+    def new_cache(self) -> list[KeysAndValues]:
+        return [KeysAndValues(self.shape.seq_length) for _ in self.layers]
+
+    def predict(self, bits: Tensor, cache: list[KeysAndValues]) -> Tensor:
+        """The logits [batch, 2] of the bit after `bits`. `cache` is new, or one bit behind."""
+        x1 = x2 = self.embed(bits, start=cache[0].length)
+        dtype = self.head.weight.dtype
+        for layer, held in zip(self.layers, cache, strict=True):
+            x1 = x1 + layer.get_submodule("attention")(x2.to(dtype), held)
+            x2 = x2 + layer.get_submodule("feed_forward")(x1.to(dtype))
+        return self.read_out(x1[:, -1], x2[:, -1])
+
+    def embed(self, bits: Tensor, start: int = 0) -> Tensor:
+        """Positions `start` to n. Each holds the bit before it, so the first has only its phase."""
+        x = self.embedding(bits[:, max(0, start - 1) :]).float()
+        x = x if start else F.pad(x, (0, 0, 1, 0))
+        return x + phase_signal(start, bits.shape[1] + 1, self.shape.d_model, bits.device)
+
+    def read_out(self, x1: Tensor, x2: Tensor) -> Tensor:
+        """In fp32: with two logits, that costs nothing."""
+        with torch.autocast(x1.device.type, enabled=False):
+            x = F.layer_norm((x1 + x2).float(), (self.shape.d_model,))
+            return F.linear(x, self.head.weight.float())

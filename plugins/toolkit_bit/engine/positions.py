@@ -1,0 +1,38 @@
+"""Where a bit stands, in the sequence and in its byte. Neither takes a parameter."""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from toolkit_bit.bits import FRAME
+
+_ROTARY_BASE = 10_000
+
+
+def phase_signal(start: int, stop: int, width: int, device: torch.device) -> Tensor:
+    """[positions, width]: one of nine orthogonal patterns of ±1, by the bit's place in its byte."""
+    return _walsh_rows(width, device)[torch.arange(start, stop, device=device) % FRAME]
+
+
+def rotate(x: Tensor, start: int, seq_length: int) -> Tensor:
+    """Rotary positions for x [batch, positions, heads, head size], which begins at `start`."""
+    turns = _turns(max(seq_length, start + x.shape[1]), x.shape[-1], x.device)
+    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * turns[start : start + x.shape[1]]).flatten(-2).to(x.dtype)
+
+
+@lru_cache(maxsize=8)
+@torch.inference_mode(False)  # A table that was first made in inference must serve training too.
+def _walsh_rows(width: int, device: torch.device) -> Tensor:
+    rows = [[(-1.0) ** (row & i).bit_count() for i in range(width)] for row in range(1, FRAME + 1)]
+    return torch.tensor(rows, device=device)
+
+
+@lru_cache(maxsize=8)
+@torch.inference_mode(False)
+def _turns(length: int, head_size: int, device: torch.device) -> Tensor:
+    """[length, 1, head size / 2] complex numbers of modulus 1."""
+    speeds = _ROTARY_BASE ** -(torch.arange(0, head_size, 2, dtype=torch.float64) / head_size)
+    angles = torch.arange(length)[:, None, None] * speeds
+    return torch.polar(torch.ones_like(angles), angles).to(device, torch.complex64)

@@ -1,0 +1,115 @@
+"""BitTransformer pretraining as a task for the loop."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, replace
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from toolkit import Finding, Run, Tally, UserError, Worker
+from toolkit.training.torch import Loss, TorchTask
+from toolkit_bit.bits import FRAME, PARITY
+from toolkit_bit.config import Config
+from toolkit_bit.engine.model import BitTransformer
+from toolkit_bit.engine.sampler import Sampler
+from toolkit_bit.monitor import Monitor
+from toolkit_bit.samples import ByteFile, Samples
+from toolkit_bit.settings import BitSettings
+from toolkit_bit.telemetry import SAMPLE_BYTES, Reading, Sample, measure
+
+_TELEMETRY_SAMPLES = 8
+
+
+class BitTask(TorchTask):
+    run: Run[BitSettings]
+    model: BitTransformer
+
+    def __init__(self, run: Run[BitSettings], worker: Worker, model: object) -> None:
+        if not isinstance(model, BitTransformer):
+            raise UserError(
+                f"build_model returned a {type(model).__name__}, which this task cannot train.",
+                "Wrap the hook and change the model that it returns, or implement build_task too.",
+            )
+        super().__init__(run, worker, model)
+        self.samples = Samples([ByteFile(**file) for file in run.prepared["corpus"]], run.settings)
+        self.monitor = Monitor(run.settings)
+        # The parity bits' summed loss and their count: of each micro-batch, and for each event.
+        self._parity_of_batches: list[Tensor] = []
+        self._parity = {e: torch.zeros(2, dtype=torch.float64) for e in ("metrics", "eval")}
+
+    def parallelize(self, policy: MixedPrecisionPolicy) -> None:
+        mesh = init_device_mesh(self.device.type, (self.worker.world_size,))
+        policy = replace(policy, cast_forward_inputs=False)  # The streams must keep every digit.
+        for module in (*self.model.layers, self.model):
+            fully_shard(module, mesh=mesh, mp_policy=policy)
+
+    def train_samples(self, step: int) -> Sequence[int]:
+        size = self.run.settings.global_batch_size
+        return range((step - 1) * size, step * size)
+
+    def eval_samples(self) -> Sequence[int]:
+        return range(self.samples.eval_count)
+
+    def loss(self, samples: Sequence[int], training: bool) -> Loss:
+        bits, real = map(torch.from_numpy, self.samples.batch(samples, training))
+        count, bits, real = int(real.sum()), bits.to(self.device, torch.long), real.to(self.device)
+        losses = F.cross_entropy(self.model(bits).transpose(1, 2), bits, reduction="none") * real
+        parity = [losses.detach()[:, PARITY].sum(), real[:, PARITY].sum()]
+        self._parity_of_batches.append(torch.stack(parity))
+        return Loss(losses.sum(), targets=count, tokens=count)
+
+    def accumulate(self, micro_batches: Sequence[Sequence[int]], training: bool) -> Tally:
+        self._parity_of_batches.clear()
+        self._parity["metrics"].zero_()
+        tally = super().accumulate(micro_batches, training)
+        for samples, parity in zip(micro_batches, self._parity_of_batches, strict=True):
+            if len(samples):  # An empty micro-batch ran on a stand-in, which does not count.
+                self._parity["metrics" if training else "eval"] += parity.cpu()
+        return tally
+
+    def review(self, step: int, loss: float) -> Sequence[Finding]:
+        if not self.monitor.due(step):
+            return ()
+        reading = measure(self._sample(step), loss)
+        # Workers on unlike devices may round differently, and must still stop together.
+        return self.monitor.review(step, Reading(*self.exchange(astuple(reading))[0]))
+
+    def metrics(self, event: str, loss: float) -> Mapping[str, float]:
+        total, count = map(sum, zip(*self.exchange(self._parity[event].tolist()), strict=True))
+        self._parity[event].zero_()
+        return {
+            "bits_per_byte": FRAME * loss / math.log(2),
+            "parity_bits_per_byte": total / count / math.log(2),
+            **(self.monitor.take_metrics() if event == "metrics" else {}),
+        }
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        if self.worker.rank == 0:
+            self.monitor.save(folder)
+
+    def load(self, folder: Path) -> None:
+        super().load(folder)
+        self.monitor.load(folder)
+
+    def export(self, folder: Path) -> None:
+        super().export(folder)
+        if self.worker.rank == 0:
+            Config.model_validate(self.run.settings.model_dump()).write(folder)
+
+    def _sample(self, step: int) -> Sample:
+        """The weights are gathered once, where FSDP would gather them again for every bit."""
+        sharded = [module for module in self.model.modules() if isinstance(module, FSDPModule)]
+        for module in sharded:
+            module.unshard()
+        self.model.eval()
+        seed = self.run.settings.seed + step
+        sample = Sampler(self.model, count=_TELEMETRY_SAMPLES, seed=seed).take(SAMPLE_BYTES)
+        for module in sharded:
+            module.reshard()
+        return sample
