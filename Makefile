@@ -40,8 +40,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(INSTALL) --editable .
 	@touch $@
 
-# megatron-core is a reference for the tests, which need none of its dependencies.
+# References for the tests, which need none of their dependencies: trl has real chat templates.
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(INSTALL) --editable '.[dev]'
-	$(INSTALL) --no-deps megatron-core
+	$(INSTALL) --no-deps megatron-core trl
 	@touch $@

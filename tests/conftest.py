@@ -10,6 +10,7 @@ from hypothesis import settings
 from tests.hub import hub  # noqa: F401 (a fixture)
 from tests.support import TOOLKIT, install_plugin, processes_of
 from toolkit_gemma2.launcher_flags import ALIASES
+from toolkit_sft.settings import SftSettings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -20,7 +21,8 @@ def _own_environment(tmp_path_factory):
     """No network, no user's caches, and none of the variables that are settings."""
     home = tmp_path_factory.mktemp("home")
     with pytest.MonkeyPatch.context() as patch:
-        for name in (*ALIASES, "TOOLKIT_DISABLE_PLUGINS", "FORCE_COLOR", "RANK", "WORLD_SIZE"):
+        others = ("TOOLKIT_DISABLE_PLUGINS", "FORCE_COLOR", "RANK", "WORLD_SIZE", "CONDA_PREFIX")
+        for name in (*ALIASES, *SftSettings.aliases, *others):
             patch.delenv(name, raising=False)
         patch.setenv("XDG_CACHE_HOME", str(home))
         patch.setenv("HF_HOME", str(home / "huggingface"))

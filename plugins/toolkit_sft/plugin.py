@@ -1,6 +1,70 @@
-from toolkit import hookimpl
+"""The hooks. Each imports its work when called, so that `toolkit list` stays instant."""
+
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from typing import Any
+
+from toolkit import Description, Finding, Launch, Machine, Recipe, Run, Task, Worker, hookimpl
+from toolkit_sft import data_check
+from toolkit_sft.environment import worker_environment
+from toolkit_sft.settings import SftSettings, load_recipe
+
+TOOLKIT_API_VERSION = 1
 
 
 @hookimpl
-def register_recipes() -> None:
-    pass
+def register_recipes() -> list[Recipe]:
+    return [load_recipe()]
+
+
+@hookimpl
+def register_data_commands() -> dict[str, Callable[..., None]]:
+    return {"check": data_check.check}
+
+
+@hookimpl
+def derive_settings(run: Run[SftSettings]) -> dict[str, tuple[Any, str]]:
+    from toolkit_sft.derive import derive
+
+    return derive(run)
+
+
+@hookimpl
+def preflight(run: Run[SftSettings], machine: Machine) -> list[Finding]:
+    from toolkit_sft.checks import check
+
+    return check(run, machine)
+
+
+@hookimpl
+def describe(run: Run[SftSettings]) -> Description:
+    from toolkit_sft.describe import describe_run
+
+    return describe_run(run)
+
+
+@hookimpl(wrapper=True)
+def build_launcher(run: Run[SftSettings]) -> Generator[None, Launch, Launch]:
+    launch = yield
+    return replace(launch, env={**worker_environment(run.settings), **launch.env})
+
+
+@hookimpl
+def prepare(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, Any]:
+    from toolkit_sft.prepare import prepare_run
+
+    return prepare_run(run, say)
+
+
+@hookimpl
+def build_model(run: Run[SftSettings], worker: Worker) -> Any:
+    from toolkit_sft.engine.model import load_model
+
+    return load_model(run.settings, run.prepared["weights"], worker.device)
+
+
+@hookimpl
+def build_task(run: Run[SftSettings], worker: Worker, model: Any) -> Task:
+    from toolkit_sft.engine.task import SftTask
+
+    return SftTask(run, worker, model)

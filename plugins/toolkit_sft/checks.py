@@ -1,0 +1,102 @@
+"""Preflight for a fine-tune."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from toolkit import Finding, Machine, Run, UserError
+from toolkit_sft import base_model
+from toolkit_sft.environment import chosen_gpus
+from toolkit_sft.settings import SftSettings
+from toolkit_sft.study import context_length, study_run
+
+# What gives a checkpoint's tensors their names, shapes and meaning.
+_FIXED_ON_RESUME = ("lora_r", "lora_target_modules", "use_dora")
+
+
+def check(run: Run[SftSettings], machine: Machine) -> list[Finding]:
+    settings, study = run.settings, study_run(run)
+    findings = [
+        *_devices(settings, machine),
+        *_options(run),
+        *study.findings,
+        *_model(settings),
+        *study.survey.findings(settings.skip_invalid),
+        *_resume(run),
+    ]
+    if settings.device == "cuda" and study.model and study.model.has_linear_attention:
+        packages = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"}
+        if missing := [name for module, name in packages.items() if not find_spec(module)]:
+            message = "This model's linear attention will take a slow path."
+            findings.append(Finding("warning", "slow", message, f"pip install {' '.join(missing)}"))
+    return findings
+
+
+def _devices(settings: SftSettings, machine: Machine) -> Iterator[Finding]:
+    gpus = chosen_gpus(settings)
+    if gpus and len(gpus) != settings.nproc:
+        message = f"--gpu-count {settings.gpu_count} and --nproc {settings.nproc} disagree."
+        yield Finding("error", "gpu-count", message, "Give only one of them.")
+    if settings.device == "cuda" and gpus == [1] and len(machine.accelerators) == 1:
+        message = "--gpu-count 1 means GPU 1, the second; this machine has only GPU 0."
+        yield Finding("error", "devices", message, "Pass --gpu-count 0.")
+
+
+def _options(run: Run[SftSettings]) -> Iterator[Finding]:
+    s = run.settings
+    passes = s.gradient_accumulation_steps or 1
+    product = s.micro_batch_size * passes * s.world_size
+    if "gradient_accumulation_steps" in run.given and product != s.global_batch_size:
+        message = (
+            f"--global-batch-size is {s.global_batch_size}, but micro-batch {s.micro_batch_size} × "
+            f"accumulation {passes} × workers {s.world_size} is {product}."
+        )
+        yield Finding("error", "batch", message, "Give the global batch or the accumulation.")
+    if s.load_in_4bit and s.fsdp:
+        message = "--fsdp cannot shard the weights of --load-in-4bit."
+        yield Finding("error", "options", message, "Choose one of the two.")
+    adapter_only = [name for name in ("load_in_4bit", "use_dora", "use_rslora") if getattr(s, name)]
+    if adapter_only and s.lora_r == 0:
+        message = f"{_flag(adapter_only[0])} needs an adapter, and --lora-r 0 has none."
+        yield Finding("error", "options", message, "Drop one of the two.")
+    if {"max_steps", "num_train_epochs"} <= run.given:
+        message = f"--max-steps {s.max_steps} is used, and --num-train-epochs is not."
+        yield Finding("info", "options", message)
+
+
+def _model(settings: SftSettings) -> Iterator[Finding]:
+    positions = context_length(settings.model_name)
+    if isinstance(positions, UserError):
+        return
+    if positions and settings.max_length > positions:
+        message = f"--max-length is {settings.max_length}; the model has {positions} positions."
+        yield Finding("error", "length", message, f"Pass --max-length {positions}.")
+    try:
+        if folder := base_model.local_folder(settings.model_name):
+            base_model.check_weights(folder)
+    except UserError as error:
+        yield from error.findings
+
+
+def _resume(run: Run[SftSettings]) -> Iterator[Finding]:
+    if run.resume is None or "optim" not in (then := run.resume.settings):
+        return
+    now = run.settings.model_dump(mode="json")
+    fixed = list(_FIXED_ON_RESUME)
+    if _optimizer_state(then["optim"]) != _optimizer_state(now["optim"]):
+        fixed.append("optim")
+    if "torch" not in now["optim"] and (now["fsdp"] or then["fsdp"]):
+        fixed += ["fsdp", "nproc", "nnodes"]  # bitsandbytes keeps its state for each shard.
+    for name in fixed:
+        if now[name] != then[name]:
+            message = (
+                f"The checkpoint cannot be loaded with another {_flag(name)}: it had {then[name]}."
+            )
+            yield Finding("error", "resume", message, "Resume with the same value.")
+
+
+def _optimizer_state(name: str) -> tuple[bool, bool]:
+    return "torch" in name, "8bit" in name
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,103 @@
+"""A conversation as tokens. Each answer follows exactly the tokens that inference would give it."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from toolkit_sft.data import stand_ins
+from toolkit_sft.data.conversation import Conversation
+from toolkit_sft.data.history import History
+from toolkit_sft.data.report import CUT_COMPLETION, CUT_PROMPT, SPECIAL_TEXT
+from toolkit_sft.data.template import Template
+from toolkit_sft.settings import Data
+
+_CONTEXT_CHARS = 200
+_CHARS_PER_TOKEN = 128
+
+
+@dataclass
+class Sequence:
+    ids: list[int] = field(default_factory=list)
+    supervised: list[bool] = field(default_factory=list)
+
+
+@dataclass
+class Encoded:
+    sequences: list[Sequence]
+    remarks: set[str]
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, settings: Data) -> None:
+        self.tokenizer, self._settings = tokenizer, settings
+        self.template = Template(tokenizer)
+        self.stop_ids = {tokenizer.convert_tokens_to_ids(self.template.end_of_turn): None}
+        """Every token that a turn has ended with, the usual one first."""
+        marks = {*self.template.special_tokens, self.template.end_of_turn}
+        self._special_text = re.compile("|".join(map(re.escape, marks)))
+
+    def encode(self, conversation: Conversation) -> Encoded:
+        """Turns share a sequence for as long as each one's prompt continues it.
+
+        That ends where a prompt is shortened, or where the template rewrites earlier turns, as
+        Qwen's does by removing their <think> blocks.
+        """
+        settings, messages = self._settings, conversation.messages
+        encoded = Encoded([], stand_ins.features(conversation) & self.template.lacks)
+        if any(self._special_text.search(message.content) for message in messages):
+            encoded.remarks.add(SPECIAL_TEXT)
+        budget = min(settings.max_prompt_length, settings.max_length - 1)
+        history = History(messages, self.tokenizer, budget, settings.truncate)
+        for at, message in enumerate(messages):
+            if message.role != "assistant" or not message.trained:
+                continue
+            history.begin(at)
+            prompt, completion = self._turn(conversation, at, history, budget)
+            # An answer has its own budget, and a long prompt leaves it half of the whole.
+            room = max(settings.max_length - len(prompt), settings.max_length // 2)
+            room = min(room, settings.max_completion_length)
+            if len(prompt) + len(completion[:room]) > settings.max_length:
+                rest = settings.max_length - len(completion[:room])
+                prompt, completion = self._turn(conversation, at, history, rest)
+                room = min(room, settings.max_length - len(prompt))
+            if len(completion) > room:  # Its end-of-turn token goes with the rest.
+                encoded.remarks.add(CUT_COMPLETION)
+            else:
+                self.stop_ids[completion[-1]] = None
+            if history.is_shortened:
+                encoded.remarks.add(CUT_PROMPT)
+            _append(encoded.sequences, prompt, completion[:room])
+        return encoded
+
+    def _turn(
+        self, conversation: Conversation, at: int, history: History, budget: int
+    ) -> tuple[list[int], list[int]]:
+        answer, tools = conversation.messages[at], conversation.tools
+        while True:
+            prompt, completion = self.template.split(history.messages(), answer, tools)
+            if len(ids := self._ids(prompt)) <= budget:
+                most = _CHARS_PER_TOKEN * self._settings.max_length
+                return ids, self._continuation(prompt[-_CONTEXT_CHARS:], completion[:most])
+            history.shorten(len(ids), budget)
+
+    def _continuation(self, prompt: str, completion: str) -> list[int]:
+        """The tokens of `completion` that leave those of `prompt` as they are."""
+        # Where tokens would merge across the prompt's end, the completion is tokenized behind
+        # something else: on its own, SentencePiece would put a space before it.
+        for context in (prompt, "\n", self.template.end_of_turn):
+            before, both = self._ids(context), self._ids(context + completion)
+            if both[: len(before)] == before:
+                return both[len(before) :]
+        return self._ids(completion)
+
+    def _ids(self, text: str) -> list[int]:
+        """The template has written BOS if the model wants it."""
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def _append(sequences: list[Sequence], prompt: list[int], completion: list[int]) -> None:
+    if not sequences or prompt[: len(sequences[-1].ids)] != sequences[-1].ids:
+        sequences.append(Sequence())
+    last = sequences[-1]
+    last.supervised += [False] * (len(prompt) - len(last.ids)) + [True] * len(completion)
+    last.ids = prompt + completion

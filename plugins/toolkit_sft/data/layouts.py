@@ -1,0 +1,179 @@
+"""Which of a row's fields hold the conversation. Each row is read on its own."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from toolkit.data import Record
+from toolkit_sft.data.conversation import BadRow, Conversation, Message
+from toolkit_sft.data.messages import read_messages, read_tools
+from toolkit_sft.data.values import fields_of, list_of, text_of
+
+_CONVERSATIONS = ("messages", "conversations", "conversation")
+_PROMPTS = ("prompt", "instruction", "question", "query", "problem")
+_ANSWERS = ("completion", "output", "answer", "response", "solution")
+_SYSTEM = ("system", "system_prompt")
+_NAME_THEM = "Name the right ones with --prompt-field and --completion-field"
+
+
+@dataclass(frozen=True)
+class Row:
+    layout: str
+    conversation: Conversation
+    unread: list[str]
+
+
+@dataclass(frozen=True)
+class Layouts:
+    prompt_field: str | None = None
+    completion_field: str | None = None
+
+    @property
+    def columns(self) -> set[str]:
+        """The names by which a table's header is known."""
+        named = map(Record.key, filter(None, (self.prompt_field, self.completion_field)))
+        return {*_CONVERSATIONS, *_PROMPTS, *_ANSWERS, *_SYSTEM, "input", "context", *named}
+
+    def read(self, value: Any) -> Row:
+        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+            value = {"messages": value}
+        fields = fields_of(value, "the row")
+        keys = [Record.key(name) for name in value]  # With those whose value is null.
+        prompt, answer = self._choose(fields, keys)
+        if answer is None:
+            items = list_of(fields.pop(prompt, None), f'"{prompt}"')
+            is_sharegpt = any(
+                isinstance(item, dict) and "from" in map(Record.key, item) for item in items[:1]
+            )
+            layout = "sharegpt" if is_sharegpt else "messages"
+        else:
+            items = self._pair(fields, prompt, answer)
+            layout = "alpaca" if (prompt, answer) == ("instruction", "output") else ""
+            layout = layout or f"{prompt}/{answer}"
+        messages = read_messages(items)
+        for key in _SYSTEM:
+            if (system := text_of(fields.pop(key, ""), f'"{key}"')).strip():
+                if not messages or messages[0].role != "system":
+                    messages.insert(0, Message("system", system))
+                elif messages[0].content != system:
+                    raise BadRow("there are two system prompts", "Remove one")
+        tools = read_tools(fields.pop("tools", None) or fields.pop("functions", None))
+        _check_order(messages)
+        unread = [key for key, content in fields.items() if content not in ("", [])]
+        return Row(layout, Conversation(tuple(messages), tools), unread)
+
+    def _choose(self, fields: dict[str, Any], keys: list[str]) -> tuple[str, str | None]:
+        """The keys of the prompt and the answer, or of a whole conversation and None."""
+        prompt, answer = _named(self.prompt_field, keys), _named(self.completion_field, keys)
+        if prompt and not answer and _is_whole(prompt, fields):
+            return prompt, None
+        whole = None if prompt else _the_one(_CONVERSATIONS, fields, keys, "conversation")
+        answer = answer or _the_one(_ANSWERS, fields, keys, "answer")
+        prompt = prompt or _the_one(_PROMPTS, fields, keys, "prompt")
+        prompt = prompt or next(
+            (k for k in ("input", "context") if k in keys and k != answer), None
+        )
+        if whole and _is_filled(fields, whole):
+            if not _is_filled(fields, answer):
+                return whole, None
+            if _is_filled(fields, prompt):
+                problem = f'"{whole}" and "{prompt}" with "{answer}" could each be the example'
+                raise BadRow(problem, f"Pass --prompt-field {whole}, or --prompt-field {prompt}")
+            # A conversation that ends with its reply, beside a label such as the final answer.
+            return (whole, None) if _is_whole(whole, fields) else (whole, answer)
+        if prompt and answer:
+            return prompt, answer
+        if whole:
+            return whole, None
+        raise _no_layout(fields, keys)
+
+    def _pair(self, fields: dict[str, Any], prompt: str, answer: str) -> list[Any]:
+        if prompt == answer:
+            raise BadRow(f'"{prompt}" is both the prompt and the answer', _NAME_THEM)
+        asked, answered = fields.pop(prompt, None), fields.pop(answer, None)
+        if prompt in _CONVERSATIONS:
+            asked = list_of(asked, f'"{prompt}"')
+        items: list[Any] = []
+        for exchange in list_of(fields.pop("history", None), '"history"'):
+            if not isinstance(exchange, list) or len(exchange) != 2:
+                raise BadRow('"history" is not a list of [prompt, answer] pairs')
+            items += [
+                _said("user", exchange[0], "history"),
+                _said("assistant", exchange[1], "history"),
+            ]
+        if _is_messages(asked):
+            items += asked
+        else:
+            before, after = (
+                text_of(fields.pop(key, ""), f'"{key}"') for key in ("context", "input")
+            )
+            parts = (
+                before,
+                "" if asked is None and after else text_of(asked, f'"{prompt}"'),
+                after,
+            )
+            items.append(_said("user", "\n\n".join(part for part in parts if part.strip()), prompt))
+        return items + (
+            answered if _is_messages(answered) else [_said("assistant", answered, answer)]
+        )
+
+
+def _named(name: str | None, keys: list[str]) -> str | None:
+    if name is not None and Record.key(name) not in keys:
+        raise BadRow(f'there is no "{name}" (the row has: {_listed(keys)})', _NAME_THEM)
+    return name and Record.key(name)
+
+
+def _the_one(
+    known: tuple[str, ...], fields: dict[str, Any], keys: list[str], what: str
+) -> str | None:
+    filled = [key for key in known if _is_filled(fields, key)]
+    if others := [key for key in filled if fields[key] != fields[filled[0]]]:
+        raise BadRow(f'"{filled[0]}" and "{others[0]}" could each be the {what}', _NAME_THEM)
+    return next(iter(filled or [key for key in known if key in keys]), None)
+
+
+def _is_filled(fields: dict[str, Any], key: str | None) -> bool:
+    return fields.get(key or "", "") not in ("", [])
+
+
+def _is_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(v, dict) for v in value)
+
+
+def _is_whole(key: str, fields: dict[str, Any]) -> bool:
+    """Whether the field holds messages that end with the assistant's."""
+    value = list_of(fields.get(key), f'"{key}"') if key in _CONVERSATIONS else fields.get(key, [])
+    return _is_messages(value) and read_messages(value)[-1].role == "assistant"
+
+
+def _said(role: str, value: Any, key: str) -> dict[str, str]:
+    if not (text := text_of(value, f'"{key}"')).strip():
+        raise BadRow(f'"{key}" is empty')
+    return {"role": role, "content": text}
+
+
+def _no_layout(fields: dict[str, Any], keys: list[str]) -> BadRow:
+    problem = f"no prompt with an answer is found (the row has: {_listed(keys)})"
+    if wrapped := next((key for key, value in fields.items() if _is_messages(value)), None):
+        return BadRow(
+            problem,
+            f'If "{wrapped}" holds the rows, put each on its own line; '
+            f"if it holds messages, name it with --prompt-field",
+        )
+    return BadRow(problem, _NAME_THEM)
+
+
+def _check_order(messages: list[Message]) -> None:
+    if not messages:
+        raise BadRow("there are no messages")
+    if messages[-1].role != "assistant":
+        problem = f'the last message is from "{messages[-1].role}", so there is nothing to learn'
+        raise BadRow(problem, "Add the assistant's reply")
+    if messages[0].role == "assistant":
+        raise BadRow('the first message is from "assistant", so it has no prompt', "Add one")
+    if not any(message.role == "assistant" and message.trained for message in messages):
+        raise BadRow("every reply has a weight of 0, so there is nothing to learn")
+
+
+def _listed(keys: list[str]) -> str:
+    return ", ".join(key[:40] for key in keys[:10]) or "nothing"

@@ -1,0 +1,140 @@
+"""What a pass over the data found, and that as findings."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import groupby
+
+from pydantic import BaseModel
+
+from toolkit import Finding
+from toolkit_sft.data import stand_ins
+
+CUT_PROMPT, CUT_COMPLETION, SPECIAL_TEXT = "cut-prompt", "cut-completion", "special-text"
+_LISTED_ONE_BY_ONE = 20
+
+
+class Problem(BaseModel):
+    """A bad row."""
+
+    path: str
+    unit: str
+    line: int
+    problem: str
+    fix: str
+
+    @property
+    def message(self) -> str:
+        return f"{self.path}, {self.unit} {self.line}: {self.problem}."
+
+
+class FileReport(BaseModel):
+    name: str
+    layouts: Counter[str] = Counter()
+    problems: list[Problem] = []
+    notes: list[Finding] = []
+    """An error among them ended the reading."""
+    unread: Counter[str] = Counter()
+    duplicates: int = 0
+    lengths: Counter[int] = Counter()
+    """Of sequences in tokens, or with no tokenizer, of rows in characters."""
+    supervised_tokens: int = 0
+    remarks: Counter[str] = Counter()
+    """How many rows were cut, or need what the template lacks."""
+    example: list[tuple[str, bool]] = []
+    """The first row, in runs of text that are supervised or not."""
+
+    @property
+    def rows(self) -> int:
+        return self.layouts.total()
+
+    @property
+    def is_whole(self) -> bool:
+        return all(note.severity != "error" for note in self.notes)
+
+    @property
+    def layout(self) -> str:
+        return ", ".join(name for name, _ in self.layouts.most_common()) or "unknown"
+
+    def findings(self, skip_invalid: bool) -> Iterator[Finding]:
+        yield from self._bad_rows(skip_invalid)
+        yield from self.notes
+        if self.is_whole and not self.rows:
+            problem = "has no usable row" if self.problems else "holds no rows"
+            yield Finding("error", "data", f"{self.name} {problem}.", "Check the file.")
+        if self.unread:
+            names = ", ".join(name[:40] for name, _ in self.unread.most_common(10))
+            yield Finding("info", "unread", f"{self.name}: these fields are not used: {names}.")
+        for feature, consequence in stand_ins.WARNINGS.items():
+            if count := self.remarks[feature]:
+                message = f"{self._share(count)}: the model's chat template {consequence}."
+                fix = (
+                    "Prompt it in that way too, or choose another --model-name or --chat-template."
+                )
+                yield Finding("warning", f"template-{feature}", message, fix)
+        if count := self.remarks[SPECIAL_TEXT]:
+            message = f"{self._share(count)}: the text spells a special token, and is read as it."
+            fix = "If the rows already carry a chat template, remove it: the model's is applied."
+            yield Finding("warning", SPECIAL_TEXT, message, fix)
+        if count := self.remarks[CUT_PROMPT]:
+            message = f"{self._share(count)}: the prompt is too long, and loses some content."
+            fix = "To keep it, raise --max-prompt-length and --max-length."
+            yield Finding("warning", CUT_PROMPT, message, fix)
+        if count := self.remarks[CUT_COMPLETION]:
+            message = f"{self._share(count)}: the answer is cut, and is not taught to stop."
+            fix = "To keep it, raise --max-completion-length and --max-length."
+            yield Finding("warning", CUT_COMPLETION, message, fix)
+
+    def _share(self, count: int) -> str:
+        return f"{self.name}, {count:,} of {self.rows:,} rows"
+
+    def _bad_rows(self, skipped: bool) -> Iterator[Finding]:
+        """Every one is named. Where there are many, those with one problem share a message."""
+        groups: dict[object, list[Problem]] = defaultdict(list)
+        for bad in self.problems:
+            few = len(self.problems) <= _LISTED_ONE_BY_ONE
+            groups[bad.path, bad.problem, few and bad.line].append(bad)
+        for first, *others in groups.values():
+            message = first.message
+            if others:
+                lines = _ranges([bad.line for bad in (first, *others)])
+                message = f"{first.path}, {first.unit}s {lines}: {first.problem}."
+            if skipped:
+                yield Finding("warning", "record", message)
+            else:
+                advice = ", or pass --skip-invalid." if self.rows else "."
+                yield Finding("error", "record", message, first.fix + advice)
+        if skipped and self.problems:
+            total = self.rows + len(self.problems)
+            message = (
+                f"{self.name}: {len(self.problems):,} of {total:,} rows are skipped as invalid."
+            )
+            yield Finding("warning", "skipped", message)
+
+
+class Survey(BaseModel):
+    train: FileReport
+    dev: FileReport | None = None
+    overlap: int = 0
+    """Rows of the dev file whose prompt is in the training file too."""
+    dev_rows: int = 0
+    train_sequences: int = 0
+    fingerprint: str | None = None
+
+    @property
+    def files(self) -> list[FileReport]:
+        return [self.train, self.dev] if self.dev else [self.train]
+
+    def findings(self, skip_invalid: bool) -> Iterator[Finding]:
+        for report in self.files:
+            yield from report.findings(skip_invalid)
+        if self.dev and self.overlap:
+            message = (
+                f"{self.overlap:,} of the {self.dev.rows:,} rows of {self.dev.name} have a prompt "
+                f"that is in {self.train.name} too."
+            )
+            yield Finding("warning", "overlap", message, "The held-out loss will look too good.")
+
+
+def _ranges(lines: list[int]) -> str:
+    runs = ([n for _, n in run] for _, run in groupby(enumerate(lines), lambda p: p[1] - p[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)

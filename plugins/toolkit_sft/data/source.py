@@ -1,0 +1,37 @@
+"""What `--train-file` and `--dev-file` name, as records."""
+
+from collections.abc import Callable, Collection, Iterator
+from difflib import get_close_matches
+from pathlib import Path
+
+from toolkit import Finding, UserError
+from toolkit.data import HubDataset, Record, read_records, user_path
+from toolkit_sft.data import triage
+
+
+def read_source(
+    name: str, split: str, columns: Collection[str], notify: Callable[[Finding], None]
+) -> Iterator[Record]:
+    """`split` is the one to take from a hub dataset whose name gives none."""
+    if name == triage.NAME:
+        yield from (Record(Path(name), line, row) for line, row in enumerate(triage.rows(), 1))
+        return
+    for path in _files(name, split):
+        yield from read_records(path, notify, columns)
+
+
+def _files(name: str, split: str) -> list[Path]:
+    path = user_path(name)
+    if path.is_file():
+        return [path]
+    if dataset := HubDataset.parse(name):
+        if not dataset.files(split):
+            fix = f"Name one: {dataset.repository}:{dataset.config or ''}:SPLIT"
+            raise UserError(f"{name} has no {split} split.", fix, code="data")
+        return dataset.download(split)
+    if path.exists():
+        kind = "a folder" if path.is_dir() else "a pipe or a device"
+        raise UserError(f"{name} is {kind}.", "Name one file.", code="data")
+    close = get_close_matches(str(path), [str(other) for other in path.parent.glob("*")], 1, 0.8)
+    fix = f"Did you mean {close[0]}?" if close else f"Paths start from {Path.cwd()}."
+    raise UserError(f"{name} does not exist.", fix, code="data")

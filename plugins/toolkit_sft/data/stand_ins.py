@@ -1,0 +1,74 @@
+"""Plain text in place of what a chat template cannot express, so that nothing is dropped."""
+
+import json
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from toolkit_sft.data.conversation import Conversation, Message
+
+SYSTEM, TOOLS, REASONING = "system", "tools", "reasoning"
+WARNINGS = {
+    SYSTEM: "has no system role, so the system prompt starts the first user message",
+    TOOLS: "cannot express tools, so they are written as text in <tools>, <tool_call> and "
+    "<tool_response> tags",
+    REASONING: "cannot express reasoning, so it starts the answer, in <think> tags",
+}
+
+
+def features(conversation: Conversation) -> set[str]:
+    messages = conversation.messages
+    used = {
+        SYSTEM: messages[0].role == "system",
+        TOOLS: conversation.tools or any(m.tool_calls or m.role == "tool" for m in messages),
+        REASONING: any(message.reasoning for message in messages),
+    }
+    return {feature for feature, present in used.items() if present}
+
+
+def adapt(conversation: Conversation, lacks: Collection[str]) -> Conversation:
+    messages, tools = list(conversation.messages), conversation.tools
+    if TOOLS in lacks:
+        messages = _with_tools_as_text(messages)
+        if tools:
+            listing = _tagged("tools", "\n".join(map(_json, tools)))
+            system = messages.pop(0).content if messages[0].role == "system" else ""
+            messages.insert(0, Message("system", _joined(system, listing)))
+        tools = ()
+    if REASONING in lacks:
+        messages = [
+            replace(m, content=_joined(_tagged("think", m.reasoning), m.content), reasoning="")
+            for m in messages
+        ]
+    if SYSTEM in lacks and messages[0].role == "system":
+        system = messages.pop(0).content
+        asked = messages.pop(0).content if messages[0].role == "user" else ""
+        messages.insert(0, Message("user", _joined(system, asked)))
+    return Conversation(tuple(messages), tools)
+
+
+def _with_tools_as_text(messages: list[Message]) -> list[Message]:
+    written: list[Message] = []
+    for previous, message in zip([None, *messages], messages, strict=False):
+        if message.role == "tool":
+            # Results in a row make one turn, since many templates insist that roles alternate.
+            earlier = written.pop().content if previous and previous.role == "tool" else ""
+            result = f"<tool_response>\n{message.content}\n</tool_response>"
+            written.append(Message("user", _joined(earlier, result)))
+        else:
+            calls = [{"name": c.name, "arguments": c.arguments} for c in message.tool_calls]
+            content = _joined(message.content, *(_tagged("tool_call", _json(c)) for c in calls))
+            written.append(replace(message, content=content, tool_calls=()))
+    return written
+
+
+def _tagged(tag: str, text: str) -> str:
+    return text and f"<{tag}>\n{text.strip()}\n</{tag}>"
+
+
+def _joined(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

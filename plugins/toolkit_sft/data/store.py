@@ -1,0 +1,54 @@
+"""The tokenized sequences, as the driver hands them to the workers. Each launch makes them anew."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+PREPARED = "prepared"  # Inside the run folder.
+TOKENIZER = "tokenizer"
+_TOKENS = "tokens.bin"
+_SUPERVISED = 1 << 31  # The top bit of a token.
+
+
+class StoreWriter:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._ends = folder, array("q", [0])
+        self._file = (folder / _TOKENS).open("wb")
+        self.largest_id = 0
+
+    def add(self, ids: list[int], supervised: list[bool]) -> None:
+        tokens = np.array(ids, np.uint32) | np.array(supervised, np.uint32) * np.uint32(_SUPERVISED)
+        self._file.write(tokens.tobytes())
+        self._ends.append(self._ends[-1] + len(ids))
+        self.largest_id = max(self.largest_id, max(ids))
+
+    def finish(self, **splits: Iterable[int]) -> str:
+        """Each split lists its sequences, by the order of `add`. Returns a digest of it all."""
+        self._file.close()
+        with (self._folder / _TOKENS).open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
+        ends = np.array(self._ends, np.int64)
+        for name, members in splits.items():
+            chosen = np.fromiter(members, np.int64)
+            spans = np.stack([ends[chosen], ends[chosen + 1]], axis=1)
+            np.save(self._folder / f"{name}.npy", spans)
+            digest.update(name.encode() + spans.tobytes())
+        return digest.hexdigest()
+
+
+class Split:
+    def __init__(self, folder: Path, name: str) -> None:
+        self._spans = np.load(folder / f"{name}.npy")
+        self._tokens = np.memmap(folder / _TOKENS, np.uint32, "r")
+
+    def __len__(self) -> int:
+        return len(self._spans)
+
+    def __getitem__(self, index: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        """A sequence's ids, and which of them are supervised."""
+        tokens = self._tokens[slice(*self._spans[index])].astype(np.int64)
+        return tokens % _SUPERVISED, tokens >= _SUPERVISED

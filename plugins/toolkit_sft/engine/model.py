@@ -1,0 +1,160 @@
+"""The base model, as the class that its checkpoint was saved from, with the adapter on it."""
+
+import re
+from difflib import get_close_matches
+from typing import Any
+
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from toolkit import UserError
+from toolkit_sft.base_model import location
+from toolkit_sft.settings import Model, SftSettings
+
+_NOT_CAUSAL = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForPreTraining")
+
+
+def load_model(settings: SftSettings, folder: str, device: str) -> nn.Module:
+    config = _config(settings, folder)
+    # What is trained has an fp32 master. What is frozen needs none.
+    dtype = torch.bfloat16 if settings.precision == "bf16" and settings.lora_r else torch.float32
+    options: dict[str, Any] = {}
+    if settings.load_in_4bit:
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+        )
+    transformers.logging.disable_progress_bar()
+    base, loaded = auto_class(config).from_pretrained(
+        folder,
+        config=config,
+        dtype=dtype,
+        # FSDP moves a layer at a time to the GPU, and keeps only its shard there.
+        device_map={"": "cpu" if settings.fsdp else device},
+        attn_implementation=settings.attn_implementation,
+        trust_remote_code=settings.trust_remote_code,
+        output_loading_info=True,
+        **options,
+    )
+    if missing := sorted(loaded["missing_keys"]):
+        raise UserError(
+            f"{settings.model_name} lacks {len(missing)} of its tensors, such as {missing[0]}.",
+            "They would start at random. Give a whole causal language model.",
+        )
+    for layer in linear_layers(base).values():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            # Else the first evaluation on a CPU repacks NF4 weights, for good, for inference alone.
+            layer.support_avx512bf16_for_cpu = False
+    base.name_or_path = location(settings.model_name)  # The adapter records it.
+    if settings.gradient_checkpointing:
+        base.activation_checkpointing_enable({"use_reentrant": False})
+    torch.manual_seed(settings.seed)  # Every worker draws the same adapter.
+    return make_trainable(base, settings)
+
+
+def build_on_meta(settings: Model) -> Any:
+    config = _config(settings, location(settings.model_name))
+    with torch.device("meta"):
+        base = auto_class(config).from_config(
+            config,
+            attn_implementation=settings.attn_implementation,
+            trust_remote_code=settings.trust_remote_code,
+        )
+    if settings.gradient_checkpointing and not base.supports_gradient_checkpointing:
+        message = f"{type(base).__name__} has no gradient checkpointing."
+        raise UserError(message, "Pass --no-gradient-checkpointing.", code="model")
+    return base
+
+
+def auto_class(config: Any) -> Any:
+    """A checkpoint with a vision tower is loaded whole, though only its text model is trained.
+
+    As a causal LM its keys would change, and the adapter would fit nothing that serves the base.
+    """
+    whole = _architecture(config).endswith("ForConditionalGeneration")
+    return transformers.AutoModelForImageTextToText if whole else transformers.AutoModelForCausalLM
+
+
+def linear_layers(base: Any) -> dict[str, Any]:
+    """Those of the text model, without the head."""
+    inside = {*base.get_decoder().modules()} - {base.get_output_embeddings()}
+    return {
+        name: module
+        for name, module in base.named_modules()
+        if module in inside and isinstance(module, nn.Linear | Conv1D)
+    }
+
+
+def make_trainable(base: Any, settings: Model) -> nn.Module:
+    whole = auto_class(base.config) is not transformers.AutoModelForCausalLM
+    if settings.lora_r == 0:
+        if whole:
+            base.requires_grad_(False)
+            base.get_decoder().requires_grad_(True)
+            base.get_output_embeddings().requires_grad_(True)
+        return base
+    layers = _chosen(linear_layers(base), settings.lora_target_modules)
+    config = LoraConfig(
+        r=settings.lora_r,
+        lora_alpha=_whole_if_it_is(settings.lora_alpha),
+        lora_dropout=settings.lora_dropout,
+        use_rslora=settings.use_rslora,
+        use_dora=settings.use_dora,
+        target_modules=_pattern(base, list(layers), exactly=whole),
+        fan_in_fan_out=all(isinstance(layer, Conv1D) for layer in layers.values()),
+        # With no task, peft records the base's class, and AutoPeftModel loads that one.
+        task_type=None if whole else "CAUSAL_LM",
+    )
+    return get_peft_model(base, config)
+
+
+def _config(settings: Model, place: str) -> Any:
+    config = transformers.AutoConfig.from_pretrained(
+        place, trust_remote_code=settings.trust_remote_code
+    )
+    name = _architecture(config) or config.model_type
+    if config.is_encoder_decoder or name.endswith(_NOT_CAUSAL):
+        message = f"{settings.model_name} is a {name}, which is not a causal language model."
+        raise UserError(message, "Give a decoder-only model.", code="model")
+    return config
+
+
+def _architecture(config: Any) -> str:
+    return (config.architectures or [""])[0]
+
+
+def _chosen(layers: dict[str, Any], wanted: tuple[str, ...]) -> dict[str, Any]:
+    names = [name for item in wanted for name in item.replace(",", " ").split()]
+    if names in ([], ["all-linear"]):
+        return layers
+    known = sorted({name.rpartition(".")[2] for name in layers})
+    for name in names:
+        if not any(f".{layer}".endswith(f".{name}") for layer in layers):
+            close = get_close_matches(name, known, n=1, cutoff=0.8)
+            fix = f"Did you mean {close[0]}?" if close else f"It has: {', '.join(known)}."
+            message = f"--lora-target-modules: the model's layers have no linear {name}."
+            raise UserError(message, fix, code="model")
+    endings = tuple(f".{name}" for name in names)
+    return {name: layer for name, layer in layers.items() if f".{name}".endswith(endings)}
+
+
+def _pattern(base: nn.Module, layers: list[str], exactly: bool) -> list[str] | str:
+    """Short names where they are enough. A pattern of whole paths is an error on a class with
+    other paths, where short names would load nothing and say little.
+    """
+    short = sorted({name.rpartition(".")[2] for name in layers})
+    matched = [name for name, _ in base.named_modules() if name.rpartition(".")[2] in short]
+    if matched == layers and not exactly:
+        return short
+    general = "|".join(sorted({re.sub(r"\\\.\d+\b", r"\\.\\d+", re.escape(n)) for n in layers}))
+    matched = [name for name, _ in base.named_modules() if re.fullmatch(general, name)]
+    return general if matched == layers else "|".join(map(re.escape, layers))
+
+
+def _whole_if_it_is(number: float) -> Any:
+    return int(number) if number.is_integer() else number

@@ -1,0 +1,127 @@
+"""Runs before launch, in a process of its own: sizes up the model, and tokenizes the data."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, GenerationConfig
+
+from toolkit import Finding, UserError
+from toolkit.data import user_path
+from toolkit_sft.base_model import location
+from toolkit_sft.data.encoding import Encoder
+from toolkit_sft.data.store import TOKENIZER, StoreWriter
+from toolkit_sft.data.survey import survey
+from toolkit_sft.data.template import plain_template
+from toolkit_sft.engine import model as models
+from toolkit_sft.settings import Data, Model
+from toolkit_sft.study import Answer, ModelFacts, Tokenizing
+
+
+class _Settings(Model, Data):
+    pass
+
+
+def study(values: dict[str, Any], folder: str, with_model: bool) -> dict[str, Any]:
+    settings, answer = _Settings(**values), Answer()
+    vocabulary = None
+    if with_model:
+        with _reported(answer, f"The model {settings.model_name} cannot be built"):
+            answer.model, vocabulary = _measure(settings)
+    encoder = None
+    with _reported(answer, f"The tokenizer of {settings.model_name} cannot be loaded"):
+        tokenizer, own_template = _load_tokenizer(settings, answer)
+        encoder = Encoder(tokenizer, settings)
+    if encoder:
+        answer.tokenizing = Tokenizing(
+            own_template=own_template, end_of_turn=encoder.template.end_of_turn
+        )
+        store = StoreWriter(Path(folder))
+        answer.survey = survey(settings, encoder, store)
+        if vocabulary and store.largest_id >= vocabulary:
+            message = (
+                f"The tokenizer gives the id {store.largest_id:,}, but the model has "
+                f"{vocabulary:,} embeddings."
+            )
+            fix = "Put the model's own tokenizer in its folder, or resize the embeddings."
+            answer.findings.append(Finding("error", "model", message, fix))
+        tokenizer.save_pretrained(Path(folder, TOKENIZER))
+        # Not save_pretrained, which refuses the odd but harmless settings of many published models.
+        generation = _generation_config(settings, encoder)
+        generation.to_json_file(Path(folder, TOKENIZER, "generation_config.json"))
+    return answer.model_dump(mode="json")
+
+
+def _measure(settings: Model) -> tuple[ModelFacts, int]:
+    base = models.build_on_meta(settings)
+    vocabulary = len(base.get_input_embeddings().weight)
+    layers = models.linear_layers(base)
+    quantizable = sum(layer.weight.numel() for layer in layers.values())
+    with torch.device("meta"):
+        parameters = list(models.make_trainable(base, settings).parameters())
+    layer_types = getattr(base.config.get_text_config(), "layer_types", None) or ()
+    facts = ModelFacts(
+        architecture=type(base).__name__,
+        total=sum(parameter.numel() for parameter in parameters),
+        trainable=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+        quantizable=quantizable,
+        adapted_layers=sum(hasattr(module, "lora_A") for module in base.modules()),
+        has_linear_attention="linear_attention" in layer_types,
+    )
+    return facts, vocabulary
+
+
+def _load_tokenizer(settings: _Settings, answer: Answer) -> tuple[Any, bool]:
+    tokenizer: Any = AutoTokenizer.from_pretrained(
+        location(settings.model_name), trust_remote_code=settings.trust_remote_code
+    )
+    # Given a model's config.json and no vocabulary, transformers makes up an empty tokenizer.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise ValueError("it has no vocabulary")
+    own_template = bool(tokenizer.chat_template)
+    if settings.chat_template:
+        try:
+            tokenizer.chat_template = user_path(settings.chat_template).read_text("utf-8-sig")
+        except (OSError, ValueError) as error:
+            message = f"--chat-template {settings.chat_template[:200]} cannot be read: "
+            message += f"{getattr(error, 'strerror', error)}."
+            raise UserError(message, "Give a Jinja file, in UTF-8.", code="template") from None
+    elif not own_template:
+        tokenizer.chat_template = plain_template(tokenizer)
+        message = 'The model has no chat template, so turns start with "User:" and "Assistant:".'
+        fix = "That template is saved with the result. --chat-template gives another."
+        answer.findings.append(Finding("info", "template", message, fix))
+    return tokenizer, own_template
+
+
+def _generation_config(settings: Model, encoder: Encoder) -> GenerationConfig:
+    """The base's, stopping first on what training ends turns with. Qwen3.5's EOS is another."""
+    config: Any = GenerationConfig()
+    with suppress(OSError, ValueError):  # Many models have none.
+        config = GenerationConfig.from_pretrained(location(settings.model_name))
+    stops = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    stops = [*encoder.stop_ids, *stops, encoder.tokenizer.eos_token_id]
+    config.eos_token_id = list(dict.fromkeys(stop for stop in stops if stop is not None))
+    pads = (config.pad_token_id, encoder.tokenizer.pad_token_id, stops[0])
+    config.pad_token_id = next(pad for pad in pads if pad is not None)
+    config._from_model_config = False  # Else transformers may put the model's own values back.
+    return config
+
+
+@contextmanager
+def _reported(answer: Answer, what: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        answer.findings += error.findings
+    except Exception as error:  # transformers and peft refuse in many ways.
+        reason = " ".join(str(error).split())[:400].rstrip(".")
+        fix = "Check --model-name, and the settings that the message names."
+        if "trust_remote_code" in str(error):
+            reason, fix = (
+                "it needs to run its own code",
+                "If you trust it, pass --trust-remote-code.",
+            )
+        answer.findings.append(Finding("error", "model", f"{what}: {reason}.", fix))

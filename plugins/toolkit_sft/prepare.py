@@ -1,0 +1,26 @@
+"""Puts the weights and the tokens where the workers find them."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from toolkit import Run
+from toolkit_sft.base_model import fetch_weights
+from toolkit_sft.data.store import PREPARED
+from toolkit_sft.settings import SftSettings
+from toolkit_sft.study import study_run
+
+
+def prepare_run(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, Any]:
+    say(f"Reading the weights of {run.settings.model_name}")
+    weights, study = fetch_weights(run.settings.model_name), study_run(run)
+    assert study.scratch, "preflight refuses a model that cannot be read"
+    # Other nodes' workers start only once node 0's have, so they find these in place.
+    if run.settings.node_rank == 0:
+        target = run.folder / PREPARED
+        for made in Path(study.scratch.name).iterdir():
+            shutil.rmtree(target / made.name, ignore_errors=True)
+            target.mkdir(exist_ok=True)
+            (shutil.copytree if made.is_dir() else shutil.copyfile)(made, target / made.name)
+    return {"weights": str(weights), "data_fingerprint": study.survey.fingerprint}

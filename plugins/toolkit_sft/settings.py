@@ -1,0 +1,128 @@
+"""The settings of a fine-tune. Their values are in `toolkit_recipes/qwen-lora-sft.yaml`."""
+
+import math
+from importlib.resources import files
+from typing import ClassVar, Literal
+
+from pydantic import Field
+
+from toolkit import Recipe, Settings
+
+
+class Data(Settings):
+    heading: ClassVar[str] = "Data"
+
+    train_file: str = Field(
+        min_length=1, description="JSONL, JSON, CSV, TSV or Parquet, or a hub dataset."
+    )
+    dev_file: str | None = Field(
+        None, min_length=1, description="Rows to evaluate on. With none, some are held out."
+    )
+    dev_fraction: float = Field(0.05, ge=0, lt=1, description="The share that is then held out.")
+    max_dev_rows: int | None = Field(
+        None, ge=1, description="Default: all of a dev file, or at most 500 held out."
+    )
+    prompt_field: str | None = Field(
+        None, min_length=1, description="The key or column of the prompt, if none is detected."
+    )
+    completion_field: str | None = Field(
+        None, min_length=1, description="The key or column of the answer, if none is detected."
+    )
+    skip_invalid: bool = Field(False, description="Leave out bad rows, and count them.")
+    chat_template: str | None = Field(
+        None, min_length=1, description="A Jinja file to use in place of the model's template."
+    )
+    max_length: int = Field(ge=2, description="The most tokens in one sequence.")
+    max_prompt_length: int = Field(ge=1, description="The most tokens before an answer.")
+    max_completion_length: int = Field(ge=1, description="The most tokens in one answer.")
+    truncate: Literal["middle", "head", "tail"] = Field(
+        "middle", description="The part of its content that an over-long prompt loses."
+    )
+
+
+class Model(Settings):
+    heading: ClassVar[str] = "Model and adapter"
+
+    model_name: str = Field(min_length=1, description="A Hugging Face folder or hub name.")
+    trust_remote_code: bool = Field(False, description="Run code that comes with the model.")
+    attn_implementation: str = Field(description="As transformers names it: sdpa, eager, ...")
+    lora_r: int = Field(ge=0, description="The adapter's rank; 0 trains the whole model.")
+    lora_alpha: float = Field(gt=0, description="The adapter's output is scaled by alpha / rank.")
+    lora_dropout: float = Field(ge=0, lt=1, description="Dropout on the adapter's input.")
+    lora_target_modules: tuple[str, ...] = Field(
+        (), description="Names such as q_proj. Default: every linear layer but the head."
+    )
+    use_rslora: bool = Field(False, description="rsLoRA: scale by alpha / sqrt(rank).")
+    use_dora: bool = Field(False, description="DoRA: learn each row's magnitude apart.")
+    load_in_4bit: bool = Field(False, description="QLoRA: hold the base in NF4.")
+    fsdp: bool = Field(False, description="Shard the model over the workers, with FSDP2.")
+    gradient_checkpointing: bool = Field(description="Recompute each layer, to save memory.")
+
+
+class _Training(Settings):
+    heading: ClassVar[str] = "Batches and optimizer"
+
+    gpu_count: Literal[0, 1, 2] | None = Field(
+        None, description="0 is GPU 0, 1 is GPU 1, and 2 is both. For more, use --nproc."
+    )
+    gradient_accumulation_steps: int | None = Field(
+        None, ge=1, description="Passes in one step. Default: 16 on one GPU, 8 on two."
+    )
+    per_device_eval_batch_size: int = Field(ge=1, description="Sequences in one held-out pass.")
+    num_train_epochs: float | None = Field(
+        None, gt=0, le=1e6, description="May be a fraction. --max-steps takes its place."
+    )
+    optim: Literal[
+        "paged_adamw_8bit",
+        "paged_adamw_32bit",
+        "adamw_8bit",
+        "adamw_bnb_8bit",
+        "adamw_torch",
+        "adamw_torch_fused",
+    ] = Field(description="The optimizer, as transformers names it.")
+
+
+# pydantic orders fields from the last base to the first, and so does --help.
+class SftSettings(_Training, Model, Data):
+    model_config = Settings.model_config
+    data_settings = ("train_file", "dev_file")
+    schedule_lag = 1
+    aliases: ClassVar = {
+        "--per-device-train-batch-size": "micro_batch_size",
+        "--warmup-ratio": "lr_warmup_fraction",
+        "--lr-scheduler-type": "lr_decay_style",
+        "--max-grad-norm": "clip_grad",
+        "--bf16": ("precision", "bf16"),
+        "MODEL_NAME": "model_name",
+        "MAX_LENGTH": "max_length",
+        "MAX_PROMPT_LENGTH": "max_prompt_length",
+        "MAX_COMPLETION_LENGTH": "max_completion_length",
+        "GRAD_ACC": "gradient_accumulation_steps",
+        "LEARNING_RATE": "learning_rate",
+        "NUM_EPOCHS": "num_train_epochs",
+        "TRAIN_BS": "micro_batch_size",
+        "EVAL_BS": "per_device_eval_batch_size",
+        "LORA_R": "lora_r",
+        "LORA_ALPHA": "lora_alpha",
+        "LORA_DROPOUT": "lora_dropout",
+        "SAVE_STEPS": "save_steps",
+        "EVAL_STEPS": "eval_steps",
+        "LOGGING_STEPS": "logging_steps",
+        "WARMUP_RATIO": "lr_warmup_fraction",
+        "WEIGHT_DECAY": "weight_decay",
+        "ATTN_IMPL": "attn_implementation",
+        "OPTIM_NAME": "optim",
+    }
+
+    @property
+    def warmup_steps(self) -> float:
+        """Whole steps, as in transformers. The first has a rate of 0, so never all of them."""
+        return min(math.ceil(super().warmup_steps), self.max_steps - 1)
+
+    def steps_per_epoch(self, sequences: int) -> int:
+        """The last step of an epoch takes what is left."""
+        return math.ceil(sequences / self.global_batch_size)
+
+
+def load_recipe() -> Recipe:
+    return Recipe.from_yaml(str(files("toolkit_recipes") / "qwen-lora-sft.yaml"), SftSettings)

@@ -1,0 +1,58 @@
+"""Our loss and gradients on `tiny.ROWS`. As a script under torchrun, for each job in a file."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from tests.sft.reference import draw_adapter
+from toolkit import Run, Worker
+from toolkit.training.loop import split_batch
+from toolkit.training.torch.distributed import process_group
+from toolkit_sft.engine import probe
+from toolkit_sft.engine.model import load_model
+from toolkit_sft.engine.task import SftTask
+from toolkit_sft.settings import SftSettings, load_recipe
+
+ALONE = Worker(0, 1, 0, "cpu")
+
+
+def build_task(worker=ALONE, **values):
+    recipe = load_recipe()
+    plain = {"lora_dropout": 0, "clip_grad": 0, "dev_fraction": 0, "train_file": "rows.jsonl"}
+    plain |= {"output_dir": f"rank-{worker.rank}", "nproc": worker.world_size}
+    settings = SftSettings(**{**recipe.values, **recipe.profiles["local"], **plain, **values})
+    run = Run("qwen-lora-sft", settings, prepared={"weights": settings.model_name})
+    (run.folder / "prepared").mkdir(parents=True, exist_ok=True)
+    wanted = settings.model_dump(include={*probe._Settings.model_fields})
+    probe.study(wanted, str(run.folder / "prepared"), with_model=False)
+    return SftTask(run, worker, draw_adapter(load_model(settings, settings.model_name, "cpu")))
+
+
+def one_step(task):
+    """An evaluation comes first, as in a run."""
+    worker, size = task.worker, task.settings.micro_batch_size
+    task.dev = task.train
+    batches = split_batch(range(len(task.train)), size, worker.rank, worker.world_size)
+    held_out, tally = task.evaluate(batches), task.backward(1, batches)
+    shares = task.exchange([held_out.loss, tally.loss, tally.targets])
+    held_out, loss, targets = map(sum, zip(*shares, strict=True))
+    norm = task.scale_gradients(1 / targets)
+    gradients = {
+        name: p.grad.full_tensor() if isinstance(p.grad, DTensor) else p.grad
+        for name, p in task.model.model.named_parameters()
+        if p.requires_grad
+    }
+    return {"held_out": held_out / targets, "loss": loss / targets, "norm": norm, **gradients}
+
+
+if __name__ == "__main__":
+    worker = Worker(int(os.environ["RANK"]), 2, 0, "cpu")
+    with process_group(worker, 0):
+        jobs = json.loads(Path(sys.argv[1]).read_text())
+        results = [one_step(build_task(worker, **job)) for job in jobs]
+    if worker.rank == 0:
+        torch.save(results, "results.pt")

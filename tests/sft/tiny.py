@@ -1,0 +1,131 @@
+"""Tiny models of real architectures, with real chat templates, saved as users would have them."""
+
+import json
+from functools import cache
+from importlib.metadata import distribution
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from toolkit_sft.data import triage
+
+SPECIAL = [
+    *("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<bos>", "<start_of_turn>", "<end_of_turn>"),
+    *("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
+]
+VOCABULARY = 640
+ROWS = [
+    {
+        "prompt": "disk " * (3 * n % 11) + f"What broke on day {n}?",
+        "completion": "the cache " * n + ".",
+    }
+    for n in range(1, 8)
+]
+_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 256,  # At rank 16, large enough for the 8-bit optimizer to be 8-bit.
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "initializer_range": 0.1,
+    "bos_token_id": 3,
+    "eos_token_id": 0,
+    "pad_token_id": None,
+}
+QWEN3_5 = {
+    **_SIZES,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "tie_word_embeddings": True,
+}
+_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+# The model's class, its config's values, and its template.
+MODELS = {
+    "qwen3_5": ("Qwen3_5ForCausalLM", QWEN3_5, "qwen3_5_nothink"),
+    "qwen3": ("Qwen3ForCausalLM", _SIZES, "qwen3"),
+    "llama": ("LlamaForCausalLM", _SIZES, "llama3"),
+    "gemma2": (
+        "Gemma2ForCausalLM",
+        {**_SIZES, "final_logit_softcapping": 1.5, "sliding_window": 16},
+        "gemma",
+    ),
+    "gpt2": (
+        "GPT2LMHeadModel",
+        {"vocab_size": VOCABULARY, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512}
+        | {
+            "attn_pdrop": 0,
+            "embd_pdrop": 0,
+            "resid_pdrop": 0,
+            "bos_token_id": 0,
+            "eos_token_id": 0,
+        },
+        None,
+    ),
+    "granite": ("GraniteForCausalLM", {**_SIZES, "logits_scaling": 3.0}, "smollm2"),
+    "phi": ("PhiForCausalLM", _SIZES, "smollm2"),  # Its head has a bias.
+    "qwen3_5_whole": (
+        "Qwen3_5ForConditionalGeneration",
+        {"text_config": QWEN3_5, "vision_config": {**_VISION, "out_hidden_size": 32}},
+        "qwen3_5_nothink",
+    ),
+}
+
+
+def template(name):
+    return Path(distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")).read_text()
+
+
+@cache
+def _trained_bpe():
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
+    texts = [text for row in triage.rows() for text in row.values()][:80]
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY - 8,
+        special_tokens=SPECIAL,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    bpe.train_from_iterator([*texts, *["a\n\n\n"] * 99, "system user assistant " * 9], trainer)
+    return bpe.to_str()
+
+
+def tokenizer(template_name):
+    """As in Qwen, EOS is not what ends a turn. As in GPT-2, it is the padding too."""
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(_trained_bpe()),
+        bos_token="<bos>",
+        eos_token="<|endoftext|>",
+        pad_token="<|endoftext|>",
+        chat_template=template_name and template(template_name),
+    )
+
+
+def save_model(name, folder):
+    architecture, values, template_name = MODELS[name]
+    model_class = getattr(transformers, architecture)
+    torch.manual_seed(0)
+    model = model_class(model_class.config_class(**values))
+    if (bias := model.get_output_embeddings().bias) is not None:
+        torch.nn.init.normal_(bias)
+    model.save_pretrained(folder)
+    tokenizer(template_name).save_pretrained(folder)
+    return Path(folder)
+
+
+def load_base(name, folder):
+    return getattr(transformers, MODELS[name][0]).from_pretrained(folder, dtype=torch.float32)
+
+
+def write_rows(path, rows=ROWS):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
