@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from toolkit_bit.bits import PARITY, Array, decode, encode
 
 SAMPLE_BYTES = 64  # C depends on the length, and the gate's floors were calibrated at this one.
+SAMPLE_COUNT = 8
 
 
 @dataclass(frozen=True)
@@ -56,12 +57,13 @@ def count_phrases(symbols: bytes) -> int:
 
 
 def _surprise(log_odds: NDArray[np.float64], correct: Array) -> float:
-    """In nats: each data bit's entropy, and each parity bit's loss against the right parity.
+    """The predictions' mean entropy in nats, plus their overconfidence.
 
-    A diverged model is often sure of its noise. The parity bits are where that can be checked.
+    A diverged model is often sure of its noise. Only parity bits have a right answer to check that
+    against, so what they lose beyond their entropy is charged to every bit.
     """
     with np.errstate(invalid="ignore"):
         if_zero, if_one = np.logaddexp(0, log_odds), np.logaddexp(0, -log_odds)
-        ones = np.exp(-if_one)
-        ones[:, PARITY] = correct[:, PARITY]
-        return float(np.mean(ones * if_one + (1 - ones) * if_zero))
+        entropy = np.exp(-if_zero) * if_zero + np.exp(-if_one) * if_one
+        excess = (np.where(correct, if_one, if_zero) - entropy)[:, PARITY]
+        return float(entropy.mean() + np.maximum(0, excess.mean()))

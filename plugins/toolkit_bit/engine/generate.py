@@ -11,6 +11,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -26,7 +27,7 @@ from toolkit_bit.engine.model import BitTransformer
 from toolkit_bit.engine.sampler import Sampler
 from toolkit_bit.gate import Gate
 from toolkit_bit.limits import Action
-from toolkit_bit.telemetry import SAMPLE_BYTES, measure
+from toolkit_bit.telemetry import SAMPLE_BYTES, SAMPLE_COUNT, measure
 
 
 @dataclass(frozen=True)
@@ -71,11 +72,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error  {error}\n       {error.findings[0].fix}", file=sys.stderr)
         return 2
     prompt, gate = os.fsencode(options.prompt), Gate(config)
-    sampler = Sampler(model, prompt, seed=options.seed, temperature=options.temperature)
+    sampler = partial(Sampler, model, prompt, seed=options.seed, temperature=options.temperature)
+    if options.gate != "off":  # The burn-in: one stretch alone is too little to judge by.
+        gate.observe(measure(sampler(count=SAMPLE_COUNT).take(SAMPLE_BYTES)))
     text = codecs.getincrementaldecoder("utf-8")("replace")
     count, errors, fault = 0, 0, None
     _show(text.decode(prompt))
-    for stretch in generate(sampler, gate, options.max_bytes):
+    for stretch in generate(sampler(), gate, options.max_bytes):
         fault = fault or (stretch.fault if options.gate != "off" else None)
         if fault and options.gate == "stop":
             break

@@ -20,9 +20,7 @@ from toolkit_bit.engine.sampler import Sampler
 from toolkit_bit.monitor import Monitor
 from toolkit_bit.samples import ByteFile, Samples
 from toolkit_bit.settings import BitSettings
-from toolkit_bit.telemetry import SAMPLE_BYTES, Reading, Sample, measure
-
-_TELEMETRY_SAMPLES = 8
+from toolkit_bit.telemetry import SAMPLE_BYTES, SAMPLE_COUNT, Reading, Sample, measure
 
 
 class BitTask(TorchTask):
@@ -109,7 +107,7 @@ class BitTask(TorchTask):
             module.unshard()
         self.model.eval()
         seed = self.run.settings.seed + step
-        sample = Sampler(self.model, count=_TELEMETRY_SAMPLES, seed=seed).take(SAMPLE_BYTES)
+        sample = Sampler(self.model, count=SAMPLE_COUNT, seed=seed).take(SAMPLE_BYTES)
         for module in sharded:
             module.reshard()
         return sample
