@@ -2,6 +2,7 @@ import os
 import subprocess
 from contextlib import suppress
 from functools import partial
+from tempfile import TemporaryDirectory
 
 import psutil
 import pytest
@@ -11,6 +12,10 @@ from tests.hub import hub  # noqa: F401 (a fixture)
 from tests.support import TOOLKIT, install_plugin, processes_of
 from toolkit_gemma2.launcher_flags import ALIASES
 from toolkit_sft.settings import SftSettings
+
+# Before any test imports a library that reads them. Tests run side by side, on a core each.
+_HUB_HOME = TemporaryDirectory()
+os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HOME=_HUB_HOME.name)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -25,10 +30,7 @@ def _own_environment(tmp_path_factory):
         for name in (*ALIASES, *SftSettings.aliases, *others):
             patch.delenv(name, raising=False)
         patch.setenv("XDG_CACHE_HOME", str(home))
-        patch.setenv("HF_HOME", str(home / "huggingface"))
-        patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        patch.setenv("OMP_NUM_THREADS", "1")
         yield
 
 

@@ -15,7 +15,7 @@ Derived = Iterator[tuple[str, Any, str]]
 
 def derive(run: Run[SftSettings]) -> dict[str, tuple[Any, str]]:
     derived = {}
-    for rule in (_folder, _workers, _batch, _length, _steps):
+    for rule in (_folder, _workers, _batch, _length, _attention, _steps):
         for name, value, reason in rule(run):
             if name not in run.given:
                 derived[name] = (value, reason)
@@ -62,6 +62,12 @@ def _length(run: Run[SftSettings]) -> Derived:
     positions = context_length(run.settings.model_name)
     if isinstance(positions, int) and 1 < positions < run.settings.max_length:
         yield "max_length", positions, "the model's limit"
+
+
+def _attention(run: Run[SftSettings]) -> Derived:
+    facts = study_run(run).model
+    if facts and facts.attention == "eager":
+        yield "attn_implementation", "eager", "since the model has no sdpa"
 
 
 def _steps(run: Run[SftSettings]) -> Derived:

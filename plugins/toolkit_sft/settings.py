@@ -45,7 +45,9 @@ class Model(Settings):
 
     model_name: str = Field(min_length=1, description="A Hugging Face folder or hub name.")
     trust_remote_code: bool = Field(False, description="Run code that comes with the model.")
-    attn_implementation: str = Field(description="As transformers names it: sdpa, eager, ...")
+    attn_implementation: str = Field(
+        min_length=1, description="As transformers names it: sdpa, eager, ..."
+    )
     lora_r: int = Field(ge=0, description="The adapter's rank; 0 trains the whole model.")
     lora_alpha: float = Field(gt=0, description="The adapter's output is scaled by alpha / rank.")
     lora_dropout: float = Field(ge=0, lt=1, description="Dropout on the adapter's input.")

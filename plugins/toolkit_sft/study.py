@@ -20,6 +20,7 @@ _RELEVANT = {*Data.model_fields, *Model.model_fields} - {*Settings.model_fields}
 
 class ModelFacts(BaseModel):
     architecture: str
+    attention: str
     total: int
     trainable: int
     quantizable: int
@@ -59,6 +60,8 @@ def study_run(run: Run[SftSettings]) -> Study:
     default = settings.dev_file and "dev_file" not in run.given and user_path(settings.dev_file)
     if default and default.suffix and not default.exists():
         settings = settings.model_copy(update={"dev_file": None})
+    if "attn_implementation" not in run.given and settings.attn_implementation in ("sdpa", "eager"):
+        settings = settings.model_copy(update={"attn_implementation": ""})  # Let the model say.
     return study(settings)
 
 

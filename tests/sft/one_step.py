@@ -24,6 +24,8 @@ def build_task(worker=ALONE, **values):
     recipe = load_recipe()
     plain = {"lora_dropout": 0, "clip_grad": 0, "dev_fraction": 0, "train_file": "rows.jsonl"}
     plain |= {"output_dir": f"rank-{worker.rank}", "nproc": worker.world_size}
+    if "gemma2" in values["model_name"]:
+        plain["attn_implementation"] = "eager"
     settings = SftSettings(**{**recipe.values, **recipe.profiles["local"], **plain, **values})
     run = Run("qwen-lora-sft", settings, prepared={"weights": settings.model_name})
     (run.folder / "prepared").mkdir(parents=True, exist_ok=True)

@@ -17,7 +17,8 @@ def fields_of(value: Any, what: str) -> dict[str, Any]:
         raise BadRow(f"{what} is {shown(value)}, not an object")
     fields: dict[str, Any] = {}
     for name, content in value.items():
-        if content is not None and fields.setdefault(Record.key(name), content) != content:
+        missing = content is None or content != content  # pandas writes a gap as NaN.
+        if not missing and fields.setdefault(Record.key(name), content) != content:
             raise BadRow(f'{what} has "{Record.key(name)}" twice, in two spellings', "Remove one")
     return fields
 

@@ -62,7 +62,7 @@ def build_on_meta(settings: Model) -> Any:
     with torch.device("meta"):
         base = auto_class(config).from_config(
             config,
-            attn_implementation=settings.attn_implementation,
+            attn_implementation=settings.attn_implementation or None,
             trust_remote_code=settings.trust_remote_code,
         )
     if settings.gradient_checkpointing and not base.supports_gradient_checkpointing:

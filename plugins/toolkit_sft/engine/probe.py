@@ -21,7 +21,7 @@ from toolkit_sft.study import Answer, ModelFacts, Tokenizing
 
 
 class _Settings(Model, Data):
-    pass
+    attn_implementation: str  # Empty for the model's own choice.
 
 
 def study(values: dict[str, Any], folder: str, with_model: bool) -> dict[str, Any]:
@@ -64,6 +64,7 @@ def _measure(settings: Model) -> tuple[ModelFacts, int]:
     layer_types = getattr(base.config.get_text_config(), "layer_types", None) or ()
     facts = ModelFacts(
         architecture=type(base).__name__,
+        attention=base.config._attn_implementation,
         total=sum(parameter.numel() for parameter in parameters),
         trainable=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
         quantizable=quantizable,

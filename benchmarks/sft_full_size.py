@@ -1,0 +1,84 @@
+"""Real steps of `qwen-lora-sft` at Qwen3.5-2B's size, with random weights, through the command.
+
+    python benchmarks/sft_full_size.py [--max-length N] [any other flag of the recipe]
+
+It writes a 4 GB model to a temporary folder, and needs about 8 GB of memory.
+"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from toolkit import size_text
+from toolkit_sft.data import triage
+
+QWEN3_5_2B: dict[str, Any] = {
+    "vocab_size": 248_320,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 6,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "tie_word_embeddings": True,
+}
+# Any tokenizer will do for random weights, and the local profile has fetched this one.
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STEPS = 2  # The first has a learning rate of 0.
+
+
+def write_inputs(folder: Path) -> None:
+    config = transformers.Qwen3_5TextConfig(**QWEN3_5_2B)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder / "model")
+    transformers.AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder / "model")
+    # Longer than the launcher's limits, so that each sequence is as long as they allow.
+    rows = list(triage.rows())[:40]
+    row = {key: "\n".join(row[key] for row in rows) for key in ("prompt", "completion")}
+    (folder / "rows.jsonl").write_text(json.dumps(row))
+
+
+def main() -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with TemporaryDirectory() as scratch:
+        write_inputs(Path(scratch))
+        command = [sys.executable, "-m", "toolkit", "recipe", "qwen-lora-sft", "--json"]
+        command += ["--model-name=model", "--train-file=rows.jsonl", "--output-dir=run"]
+        command += [f"--device={device}", "--gpu-count=0", f"--max-steps={STEPS}", *sys.argv[1:]]
+        done = subprocess.run(command, cwd=scratch, stdout=subprocess.PIPE, text=True)
+        if done.returncode:
+            sys.exit(done.stdout)
+        plan, *events = map(json.loads, done.stdout.splitlines())
+        adapter = load_file(Path(scratch, "run/final/adapter_model.safetensors"))
+
+    settings, parameters = plan["settings"], plan["parameters"]
+    print(f"{device}, {settings['precision']}, {settings['optim']}")
+    print(f"{parameters['trainable']:,} of {parameters['total']:,} parameters are trained")
+    saved = sum(tensor.numel() for tensor in adapter.values())
+    starts_at_zero = [tensor for name, tensor in adapter.items() if "lora_B" in name]
+    moved = sum(bool(tensor.any()) for tensor in starts_at_zero)
+    print(f"The adapter has {saved:,}; {moved} of its {len(starts_at_zero)} layers have moved")
+    for event in events:
+        if event["event"] == "metrics":
+            peak = size_text(event["peak_memory_bytes"])
+            print(
+                f"step {event['step']}: loss {event['loss']:.3f}, {event['tokens']:,} tokens in "
+                f"{event['step_seconds']:.0f} s, peak memory {peak}"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.sft.test_encoding import encoder
+from tests.sft.tiny import ROWS, write_rows
+from tests.support import toolkit
+from toolkit_sft.data.store import Split, StoreWriter
+from toolkit_sft.data.survey import survey
+from toolkit_sft.settings import SftSettings, load_recipe
+
+
+def check(*args, expect=0):
+    return json.loads(toolkit("data", "check", *args, "--json", expect=expect).stdout)
+
+
+def surveyed(*tools, **values):
+    values = {**load_recipe().values, "train_file": "rows.jsonl", "dev_file": None, **values}
+    return survey(SftSettings(**values), *tools)
+
+
+def test_json_names_every_bad_row_by_line_and_counts_the_rest():
+    mixed = [*ROWS[:2], {"prompt": "a", "completion": None}, {"prompt": ["a"], "completion": "b"}]
+    write_rows("rows.jsonl", [*mixed, ROWS[0]])
+    found = check("rows.jsonl", expect=2)
+    assert (found["format"], found["rows"], found["duplicates"]) == ("prompt/completion", 3, 1)
+    assert [problem["line"] for problem in found["problems"]] == [3, 4]
+    assert check("rows.jsonl", "--skip-invalid")["problems"] == found["problems"]
+
+
+@pytest.mark.parametrize(
+    ("content", "line", "message"),
+    [("", None, "holds no rows"), ('prompt,completion\na,b\n"c,d\n', 3, "end cannot be found")],
+)
+def test_a_problem_of_the_whole_file_cannot_be_skipped(content, line, message):
+    Path("rows.csv").write_text(content)
+    (problem,) = check("rows.csv", "--skip-invalid", expect=2)["problems"]
+    assert problem["line"] == line
+    assert message in problem["message"]
+
+
+def test_users_text_is_shown_as_text():
+    write_rows("rows.jsonl", [{"prompt": "[bold]a\x1b[2J", "completion": "b", "id": 1}])
+    shown = toolkit("data", "check", "rows.jsonl", "--dev-file", "rows.jsonl").stdout
+    assert "user: [bold]a\\x1b[2J\nassistant: [[b]]" in shown
+    assert "these fields are not used: id" in shown
+    assert "1 of the 1 rows of rows.jsonl have a prompt" in shown
+
+
+@pytest.mark.slow
+def test_with_a_model_it_counts_tokens_and_what_would_be_cut(model_folder):
+    write_rows("rows.jsonl", [*ROWS, {"prompt": "log " * 999, "completion": "x" * 99}])
+    found = check("rows.jsonl", "--model-name", model_folder("gpt2"), "--max-completion-length", 24)
+    assert found["cut"] == {"prompts": 1, "completions": 1}
+    assert sum(bar["count"] for bar in found["lengths"]) == 8
+    assert 505 < found["lengths"][-1]["to"] <= 512, "the model has 512 positions"
+    assert found["example"][1] == {"text": " the cache .<|endoftext|>", "supervised": True}
+
+
+def test_many_rows_with_one_problem_share_a_message_that_names_them_all():
+    write_rows("rows.jsonl", [*[{"text": "a"}] * 30, ROWS[0], {"text": "a"}])
+    (finding,) = surveyed().findings(skip_invalid=False)
+    assert finding.message.startswith("rows.jsonl, lines 1-30, 32: no prompt with an answer")
+    *_, count = surveyed().findings(skip_invalid=True)
+    assert count.message == "rows.jsonl: 31 of 32 rows are skipped as invalid."
+
+
+@pytest.mark.slow
+def test_the_held_out_rows_follow_the_seed_and_share_no_prompt_with_the_rest():
+    write_rows("rows.jsonl", [{"prompt": f"{n % 50}", "completion": f"{n}"} for n in range(100)])
+
+    def prompts(seed):
+        surveyed(encoder("gemma"), StoreWriter(Path()), seed=seed, dev_fraction=0.1)
+        splits = (Split(Path(), name) for name in ("train", "dev"))
+        return [[tuple(ids[~learnt]) for ids, learnt in split] for split in splits]
+
+    train, dev = prompts(1)
+    assert (len(train), len(dev)) == (90, 10)
+    assert not set(train) & set(dev)
+    assert prompts(1)[1] == dev != prompts(2)[1]
