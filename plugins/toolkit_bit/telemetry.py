@@ -57,13 +57,13 @@ def count_phrases(symbols: bytes) -> int:
 
 
 def _surprise(log_odds: NDArray[np.float64], correct: Array) -> float:
-    """The predictions' mean entropy in nats, plus their overconfidence.
+    """The predictions' mean entropy or their overconfidence, whichever is more, in nats.
 
     A diverged model is often sure of its noise. Only parity bits have a right answer to check that
-    against, so what they lose beyond their entropy is charged to every bit.
+    against: overconfidence is what they lose beyond their entropy.
     """
     with np.errstate(invalid="ignore"):
         if_zero, if_one = np.logaddexp(0, log_odds), np.logaddexp(0, -log_odds)
         entropy = np.exp(-if_zero) * if_zero + np.exp(-if_one) * if_one
         excess = (np.where(correct, if_one, if_zero) - entropy)[:, PARITY]
-        return float(entropy.mean() + np.maximum(0, excess.mean()))
+        return float(np.maximum(entropy.mean(), excess.mean()))

@@ -12,9 +12,7 @@ from toolkit_bit.settings import BitSettings
 STORED = Path(__file__).parent / "stored" / "v1"
 FULL = ["recipe", "bit-transformer"]
 LOCAL = [*FULL, "--profile", "local"]
-TINY = LOCAL + shlex.split(
-    "--num-layers 2 --d-model 32 --dim-feedforward 64 --seq-length 100 --micro-batch-size 4"
-)
+TINY = LOCAL + shlex.split("--num-layers 2 --d-model 32 --dim-feedforward 64 --seq-length 100")
 
 
 def settings(profile="local", **values):

@@ -42,13 +42,14 @@ def test_phrases_equal_those_of_a_parser_that_takes_the_longest_copy(text):
     assert count_phrases(text.encode()) == count
 
 
-def test_the_formulas_on_a_case_worked_by_hand():
-    """Zeros, each at odds of 9 to 1, but for parity bits that lean the wrong way."""
+@pytest.mark.parametrize("one", [0.1, 0.7])
+def test_the_formulas_on_cases_worked_by_hand(one):
+    """Zeros at odds of 9 to 1. The parity bits give a 1, which is wrong, the chance `one`."""
     log_odds = np.full((1, 576), -math.log(9))
-    log_odds[:, 8::9] = math.log(0.55 / 0.45)
+    log_odds[:, 8::9] = math.log(one / (1 - one))
     reading = measure(Sample(np.zeros((1, 576), np.uint8), log_odds))
-    data, parity = (-p * math.log2(p) - (1 - p) * math.log2(1 - p) for p in (0.9, 0.55))
-    k = 1 - (8 * data + parity) / 9 - (-math.log2(0.45) - parity)
+    data, parity = (-p * math.log2(p) - (1 - p) * math.log2(1 - p) for p in (0.9, one))
+    k = 1 - ((8 * data + parity) / 9 if one < 0.5 else -math.log2(1 - one) - parity)
     c = 2 * math.log2(512) / 512
     assert reading.negentropy == pytest.approx(k)
     assert reading.lz_complexity == pytest.approx(c)

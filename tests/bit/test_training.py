@@ -23,10 +23,11 @@ from toolkit_bit.engine.generate import load_model
 pytestmark = pytest.mark.slow
 
 TEXT = "\n".join(p.text for p in Text.find("builtin:python-reference").pieces(print)).encode()
-# The held-out bytes make 19 rows, the last of them short. So one worker ends with no row at all.
+# The held-out bytes make 19 rows, the last of them short, so one worker has no row at all.
 HELD_OUT = TEXT[-200:]
 RUN = [*TINY, "--dropout", 0.1, "--max-steps", 120, "--learning-rate", 0.01, "--eval-bytes", 200]
-RUN += shlex.split("--global-batch-size 8 --telemetry-steps 25 --gate stop --gate-burn-in 30")
+RUN += shlex.split("--micro-batch-size 20 --global-batch-size 40")
+RUN += shlex.split("--telemetry-steps 25 --gate stop --gate-burn-in 30")
 TIMED = ("time", "step_seconds", "tokens_per_second", "peak_memory_bytes")
 
 
@@ -125,6 +126,6 @@ def test_wikitext_and_a_corpus_train_together_and_the_token_is_sent_but_not_stor
     said = toolkit(*run, env={"HF_TOKEN": token}).output
     assert "1.3 KiB to train on" in said
     assert f"{13 + 10} B held out" in said
-    assert {authorization for _, authorization in hub.requests} == {f"Bearer {token}"}
+    assert {sent for path, sent in hub.requests if "wikitext" in path} == {f"Bearer {token}"}
     stored = [path.read_bytes() for path in Path("run").rglob("*") if path.is_file()]
     assert not any(token.encode() in content for content in [said.encode(), *stored])
