@@ -56,10 +56,10 @@ def test_alpaca_keeps_its_input_history_and_system_prompt():
 
 
 def test_named_fields_win_and_the_others_are_listed():
-    row = {"Log": "L", "verdict": False, "prompt": "P", "completion": "C", "note": ""}
+    row = {"Log": "L", "verdict": False, "input": "P", "completion": "C", "note": ""}
     fields = {"prompt_field": "log", "completion_field": "Verdict"}
     assert said(row, **fields) == [("user", "L"), ("assistant", "false")]
-    assert Layouts(**fields).read(row).unread == ["prompt", "completion"]
+    assert Layouts(**fields).read(row).unread == ["input", "completion"]
     assert said({"chat": [USER, ASSISTANT], "answer": "x"}, prompt_field="chat")[-1][1] == "7"
 
 

@@ -63,13 +63,14 @@ def _find_header(path: Path, texts: list[str], columns: Collection[str]) -> tupl
             filled = sum(bool(cell.strip()) for cell in cells)
             if known or filled > 1:
                 candidates.append((-min(known, 2), at, -known, -filled, delimiter))
-    if not candidates:
+    best = min(candidates, default=None)
+    if best is None or (columns and not best[0]):
+        first = repr(next(text for text in texts if text.strip())[:100])
         raise UserError(
-            f"{path} is neither JSON nor a table with a header row.",
-            "Give JSONL, a JSON array, Parquet, or CSV or TSV with the columns' names on top.",
-            code="format",
+            f"{path} is neither JSON nor a table with a known column. It starts: {first}",
+            f"A table needs a header row. Known names: {', '.join(sorted(columns)) or 'any'}.",
+            code="header",
         )
-    best = min(candidates)
     return best[1], best[-1]
 
 

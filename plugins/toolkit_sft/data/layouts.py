@@ -103,18 +103,19 @@ class Layouts:
         if _is_messages(asked):
             items += asked
         else:
-            before, after = (
-                text_of(fields.pop(key, ""), f'"{key}"') for key in ("context", "input")
-            )
-            parts = (
-                before,
-                "" if asked is None and after else text_of(asked, f'"{prompt}"'),
-                after,
-            )
-            items.append(_said("user", "\n\n".join(part for part in parts if part.strip()), prompt))
+            items.append(_said("user", _with_extras(fields, prompt, asked), prompt))
         return items + (
             answered if _is_messages(answered) else [_said("assistant", answered, answer)]
         )
+
+
+def _with_extras(fields: dict[str, Any], prompt: str, asked: Any) -> Any:
+    """A context goes before a question, and Alpaca's input after its instruction."""
+    if prompt not in (*_PROMPTS, "input"):  # The user's own field stands alone.
+        return asked
+    before, after = (text_of(fields.pop(key, ""), f'"{key}"') for key in ("context", "input"))
+    parts = (before, "" if asked is None and after else text_of(asked, f'"{prompt}"'), after)
+    return "\n\n".join(part for part in parts if part.strip())
 
 
 def _named(name: str | None, keys: list[str]) -> str | None:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -106,7 +106,11 @@ class _Reader:
                 rows.append(_Row(prompt, range(self._count, self._count + sequences)))
                 self._count += sequences
         except UserError as error:
-            report.notes += error.findings
+            name_them = " --prompt-field and --completion-field add others."
+            report.notes += [
+                replace(f, fix=f.fix + name_them) if f.code == "header" else f
+                for f in error.findings
+            ]
         report.duplicates = len(rows) - len(distinct)
         return report, rows
 
