@@ -1,7 +1,7 @@
 """The full-size BitTransformer takes a real optimizer step at batch 1, on one CPU worker.
 
 It runs the recipe itself, and then checks `final/` against the initial weights. It needs about
-14 GiB of memory, and 11 GiB in the temporary folder ($TMPDIR). Other arguments go to the recipe.
+12 GiB of memory, and 11 GiB in the temporary folder ($TMPDIR). Other arguments go to the recipe.
 """
 
 import json

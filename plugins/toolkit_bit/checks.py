@@ -1,14 +1,13 @@
 """Preflight for the BitTransformer: the shape, the launcher's flags, the token and the data."""
 
 import os
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 
 from toolkit import Finding, Run, UserError
-from toolkit.data import HubDataset, Text, parse_blend, user_path
+from toolkit.data import HubDataset, Text, parse_blend
 from toolkit_bit.samples import check_size
 from toolkit_bit.settings import WIKITEXT, BitSettings
-from toolkit_bit.sources import File, find_sources
+from toolkit_bit.sources import File, find_sources, listed, no_text
 
 _PLACEHOLDER_TOKEN = "your-token-here"
 _WEIGHT_SHAPES = ("num_layers", "d_model", "num_heads", "dim_feedforward")
@@ -65,7 +64,7 @@ def _gate(run: Run[BitSettings]) -> Iterator[Finding]:
 def _token(run: Run[BitSettings]) -> Iterator[Finding]:
     if os.environ.get("HF_TOKEN", "").strip() == _PLACEHOLDER_TOKEN:
         names = [name for _, name in parse_blend(run.settings.data_path)]
-        sent = any(HubDataset.parse(name) and not user_path(name).exists() for name in names)
+        sent = any(HubDataset.parse(name) for name in names)
         message = "HF_TOKEN holds the launcher's placeholder, which is not a token."
         fix = "Unset it, or set a real one. Public datasets need none."
         yield Finding("error" if sent else "warning", "hf-token", message, fix)
@@ -83,22 +82,11 @@ def _data(run: Run[BitSettings]) -> Iterator[Finding]:
 def _files(name: str, files: tuple[File, ...], run: Run[BitSettings]) -> Iterator[Finding]:
     if records := tuple(file.path for file in files if file.form == "records"):
         yield from Text(name, records, run.settings.json_key).check()
-    if unparsed := [file for file in files if file.why_not_records]:
-        problem = unparsed[0].why_not_records
-        if "json_key" in run.given:
-            yield Finding("error", "record", problem, "Correct it or --json-key.")
-        else:
-            message = f"{problem} Read as plain bytes instead: {_listed(f.path for f in unparsed)}."
-            fix = "Name the text's key with --json-key, or say so with --raw-bytes."
-            yield Finding("warning", "record", message, fix)
+    if lacking := [file.path for file in files if file.lacks_text]:
+        yield no_text("error" if "json_key" in run.given else "warning", lacking, run.settings)
     packed = [file.path for file in files if file.path.suffix.lower() in _COMPRESSED]
     if packed and not run.settings.raw_bytes:
-        message = f"Compressed bytes are close to noise: {_listed(packed)}."
+        message = f"Compressed bytes are close to noise: {listed(packed)}."
         yield Finding("warning", "compressed", message, "Unpack them, or use gzip.")
     if all(file.form == "raw" for file in files):
         check_size(name, sum(file.path.stat().st_size for file in files), run.settings)
-
-
-def _listed(paths: Iterable[Path]) -> str:
-    names = [path.name for path in paths]
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")

@@ -6,12 +6,12 @@ A single plain file is used where it lies. Anything else is gathered into the ca
 import gzip
 import hashlib
 import json
+import os
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
-from os import fsync
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from toolkit import UserError, size_text
 from toolkit.data import HubDataset, Text, default_cache, user_path
 from toolkit_bit.samples import ByteFile, Samples
 from toolkit_bit.settings import BitSettings
-from toolkit_bit.sources import File, Source, classify, find_sources, records_of, unreadable
+from toolkit_bit.sources import File, Source, classify, find_sources, no_text, unreadable
 
 FORMAT_VERSION = 1  # Raise it when the same files would give other bytes.
 _BLOCK_BYTES = 1 << 20
@@ -55,10 +55,9 @@ def _prepare(source: Source, settings: BitSettings, say: Say) -> ByteFile:
 
 def _downloaded(dataset: HubDataset, split: str, settings: BitSettings) -> Sequence[File]:
     files = classify(dataset.download(split), settings)
-    for file in files:
-        if file.why_not_records:  # Preflight could not see these, and so gave no warning.
-            fix = "Name the text's key with --json-key, or pass --raw-bytes."
-            raise UserError(file.why_not_records, fix, code="record")
+    # Preflight could not see these files, and so gave no warning.
+    if lacking := [file.path for file in files if file.lacks_text]:
+        raise UserError.of([no_text("error", lacking, settings)])
     return files
 
 
@@ -82,7 +81,7 @@ def _gather(name: str, settings: BitSettings, say: Say, files: Sequence[File]) -
 
 def _read(file: File, settings: BitSettings, say: Say) -> Iterator[bytes]:
     if file.form == "records":
-        yield from _documents(records_of(file.path, settings), say)
+        yield from _documents(Text(str(file.path), (file.path,), settings.json_key), say)
         return
     try:
         with gzip.open(file.path) if file.form == "gzip" else file.path.open("rb") as stream:
@@ -114,7 +113,7 @@ def _cached(key: str, blocks: Iterable[bytes], settings: BitSettings) -> Path:
                 with unfinished.open("wb") as stream:
                     stream.writelines(blocks)
                     stream.flush()
-                    fsync(stream.fileno())
+                    os.fsync(stream.fileno())
                 unfinished.replace(path)
             finally:
                 unfinished.unlink(missing_ok=True)

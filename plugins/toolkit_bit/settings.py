@@ -31,7 +31,7 @@ class _Job(Settings):
         min_length=1, description="Files, folders and hub datasets; or WEIGHT PATH pairs."
     )
     json_key: str = Field("text", description="The key or column that holds a record's text.")
-    raw_bytes: bool = Field(False, description="Take JSONL, Parquet and gzip files as they are.")
+    raw_bytes: bool = Field(False, description="Take JSON, Parquet and gzip files as they are.")
     data_cache_path: str | None = Field(
         None, description="Where gathered bytes are kept. Default: ~/.cache/training-toolkit."
     )

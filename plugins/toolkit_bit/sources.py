@@ -1,15 +1,18 @@
 """What `--data-path` names, and how each file becomes bytes. Nothing here writes or downloads."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
 from toolkit import Finding, UserError
-from toolkit.data import HubDataset, Text, parse_blend, user_path
+from toolkit.data import HubDataset, Record, Text, parse_blend, read_records, user_path
 from toolkit_bit.settings import WIKITEXT, BitSettings
 
-_JSON_LINES = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
+_JSON = (".jsonl", ".ndjson", ".json")
+_SNIFFED_RECORDS = 20
 _LOCAL_WIKITEXT = (
     "Pass a local copy with --data-path: wiki.train.raw, or the hub's train-*.parquet files."
 )
@@ -21,7 +24,7 @@ class File:
 
     path: Path
     form: Literal["raw", "gzip", "records"]
-    why_not_records: str = ""
+    lacks_text: bool = False  # It is named as JSON, but its records have no --json-key.
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,18 @@ def classify(paths: Iterable[Path], settings: BitSettings) -> tuple[File, ...]:
     return tuple(File(p, "raw") if settings.raw_bytes else _classify(p, settings) for p in paths)
 
 
-def records_of(path: Path, settings: BitSettings) -> Text:
-    return Text(str(path), (path,), settings.json_key)
+def no_text(
+    severity: Literal["error", "warning"], paths: Sequence[Path], settings: BitSettings
+) -> Finding:
+    message = f'In {listed(paths)}, the first records have no key "{settings.json_key}"'
+    message += "." if severity == "error" else ", so the bytes are taken as they are."
+    fix = "Name the text's key with --json-key, or pass --raw-bytes."
+    return Finding(severity, "record", message, fix)
+
+
+def listed(paths: Sequence[Path]) -> str:
+    names = ", ".join(path.name for path in paths[:5])
+    return f"{names} and {len(paths) - 5} more" if paths[5:] else names
 
 
 def unreadable(error: OSError) -> UserError:
@@ -102,10 +115,17 @@ def _classify(path: Path, settings: BitSettings) -> File:
         plain = File(path, "gzip" if stream.read(3) == b"\x1f\x8b\x08" else "raw")
     if name.endswith(".parquet"):
         return File(path, "records")
-    if not name.endswith(_JSON_LINES):
+    if not name.removesuffix(".gz").endswith(_JSON):
         return plain
-    try:
-        next(records_of(path, settings).pieces(lambda _: None))
-    except UserError as error:  # Any file is valid input, and preflight warns of this one.
-        return replace(plain, why_not_records=error.findings[0].message)
-    return File(path, "records")
+    # Any file is valid input, so JSON that holds no documents is bytes. Preflight says so.
+    if _has_key(path, settings.json_key):
+        return File(path, "records")
+    return replace(plain, lacks_text=True)
+
+
+def _has_key(path: Path, key: str) -> bool:
+    with suppress(UserError):
+        for record in islice(read_records(path, lambda _: None), _SNIFFED_RECORDS):
+            if isinstance(record.value, dict) and Record.key(key) in map(Record.key, record.value):
+                return True
+    return False

@@ -65,10 +65,11 @@ def test_a_folder_is_its_files_in_order_each_read_by_its_kind():
     Path("data/b/loop").symlink_to("..")
     Path("data/d.txt.gz").write_bytes(gzip.compress(b"packed"))
     pyarrow.parquet.write_table(pyarrow.table({"text": ["x\n", "", "y"]}), "data/e.parquet")
+    Path("data/f.json").write_text('[{"text": "z"}]')
     Path("data/empty").touch()
     Path("data/.hidden").write_text("no")
     assert findings("data") == []
-    assert bytes_of("data") == BINARY + LINES + b"packed" + b"x\ny\n"
+    assert bytes_of("data") == BINARY + LINES + b"packed" + b"x\ny\nz\n"
     assert bytes_of("data/b/c.jsonl", raw_bytes=True) == RECORDS
 
 
@@ -86,7 +87,7 @@ def test_jsonl_with_no_text_is_read_as_bytes_with_a_warning():
     content = RECORDS.replace(b"text", b"body")
     Path("a.jsonl").write_bytes(content)
     (found,) = findings("a.jsonl")
-    assert (found.severity, "it has: body" in found.message) == ("warning", True)
+    assert (found.severity, 'no key "text"' in found.message) == ("warning", True)
     assert bytes_of("a.jsonl") == content
     assert bytes_of("a.jsonl", json_key="body") == LINES
     assert [found.severity for found in findings("a.jsonl", json_key="bdy")] == ["error"]
@@ -98,10 +99,11 @@ def test_jsonl_with_no_text_is_read_as_bytes_with_a_warning():
         ("a.txt", b"", "a.txt is empty"),
         ("a.txt", b"short", "a.txt has 5 bytes; --seq-length 288 needs 34"),
         ("a.jsonl", RECORDS + b"{oops\n", "a.jsonl, line 51"),
+        ("a.jsonl", b"A title\n" + RECORDS, "a.jsonl, line 1"),
         ("a.parquet", BINARY, "cannot be read as Parquet"),
         ("a.gz", gzip.compress(BINARY)[:-50], "a.gz is a damaged gzip file"),
     ],
-    ids=["empty", "short", "record", "parquet", "gzip"],
+    ids=["empty", "short", "record", "first record", "parquet", "gzip"],
 )
 def test_a_bad_file_is_named_and_leaves_nothing_in_the_cache(name, content, said):
     Path(name).write_bytes(content)

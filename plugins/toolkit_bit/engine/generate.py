@@ -8,6 +8,7 @@ import argparse
 import codecs
 import math
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -133,4 +134,6 @@ def _at_least(least: int, kind: Callable[[str], float]) -> Callable[[str], float
 
 
 if __name__ == "__main__":
+    for number in (signal.SIGINT, signal.SIGPIPE):  # Ctrl+C and `| head` end it with no traceback.
+        signal.signal(number, signal.SIG_DFL)
     sys.exit(main())
