@@ -1,12 +1,14 @@
 """Preflight for Gemma2: the layout, the weights, the tokenizer and the data."""
 
 from collections.abc import Iterator
+from functools import partial
 
-from toolkit import Finding, Run, UserError
+from toolkit import Finding, Machine, Run, UserError
 from toolkit.data import Text, TokenFile, Tokenizer
 from toolkit_gemma2 import pretrained
 from toolkit_gemma2.architecture import SHAPE_KEYS
 from toolkit_gemma2.corpus import find_sources
+from toolkit_gemma2.engines import driver_side
 from toolkit_gemma2.launcher_flags import NoEffectOnTorch
 from toolkit_gemma2.samples import check_size, out_of_vocabulary
 from toolkit_gemma2.settings import Gemma2Settings
@@ -14,9 +16,18 @@ from toolkit_gemma2.settings import Gemma2Settings
 _SMALLEST_GPU_HEAD = 16  # flex_attention's kernels need it.
 
 
-def check(run: Run[Gemma2Settings]) -> list[Finding]:
+def check(run: Run[Gemma2Settings], machine: Machine) -> list[Finding]:
     findings: list[Finding] = []
-    for checks in (_shape, _layout, _weights, _tokenizer, _data, _evaluation, _no_effect):
+    for checks in (
+        partial(_engine, machine=machine),
+        _shape,
+        _layout,
+        _weights,
+        _tokenizer,
+        _data,
+        _evaluation,
+        _no_effect,
+    ):
         try:
             for finding in checks(run):
                 findings.append(finding)
@@ -34,6 +45,19 @@ def _must_divide(settings: Gemma2Settings, divisor: str, *names: str) -> Iterato
     if uneven := [f"{_flag(n)} {getattr(settings, n)}" for n in names if getattr(settings, n) % by]:
         message = f"{_flag(divisor)} {by} does not divide {', '.join(uneven)}."
         yield Finding("error", "divisibility", message, f"Choose a {_flag(divisor)} that does.")
+
+
+def _engine(run: Run[Gemma2Settings], machine: Machine) -> Iterator[Finding]:
+    settings = run.settings
+    if run.resume and (theirs := run.resume.settings.get("engine")) != settings.engine:
+        message = f"The checkpoint is the {theirs} engine's, and this run's is {settings.engine}."
+        fix = f"Pass --engine {theirs}. To take only its weights, give it to --load."
+        yield Finding("error", "resume", message, fix)
+    if engine := driver_side(settings):
+        yield from engine.check(run, machine)
+    elif settings.device == "npu":
+        fix = "Pass --engine mindspeed with --mindspeed-dir, or --engine mindspore."
+        yield Finding("error", "engine", "The torch engine does not run on NPUs.", fix)
 
 
 def _shape(run: Run[Gemma2Settings]) -> Iterator[Finding]:
@@ -144,5 +168,11 @@ def _evaluation(run: Run[Gemma2Settings]) -> Iterator[Finding]:
 
 
 def _no_effect(run: Run[Gemma2Settings]) -> Iterator[Finding]:
-    if given := [_flag(name) for name in NoEffectOnTorch.model_fields if name in run.given]:
-        yield Finding("info", "no-effect", f"No effect on the torch engine: {' '.join(given)}")
+    engine, mindspeed_s = run.settings.engine, [*NoEffectOnTorch.model_fields, "mindspeed_dir"]
+    idle = {
+        "torch": [*mindspeed_s, "engine_python"],
+        "mindspore": [name for name in mindspeed_s if name != "cluster_time_out"],
+        "mindspeed": ["join"],
+    }
+    if given := [_flag(name) for name in idle[engine] if name in run.given]:
+        yield Finding("info", "no-effect", f"No effect on the {engine} engine: {' '.join(given)}")

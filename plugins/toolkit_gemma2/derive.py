@@ -3,12 +3,16 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from toolkit import Run, UserError
+from toolkit import Machine, Run, UserError
 from toolkit.data import TokenFile
 from toolkit_gemma2 import pretrained
 from toolkit_gemma2.corpus import find_sources
+from toolkit_gemma2.engines import driver_side
+from toolkit_gemma2.engines.mindspeed import checkout
 from toolkit_gemma2.launcher_flags import MULTI_NODE_PORT
 from toolkit_gemma2.settings import Gemma2Settings
 
@@ -17,15 +21,43 @@ Derived = Iterator[tuple[str, Any, str]]
 _VOCABULARY_MULTIPLE = 128  # Any usual tensor-parallel size divides it.
 
 
-def derive(run: Run[Gemma2Settings]) -> dict[str, tuple[Any, str]]:
+def derive(run: Run[Gemma2Settings], machine: Machine) -> dict[str, tuple[Any, str]]:
     settings, derived = run.settings, {}
-    for rule in (_from_load, _vocabulary, _workers, _micro_batch):
+
+    def engine_rule(settings: Gemma2Settings, _given: frozenset[str]) -> Derived:
+        if engine := driver_side(settings):
+            found = engine.derive(replace(run, settings=settings))
+            yield from ((name, value, reason) for name, (value, reason) in found.items())
+
+    for rule in (
+        partial(_engine, run, machine),
+        _from_load,
+        _vocabulary,
+        _workers,
+        _micro_batch,
+        engine_rule,
+    ):
         with suppress(UserError):  # Preflight meets the same problem, and reports it.
             for name, value, reason in rule(settings, run.given):
                 if name not in run.given:
                     derived[name] = (value, reason)
                     settings = settings.model_copy(update={name: value})
     return derived
+
+
+def _engine(
+    run: Run[Gemma2Settings], machine: Machine, settings: Gemma2Settings, given: frozenset[str]
+) -> Derived:
+    engine = settings.engine
+    has_npus = any(accelerator.kind == "npu" for accelerator in machine.accelerators)
+    if "engine" not in given and engine == "torch":
+        wants_npus = settings.device == "npu" or (
+            settings.device == "cuda" and "device" not in given
+        )
+        if has_npus and wants_npus and checkout.is_there(settings):
+            yield "engine", (engine := "mindspeed"), "for the NPUs and the checkout found here"
+    if engine == "mindspeed" or (engine == "mindspore" and settings.device == "cuda"):
+        yield "device", "npu", f"for --engine {engine}"
 
 
 def _from_load(settings: Gemma2Settings, _given: frozenset[str]) -> Derived:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from importlib.resources import files
 from typing import Any
 
-from toolkit import Description, Finding, Launch, Recipe, Run, Task, Worker, hookimpl
+from toolkit import Description, Finding, Launch, Machine, Recipe, Run, Task, Worker, hookimpl
 from toolkit_gemma2.settings import Gemma2Settings
 
 TOOLKIT_API_VERSION = 1
@@ -18,17 +18,17 @@ def register_recipes() -> list[Recipe]:
 
 
 @hookimpl
-def derive_settings(run: Run[Gemma2Settings]) -> dict[str, tuple[Any, str]]:
+def derive_settings(run: Run[Gemma2Settings], machine: Machine) -> dict[str, tuple[Any, str]]:
     from toolkit_gemma2.derive import derive
 
-    return derive(run)
+    return derive(run, machine)
 
 
 @hookimpl
-def preflight(run: Run[Gemma2Settings]) -> list[Finding]:
+def preflight(run: Run[Gemma2Settings], machine: Machine) -> list[Finding]:
     from toolkit_gemma2.checks import check
 
-    return check(run)
+    return check(run, machine)
 
 
 @hookimpl
@@ -38,8 +38,16 @@ def describe(run: Run[Gemma2Settings]) -> Description:
     return describe_run(run)
 
 
-@hookimpl(wrapper=True)
-def build_launcher(run: Run[Gemma2Settings]) -> Generator[None, Launch, Launch]:
+@hookimpl
+def build_launcher(run: Run[Gemma2Settings], machine: Machine) -> Launch | None:
+    from toolkit_gemma2.engines import driver_side
+
+    engine = driver_side(run.settings)
+    return engine.launch(run, machine) if engine else None
+
+
+@hookimpl(wrapper=True, specname="build_launcher")
+def build_launcher_environment(run: Run[Gemma2Settings]) -> Generator[None, Launch, Launch]:
     launch = yield
     # The MindSpeed launcher's setting. One queue of kernels suits tensor parallelism, but would
     # keep FSDP2's collectives from overlapping with computation.
@@ -62,7 +70,11 @@ def prepare(run: Run[Gemma2Settings], say: Callable[[str], None]) -> dict[str, A
 
 
 @hookimpl
-def build_model(run: Run[Gemma2Settings]) -> Any:
+def build_model(run: Run[Gemma2Settings], worker: Worker) -> Any:
+    if run.settings.engine == "mindspore":
+        from toolkit_gemma2.engines.mindspore import task
+
+        return task.build_model(run, worker)
     from toolkit_gemma2.engines.torch.task import build_on_meta
 
     return build_on_meta(run.settings)
@@ -70,6 +82,10 @@ def build_model(run: Run[Gemma2Settings]) -> Any:
 
 @hookimpl
 def build_task(run: Run[Gemma2Settings], worker: Worker, model: Any) -> Task:
+    if run.settings.engine == "mindspore":
+        from toolkit_gemma2.engines.mindspore import task
+
+        return task.build_task(run, worker, model)
     from toolkit_gemma2.engines.torch.task import Gemma2Task
 
     return Gemma2Task(run, worker, model)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from pydantic import Field, field_validator
 
@@ -11,7 +11,24 @@ from toolkit_gemma2.architecture import Architecture
 from toolkit_gemma2.launcher_flags import ALIASES, AlwaysSo, NoEffectOnTorch
 
 
-class _Job(Settings):
+class _Engine(Settings):
+    heading: ClassVar[str] = "Engine"
+
+    engine: Literal["torch", "mindspore", "mindspeed"] = Field(  # type: ignore[assignment]
+        "torch", description="Default: mindspeed where NPUs and its checkout are, else torch."
+    )
+    device: Literal["auto", "cpu", "cuda", "npu"] = Field(  # type: ignore[assignment]
+        "auto", description="Where to train. npu is Ascend, for the MindSpore engines."
+    )
+    engine_python: str | None = Field(
+        None, min_length=1, description="The python of the environment that has MindSpore."
+    )
+    mindspeed_dir: str | None = Field(
+        None, min_length=1, description="The MindSpeed-LLM checkout. Default: this folder."
+    )
+
+
+class _Job(_Engine):
     heading: ClassVar[str] = "Data, weights and layout"
 
     data_path: tuple[str, ...] = Field(

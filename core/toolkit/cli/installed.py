@@ -49,7 +49,7 @@ def doctor() -> None:
     """Show this machine's devices, memory, disk and libraries, and what can run on it."""
     console, machine, registry = terminal(), detect_machine(), Registry.discover()
     gpus = [f"{gpu.name}, {units.size(gpu.memory_bytes)}" for gpu in machine.accelerators]
-    problem = f" (torch says: {machine.accelerator_problem})" if machine.accelerator_problem else ""
+    problem = f" ({machine.accelerator_problem})" if machine.accelerator_problem else ""
     bf16 = "with" if machine.cpu_bf16 else "without"
     versions = [f"{name} {version or 'MISSING'}" for name, version in library_versions().items()]
     rows = [

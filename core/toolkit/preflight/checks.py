@@ -17,6 +17,7 @@ from toolkit.settings.spellings import flag
 
 # Findings that say the job is too big for this machine, whatever else is wrong with it.
 DOES_NOT_FIT = ("devices", "memory")
+_DEVICE_NAMES = {"cuda": ("CUDA device", "GPUs"), "npu": ("Ascend NPU", "NPUs")}
 # Settings that may differ on a resume without changing what is computed.
 _FREE_ON_RESUME = frozenset(
     {"output_dir", "resume_from_checkpoint", "stop_at_step"}
@@ -38,7 +39,7 @@ def check_run(run: Run[Settings], machine: Machine) -> list[Finding]:
 def check_fit(run: Run[Settings], machine: Machine, description: Description) -> Iterator[Finding]:
     settings, needed = run.settings, description.memory_per_device_bytes or 0
     smaller = "Spread the model over more devices, or train a smaller one."
-    if settings.device == "cuda" and machine.accelerators:
+    if settings.device != "cpu" and machine.accelerators:
         gpu = min(machine.accelerators[: settings.nproc], key=lambda gpu: gpu.memory_bytes)
         if needed > gpu.memory_bytes:
             message = (
@@ -103,13 +104,14 @@ def check_folder(run: Run[Settings]) -> Iterator[Finding]:
 
 
 def _devices(settings: Settings, machine: Machine) -> Iterator[Finding]:
-    found = len(machine.accelerators)
-    if settings.device == "cuda" and found < settings.nproc:
-        message = f"This run needs {units.counted(settings.nproc, 'CUDA device')}; "
+    found = sum(accelerator.kind == settings.device for accelerator in machine.accelerators)
+    if settings.device != "cpu" and found < settings.nproc:
+        one, kind = _DEVICE_NAMES.get(settings.device, ("device", "them"))
+        message = f"This run needs {units.counted(settings.nproc, one)}; "
         message += f"this machine has {found or 'none'}."
         if machine.accelerator_problem:
-            message += f" torch says: {machine.accelerator_problem}"
-        fix = f"Pass --nproc {found}." if found else "Use a machine with GPUs, or --device cpu."
+            message += f" {machine.accelerator_problem}"
+        fix = f"Pass --nproc {found}." if found else f"Use a machine with {kind}, or --device cpu."
         yield Finding("error", "devices", message, fix)
     if settings.precision != "bf16":
         return

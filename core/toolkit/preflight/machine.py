@@ -1,12 +1,14 @@
 """The machine that a run is planned for."""
 
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from toolkit.findings import UserError
+from toolkit.preflight.ascend import list_npus
 from toolkit.probe import run_probe
 
 # NVIDIA on Linux, NVIDIA under WSL, and AMD. With none of them, there is no need to start torch.
@@ -29,7 +31,7 @@ class Machine:
     cpu_bf16: bool = False
     accelerators: tuple[Accelerator, ...] = ()
     accelerator_problem: str | None = None
-    """Why a GPU driver is present and torch still cannot use it."""
+    """Why a driver is present and its devices still cannot be used."""
 
 
 def detect_machine() -> Machine:
@@ -41,6 +43,11 @@ def detect_machine() -> Machine:
                 Accelerator(**found)
                 for found in run_probe("toolkit.probes:accelerators", timeout=120)
             )
+        except UserError as error:
+            problem = f"torch says: {error}"
+    if not accelerators and (npu_smi := shutil.which("npu-smi")):
+        try:
+            accelerators = tuple(Accelerator("npu", *npu, True) for npu in list_npus(npu_smi))
         except UserError as error:
             problem = str(error)
     has_affinity = hasattr(os, "sched_getaffinity")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from toolkit import core_plugin
 from toolkit.files import user_path
@@ -23,6 +23,7 @@ from toolkit.runs.checkpoints import find_checkpoint
 from toolkit.runs.run import Run
 from toolkit.settings import resolve
 from toolkit.settings.common import Settings
+from toolkit.settings.spellings import value_type
 
 LOCAL = "local"
 _SEVERITIES = ("error", "warning", "info")
@@ -116,7 +117,7 @@ def _resolve(plan: Plan, request: Request) -> Run[Settings]:
         plan.profile = LOCAL
         message = "This machine has no accelerator, so this runs the local profile: a small model."
         if plan.machine.accelerator_problem:
-            message += f" torch says: {plan.machine.accelerator_problem}"
+            message += f" {plan.machine.accelerator_problem}"
         plan.findings.append(Finding("warning", "local-profile", message))
 
     values = resolve.from_recipe(recipe.values, "recipe")
@@ -137,7 +138,8 @@ def _resolve(plan: Plan, request: Request) -> Run[Settings]:
 
 def _derive(plan: Plan, run: Run[Settings]) -> Run[Settings]:
     if run.settings.device == "auto":
-        device = plan.machine.accelerators[0].kind if plan.machine.accelerators else "cpu"
+        known = get_args(value_type(type(run.settings), "device"))
+        device = next((a.kind for a in plan.machine.accelerators if a.kind in known), "cpu")
         run = _with_values(plan, run, {"device": (device, "found on this machine")})
     for plugin, derive in plan.hooks.each("derive_settings"):
         with _guarded(plan, "derive_settings", plugin):

@@ -1,1 +1,13 @@
-"""One subpackage for each framework that can train the model."""
+"""One package for each engine. Its `launch` module, if it has one, runs in the driver."""
+
+from importlib import import_module
+from types import ModuleType
+
+from toolkit_gemma2.settings import Gemma2Settings
+
+
+def driver_side(settings: Gemma2Settings) -> ModuleType | None:
+    """The engine's `derive`, `check` and `launch`. torch needs none: core's torchrun starts it."""
+    if settings.engine == "torch":
+        return None
+    return import_module(f"{__name__}.{settings.engine}.launch")
