@@ -13,7 +13,7 @@ install: $(VENV)/.installed ## Create .venv and install the toolkit in it
 demo: install ## Train a small Gemma2 on two workers, in a few minutes
 	$(BIN)/toolkit recipe gemma2-9b --profile local
 
-test: lint ## Lint, types, import rules and every test
+test: lint $(VENV)/.installed-mindspore ## Lint, types, import rules and every test
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-fast: $(VENV)/.installed-dev ## The quick tests, in under a minute
@@ -44,4 +44,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(INSTALL) --editable '.[dev]'
 	$(INSTALL) --no-deps megatron-core trl
+	@touch $@
+
+# Apart from the rest: the wheel is 800 MB, and there is none for Python 3.13 or later.
+$(VENV)/.installed-mindspore: $(VENV)/.installed-dev
+	$(INSTALL) --editable '.[mindspore]'
 	@touch $@
