@@ -3,6 +3,7 @@
 Two more modules are public: `toolkit.data` and, inside workers, `toolkit.training.torch`.
 """
 
+from toolkit.export import Export
 from toolkit.findings import Finding, UserError
 from toolkit.hookspecs import hookimpl
 from toolkit.launch.launch import Launch
@@ -21,6 +22,7 @@ __all__ = [
     "Accelerator",
     "Checkpoint",
     "Description",
+    "Export",
     "Finding",
     "Launch",
     "Machine",

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from toolkit import (
         Checkpoint,
         Description,
+        Export,
         Finding,
         Launch,
         Machine,
@@ -79,6 +80,11 @@ def prepare(run: Run[Any], say: Callable[[str], None]) -> Mapping[str, Any] | No
     `say` shows a line of progress. The result must be JSON values; workers find it in
     `run.prepared`. A resume compares the key `data_fingerprint` with the checkpoint's.
     """
+
+
+@hookspec(firstresult=True)
+def export_model(export: Export) -> bool | None:
+    """For `toolkit export`: write the model and return True, or None to leave it to the next."""
 
 
 # In each worker.

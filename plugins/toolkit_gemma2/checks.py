@@ -1,5 +1,6 @@
 """Preflight for Gemma2: the layout, the weights, the tokenizer and the data."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -19,6 +20,7 @@ _SMALLEST_GPU_HEAD = 16  # flex_attention's kernels need it.
 def check(run: Run[Gemma2Settings], machine: Machine) -> list[Finding]:
     findings: list[Finding] = []
     for checks in (
+        _placeholders,
         partial(_engine, machine=machine),
         _shape,
         _layout,
@@ -45,6 +47,15 @@ def _must_divide(settings: Gemma2Settings, divisor: str, *names: str) -> Iterato
     if uneven := [f"{_flag(n)} {getattr(settings, n)}" for n in names if getattr(settings, n) % by]:
         message = f"{_flag(divisor)} {by} does not divide {', '.join(uneven)}."
         yield Finding("error", "divisibility", message, f"Choose a {_flag(divisor)} that does.")
+
+
+def _placeholders(run: Run[Gemma2Settings]) -> Iterator[Finding]:
+    for name in ("data_path", "tokenizer_name_or_path", "load", "output_dir"):
+        value = getattr(run.settings, name) or ""
+        text = value if isinstance(value, str) else " ".join(value)
+        if re.fullmatch(r"your [a-z ]+ path", text):
+            message = f'{_flag(name)} is "{text}", the launcher\'s placeholder.'
+            yield Finding("error", "placeholder", message, "Put a real path in its place.")
 
 
 def _engine(run: Run[Gemma2Settings], machine: Machine) -> Iterator[Finding]:
@@ -119,8 +130,10 @@ def _weights(run: Run[Gemma2Settings]) -> Iterator[Finding]:
         sizes = ", ".join(f"{_flag(name)} {theirs[name]} (not {ours[name]})" for name in differing)
         fix = "Give the profile and the flags that it was made with."
         yield Finding("error", "shape", f"{origin} has {sizes}.", fix)
-    elif not run.resume and settings.load and (folder := pretrained.local_folder(settings.load)):
-        pretrained.locate_weights(folder, settings)
+    elif not run.resume and settings.load:
+        source = pretrained.local_source(settings.load)
+        if source and source.kind != "torch":
+            source.open(settings)
 
 
 def _tokenizer(run: Run[Gemma2Settings]) -> Iterator[Finding]:
@@ -172,7 +185,7 @@ def _no_effect(run: Run[Gemma2Settings]) -> Iterator[Finding]:
     idle = {
         "torch": [*mindspeed_s, "engine_python"],
         "mindspore": [name for name in mindspeed_s if name != "cluster_time_out"],
-        "mindspeed": ["join"],
+        "mindspeed": ["join", "log_dir"],
     }
     if given := [_flag(name) for name in idle[engine] if name in run.given]:
         yield Finding("info", "no-effect", f"No effect on the {engine} engine: {' '.join(given)}")

@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from toolkit import Run, UserError
@@ -12,8 +11,7 @@ from toolkit.data import Text, TokenFile, Tokenizer, cached_tokens, parse_blend,
 from toolkit_gemma2.pretrained import load_tokenizer
 from toolkit_gemma2.samples import Samples
 from toolkit_gemma2.settings import Gemma2Settings
-
-TOKENIZER_FOLDER = Path("prepared", "tokenizer")  # Inside the run folder.
+from toolkit_gemma2.weights.source import TOKENIZER_FOLDER
 
 
 @dataclass(frozen=True)

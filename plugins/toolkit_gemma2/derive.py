@@ -67,9 +67,10 @@ def _from_load(settings: Gemma2Settings, _given: frozenset[str]) -> Derived:
         return
     values = pretrained.read_architecture(settings.load)
     yield from ((name, value, "from --load") for name, value in values.items())
-    yield "seq_length", min(settings.seq_length, values["max_position_embeddings"]), "from --load"
-    if pretrained.has_tokenizer(settings.load):
-        yield "tokenizer_name_or_path", settings.load, "from --load"
+    longest = values.get("max_position_embeddings", settings.max_position_embeddings)
+    yield "seq_length", min(settings.seq_length, longest), "from --load"
+    if tokenizer := pretrained.find_tokenizer(settings.load):
+        yield "tokenizer_name_or_path", tokenizer, "from --load"
 
 
 def _vocabulary(settings: Gemma2Settings, _given: frozenset[str]) -> Derived:

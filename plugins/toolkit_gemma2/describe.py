@@ -59,10 +59,11 @@ def _model(run: Run[Gemma2Settings]) -> str:
 
 
 def _layout(s: Gemma2Settings) -> str:
+    data = "data (FSDP2)" if s.engine == "torch" else "data"
     sequence = s.sequence_parallel and s.tensor_model_parallel_size > 1
     return (
         f"tensor {s.tensor_model_parallel_size}{' with sequence parallel' if sequence else ''} × "
-        f"data (FSDP2) {s.data_parallel_size} × pipeline {s.pipeline_model_parallel_size}"
+        f"{data} {s.data_parallel_size} × pipeline {s.pipeline_model_parallel_size}"
         f"{'; activation checkpointing' if s.activation_checkpointing else ''}"
     )
 

@@ -1,26 +1,29 @@
-"""The files beside the weights that let transformers open `final/`."""
+"""What opens in other tools: the files beside the weights in `final/`, and `toolkit export`."""
 
-import json
 from pathlib import Path
 
-from toolkit import Run
+from toolkit import Export, Run
 from toolkit.data import Tokenizer
-from toolkit_gemma2.corpus import TOKENIZER_FOLDER
-from toolkit_gemma2.settings import Gemma2Settings
+from toolkit_gemma2.settings import Gemma2Settings, load_recipe
+from toolkit_gemma2.weights.conversion import convert, copy_companions, write_config
+from toolkit_gemma2.weights.source import TOKENIZER_FOLDER, Source
 
 
-def write_model_files(run: Run[Gemma2Settings], folder: Path) -> None:
-    ids: dict[str, int | None] = {"pad": 0, "eos": 1, "bos": 2}  # Gemma's own.
+def write_model_files(run: Run[Gemma2Settings], folder: Path, dtype: str = "float32") -> None:
+    """Our own engines write the masters: a short run's updates are too small for bf16 to hold."""
     if run.prepared["has_tokenizer"]:
-        tokenizer = Tokenizer.read(run.folder / TOKENIZER_FOLDER)
-        tokenizer.save(folder)
-        ids = {role: tokenizer.special_id(role) for role in ids}
-    special = {f"{role}_token_id": token for role, token in ids.items()}
-    config = {
-        **run.settings.to_config(),
-        **special,
-        "initializer_range": run.settings.init_method_std,
-        "dtype": "float32",  # The masters: a short run's updates are too small for bf16 to hold.
-    }
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    (folder / "generation_config.json").write_text(json.dumps(special, indent=2) + "\n")
+        Tokenizer.read(run.folder / TOKENIZER_FOLDER).save(folder)
+    write_config(run.settings, folder, initializer_range=run.settings.init_method_std, dtype=dtype)
+
+
+def export_weights(export: Export) -> bool | None:
+    source = Source.find(export.source)
+    if source is None or export.format not in ("hf", "megatron"):
+        return None
+    model = source.model(load_recipe().values)
+    layout = (export.tensor_parallel, export.pipeline_parallel)
+    convert(source, model, export.folder, layout if export.format == "megatron" else None)
+    copy_companions(source, export.folder)
+    if not (export.folder / "config.json").exists():
+        write_config(model, export.folder)
+    return True

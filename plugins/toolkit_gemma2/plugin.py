@@ -3,18 +3,28 @@
 import os
 from collections.abc import Callable, Generator
 from dataclasses import replace
-from importlib.resources import files
 from typing import Any
 
-from toolkit import Description, Finding, Launch, Machine, Recipe, Run, Task, Worker, hookimpl
-from toolkit_gemma2.settings import Gemma2Settings
+from toolkit import (
+    Description,
+    Export,
+    Finding,
+    Launch,
+    Machine,
+    Recipe,
+    Run,
+    Task,
+    Worker,
+    hookimpl,
+)
+from toolkit_gemma2.settings import Gemma2Settings, load_recipe
 
 TOOLKIT_API_VERSION = 1
 
 
 @hookimpl
 def register_recipes() -> list[Recipe]:
-    return [Recipe.from_yaml(str(files("toolkit_recipes") / "gemma2-9b.yaml"), Gemma2Settings)]
+    return [load_recipe()]
 
 
 @hookimpl
@@ -60,13 +70,25 @@ def build_launcher_environment(run: Run[Gemma2Settings]) -> Generator[None, Laun
 @hookimpl
 def prepare(run: Run[Gemma2Settings], say: Callable[[str], None]) -> dict[str, Any]:
     from toolkit_gemma2.corpus import prepare_corpus
-    from toolkit_gemma2.pretrained import fetch_weights, locate_weights
+    from toolkit_gemma2.engines.mindspeed.launch import prepare_folders
+    from toolkit_gemma2.pretrained import prepare_weights
+    from toolkit_gemma2.weights.hugging_face import locate_weights
 
-    prepared = prepare_corpus(run, say)
-    if run.settings.load and not run.resume:
-        say(f"Reading the weights of {run.settings.load}")
-        prepared["weights"] = locate_weights(fetch_weights(run.settings.load), run.settings)
+    settings, prepared = run.settings, prepare_corpus(run, say)
+    if loads := settings.load and not run.resume:
+        say(f"Reading the weights of {settings.load}")
+    if settings.engine == "mindspeed":
+        prepare_folders(run)
+    elif loads:
+        prepared["weights"] = locate_weights(prepare_weights(run, None), settings)
     return prepared
+
+
+@hookimpl
+def export_model(export: Export) -> bool | None:
+    from toolkit_gemma2.export import export_weights
+
+    return export_weights(export)
 
 
 @hookimpl

@@ -1,23 +1,23 @@
-"""What `--load` and `--tokenizer-name-or-path` name: Hugging Face folders and hub repositories."""
+"""What `--load` and `--tokenizer-name-or-path` name: folders of weights, and hub repositories."""
 
-import json
 import os
+import shutil
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from safetensors import SafetensorError, safe_open
-
-from toolkit import UserError
+from toolkit import Run, UserError
 from toolkit.data import Tokenizer, user_path
-from toolkit_gemma2.architecture import Architecture, values_from_config
+from toolkit_gemma2.settings import Gemma2Settings
+from toolkit_gemma2.weights.conversion import Layout, convert
+from toolkit_gemma2.weights.hugging_face import INDEX
+from toolkit_gemma2.weights.megatron import TRACKER, Iteration
+from toolkit_gemma2.weights.source import Source, read_config
 
 T = TypeVar("T")
 
-_INDEX = "model.safetensors.index.json"
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_GIVE = "Give a folder with config.json and .safetensors files, or a hub name."
+_GIVE = "Give a Hugging Face or MindSpeed folder, a run, a checkpoint, or a hub name."
 
 
 def _once(fetch: Callable[[str], T]) -> Callable[[str], T]:
@@ -52,65 +52,59 @@ def local_folder(name: str) -> Path | None:
     return None
 
 
-def has_tokenizer(name: str) -> bool:
-    folder = local_folder(name)
-    return folder is None or any((folder / file).exists() for file in _TOKENIZER_FILES)
+def local_source(name: str) -> Source | None:
+    """None for a hub name."""
+    if (folder := local_folder(name)) is None:
+        return None
+    if source := Source.find(folder):
+        return source
+    message = f"--load {name} holds no checkpoint: no config.json, and no {TRACKER}."
+    raise UserError(message, f"{_GIVE} To start from random weights, drop --load.", code="load")
+
+
+def find_tokenizer(name: str) -> str | None:
+    source = local_source(name)
+    if source is None or source.tokenizer == user_path(name).absolute():
+        return name
+    return source.tokenizer and str(source.tokenizer)
 
 
 def read_architecture(name: str) -> dict[str, Any]:
-    folder = local_folder(name)
-    path = folder / "config.json" if folder else _hub_config(name)
-    if folder and not path.exists():
-        fix = _GIVE
-        if (folder / "final").is_dir():
-            fix = f"This is a run folder; its model is {folder / 'final'}."
-        elif (folder / "checkpoint.json").exists() or (folder / "checkpoints").is_dir():
-            fix = "To go on with a run, use --resume-from-checkpoint."
-        raise UserError(f"--load {name} has no config.json.", fix, code="load")
-    try:
-        return values_from_config(json.loads(path.read_bytes()))
-    except (ValueError, OSError, AttributeError) as error:
-        reason = " ".join(str(error).split()[:30])
-        message = (
-            f"--load {name}: config.json is not that of a Gemma2 model we can train: {reason}."
-        )
-        raise UserError(message, "Load a Gemma2 model, or drop --load.", code="load") from None
+    source = local_source(name)
+    return source.architecture() if source else read_config(_hub_config(name))
 
 
-def fetch_weights(name: str) -> Path:
-    """The folder that holds the weights, downloaded if need be."""
+def fetch_source(name: str) -> Source:
+    """With its weights downloaded, if need be."""
     from huggingface_hub import snapshot_download
 
-    patterns = ["model*.safetensors", _INDEX]
-    folder = local_folder(name)
-    return folder or _from_hub(name, lambda: snapshot_download(name, allow_patterns=patterns))
+    def download() -> Any:
+        return snapshot_download(name, allow_patterns=["model*.safetensors", INDEX])
+
+    return local_source(name) or Source(_from_hub(name, download), "hf")
 
 
-def locate_weights(folder: Path, architecture: Architecture) -> dict[str, tuple[str, str]]:
-    """The file and the key of each of our weights. Every one must be there, in the right shape."""
-    found: dict[str, tuple[str, str]] = {}
-    shapes: dict[str, tuple[int, ...]] = {}
-    path = folder / _INDEX
-    try:
-        names = {"model.safetensors"}
-        if path.exists() and not (folder / "model.safetensors").exists():
-            names = set(json.loads(path.read_bytes())["weight_map"].values())
-        for path in sorted(folder.absolute() / name for name in names):
-            with safe_open(path, framework="numpy") as file:
-                for key in file.keys():  # noqa: SIM118 (not a dict)
-                    found[key.removeprefix("model.")] = (str(path), key)
-                    shapes[key.removeprefix("model.")] = tuple(file.get_slice(key).get_shape())
-    except (OSError, SafetensorError, ValueError, KeyError) as error:
-        problem = f"is damaged ({error})" if path.exists() else "is missing"
-        fix = "Download it again. Weights in .bin files must be saved again as safetensors."
-        raise UserError(f"--load: {path} {problem}.", fix, code="load") from None
-    expected = architecture.weight_shapes()
-    for name, shape in expected.items():
-        if shapes.get(name) != shape:
-            actual = f"has shape {list(shapes[name])}" if name in shapes else "is missing"
-            message = f"--load: in {folder}, {name} {actual}; the model needs {list(shape)}."
-            raise UserError(message, "The weights must match their config.json.", code="load")
-    return {name: found[name] for name in expected}
+def converted_folder(run: Run[Gemma2Settings]) -> Path:
+    """Where `--load`'s weights go if the engine cannot read them as they are. Nodes don't share."""
+    return run.folder / "prepared" / f"weights-{run.settings.node_rank}"
+
+
+def prepare_weights(run: Run[Gemma2Settings], layout: Layout) -> Path:
+    """A folder with `--load`'s weights, in the layout that the engine reads."""
+    assert run.settings.load
+    source = fetch_source(run.settings.load)
+    if is_in_layout(source, layout):
+        return source.folder
+    shutil.rmtree(folder := converted_folder(run), ignore_errors=True)
+    convert(source, run.settings, folder, layout)
+    return folder
+
+
+def is_in_layout(source: Source, layout: Layout) -> bool:
+    if source.kind != "megatron" or layout is None:
+        return source.kind == "hf" and layout is None
+    saved = Iteration.find(source.folder)
+    return source.folder == source.home and (saved.tensor, saved.pipeline) == layout
 
 
 @_once

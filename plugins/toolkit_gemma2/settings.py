@@ -2,11 +2,12 @@
 
 import math
 import re
+from importlib.resources import files
 from typing import ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from toolkit import Settings
+from toolkit import Recipe, Settings
 from toolkit_gemma2.architecture import Architecture
 from toolkit_gemma2.launcher_flags import ALIASES, AlwaysSo, NoEffectOnTorch
 
@@ -48,7 +49,7 @@ class _Job(_Engine):
     eval_iters: int = Field(ge=0, description="The most global batches in one evaluation.")
 
     load: str | None = Field(
-        None, min_length=1, description="Start from this Hugging Face folder or hub name."
+        None, min_length=1, description="Weights to start from: a folder, a run or a hub name."
     )
     init_method_std: float = Field(gt=0, description="The spread of random initial weights.")
 
@@ -93,6 +94,10 @@ class Gemma2Settings(NoEffectOnTorch, AlwaysSo, Architecture, _Job):
         """Where the layers don't divide evenly, the last stage, which has the loss, gets fewest."""
         stages = self.pipeline_model_parallel_size
         return range(*(math.ceil(self.num_layers * at / stages) for at in (stage, stage + 1)))
+
+
+def load_recipe() -> Recipe:
+    return Recipe.from_yaml(str(files("toolkit_recipes") / "gemma2-9b.yaml"), Gemma2Settings)
 
 
 def _shares(split: str) -> tuple[float, float]:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from toolkit.cli import data, installed
+from toolkit.cli import data, export, installed
 from toolkit.cli.flags import RecipeGroup
 from toolkit.cli.output import show_findings, terminal
 from toolkit.findings import UserError, bad_path
@@ -28,6 +28,7 @@ app.add_typer(
     name="recipe",
     help="Check, plan, launch and follow a recipe.",
 )
+app.command("export")(export.export)
 app.add_typer(data.app, name="data")
 
 

@@ -14,6 +14,7 @@ from toolkit.launch.launch import Launch
 from toolkit.launch.observers import Observers
 from toolkit.launch.processes import ProcessTree
 from toolkit.launch.signals import Signals
+from toolkit.redaction import redact
 from toolkit.runs.control import NODE_VARIABLE, Control, Stop
 from toolkit.runs.events import (
     Event,
@@ -22,6 +23,7 @@ from toolkit.runs.events import (
     append_event,
     drop_torn_event,
     finding_of,
+    last_finish,
 )
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
@@ -63,6 +65,7 @@ class Supervisor:
         self._log.parent.mkdir(exist_ok=True)
         self._log_start = self._log.stat().st_size if self._log.exists() else 0
         self._events = EventReader(run.folder, drop_torn_event(run.folder) if self._leads else 0)
+        self._earlier_finish = None if self._leads else last_finish(run.folder)
         self._signals = Signals()
         self._tree = ProcessTree(launch, {NODE_VARIABLE: str(run.settings.node_rank)}, self._log)
 
@@ -77,6 +80,8 @@ class Supervisor:
             raise
         self._tree.kill()
         self._read_events()
+        if self._launch.watch and not self._leads:
+            self._await_node_0()
         ending = self._conclude(errors)
         if self._observers:
             self._drain(self._observers)
@@ -99,6 +104,8 @@ class Supervisor:
                 return failures.explain_worker(lost[0], self._run.folder, self._launcher_output())
             if status is not None:
                 training = any(state.state == "running" for state, _ in workers)
+                if self._launch.watch and self._launch.stop and self._leads and not self._outcome:
+                    training = training or status < 0  # Killed, and a foreign trainer lives on.
                 if not (training and self._tree.members()):
                     return failures.explain_launcher(status, self._log, self._launcher_output())
                 self._request_stop(Stop.LAUNCHER_DIED)
@@ -106,9 +113,22 @@ class Supervisor:
                 self._request_stop(self._signals.received[0])
             if self._outcome:
                 finished_at = finished_at or time.monotonic()
-                if time.monotonic() - finished_at > _EXIT_GRACE_SECONDS:
+                grace = 0 if self._outcome.status == "failed" else _EXIT_GRACE_SECONDS
+                if time.monotonic() - finished_at >= grace:
                     return []
             time.sleep(_POLL_SECONDS)
+
+    def _await_node_0(self) -> None:
+        """Only its watcher knows how a foreign trainer ended."""
+        self._display.say("This node's workers have ended. Waiting for node 0; Ctrl+C skips that.")
+        node_0, signals = Control(self._run.folder, 0), len(self._signals.received)
+        while len(self._signals.received) == signals < 2:
+            live = node_0.is_live()
+            if (finish := last_finish(self._run.folder)) and finish != self._earlier_finish:
+                return self._note(finish)
+            if not live:
+                return None
+            time.sleep(10 * _POLL_SECONDS)
 
     def _request_stop(self, why: Stop) -> None:
         if self._stopping:
@@ -130,7 +150,8 @@ class Supervisor:
             with self._plugin_code():
                 for fields in self._launch.watch():
                     with self._plugin_code():  # One bad event must not lose the rest.
-                        append_event(self._run.folder, **fields)
+                        reason = {"reason": redact(fields["reason"])} if "reason" in fields else {}
+                        append_event(self._run.folder, **{**fields, **reason})
         for event, _ in self._events.read():
             self._note(event)
             self._display.event(event)
@@ -152,7 +173,7 @@ class Supervisor:
         if not self._leads and set(states) == {"done"}:
             for event, _ in self._events.read():  # From the file's start: the last launch stands.
                 self._note(event)
-        outcome = self._outcome
+        outcome, killed = self._outcome, any(error.code == "killed" for error in errors)
         if outcome is None:
             outcome = Outcome("failed", self._step, errors[0].message)
             if self._leads:
@@ -160,10 +181,10 @@ class Supervisor:
                     drop_torn_event(self._run.folder)
                     append_event(self._run.folder, "finish", **asdict(outcome))
                 self._read_events()
-            killed = errors[0].code == "killed"
-            return Ending(outcome, self._signals.received[0].exit_code if killed else 1, errors)
+        elif outcome.status == "failed" and not killed:
+            errors = [Finding("error", "worker", outcome.reason)]
         if outcome.status == "failed":
-            return Ending(outcome, 1, [Finding("error", "worker", outcome.reason)])
+            return Ending(outcome, self._signals.received[0].exit_code if killed else 1, errors)
         if outcome.status == "stopped":
             if self._objections:
                 return Ending(outcome, 1, self._objections)

@@ -58,8 +58,11 @@ class Control:
         self._failures = folder / ".control" / "failures"  # Of all nodes, in one place to poll.
         self._leads = node_rank == 0
 
+    def is_live(self) -> bool:
+        return any(_is_locked(lock) for lock in self.path.glob("*.lock"))
+
     def refuse_if_live(self) -> None:
-        if any(_is_locked(lock) for lock in self.path.glob("*.lock")):
+        if self.is_live():
             raise self._in_use()
 
     def claim(self) -> None:

@@ -68,6 +68,11 @@ def append_event(folder: Path, event: str, **fields: Any) -> None:
         stream.write(line + "\n")
 
 
+def last_finish(folder: Path) -> Event | None:
+    finishes = [event for event, _ in EventReader(folder).read() if event["event"] == "finish"]
+    return finishes[-1] if finishes else None
+
+
 def drop_torn_event(folder: Path) -> int:
     """Cut off a last line that a crash left unfinished. Returns the size of what remains."""
     reader = EventReader(folder)

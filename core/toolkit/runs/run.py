@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from toolkit import files
 from toolkit.files import user_path
-from toolkit.runs.checkpoints import Checkpoint
+from toolkit.runs.checkpoints import Checkpoint, checkpoint_path, write_manifest
 from toolkit.settings.common import Settings
 
 FORMAT_VERSION = 1
@@ -52,6 +52,19 @@ class Run(Generic[SettingsT]):
         """The command that a launcher runs once for each worker."""
         # -P: a file in the user's folder must not shadow a package.
         return [sys.executable, "-P", "-m", "toolkit.training.worker", str(self.folder / RUN_FILE)]
+
+    def add_checkpoint(self, step: int, written: Path) -> Checkpoint:
+        """For a foreign trainer: move the complete folder `written` among the run's checkpoints."""
+        facts = {
+            "recipe": self.recipe,
+            "settings": self.settings.model_dump(mode="json"),
+            "data_fingerprint": self.prepared.get("data_fingerprint"),
+        }
+        write_manifest(written, step, facts)
+        path = checkpoint_path(self.folder, step)
+        path.parent.mkdir(exist_ok=True)
+        files.publish_folder(written, path)
+        return Checkpoint(step, path)
 
 
 def library_versions() -> dict[str, str | None]:

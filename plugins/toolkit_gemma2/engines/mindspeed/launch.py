@@ -1,0 +1,94 @@
+"""What the driver asks of this engine."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from toolkit import Finding, Launch, Machine, Run
+from toolkit_gemma2.engines.mindspeed import checkout, command, saves, workers
+from toolkit_gemma2.engines.mindspeed.watcher import Watcher, log_folder
+from toolkit_gemma2.engines.msrun import check_installed, free_port, msrun
+from toolkit_gemma2.launcher_flags import MULTI_NODE_PORT
+from toolkit_gemma2.pretrained import prepare_weights
+from toolkit_gemma2.settings import Gemma2Settings
+
+
+def derive(run: Run[Gemma2Settings]) -> dict[str, tuple[Any, str]]:
+    derived: dict[str, tuple[Any, str]] = {
+        "attn_logit_softcapping": (0.0, "since MindSpeed's flash attention has no cap")
+    }
+    if run.settings.master_port is None and free_port(MULTI_NODE_PORT) == MULTI_NODE_PORT:
+        derived["master_port"] = (MULTI_NODE_PORT, "as in the launcher")
+    return derived
+
+
+def check(run: Run[Gemma2Settings], machine: Machine) -> list[Finding]:
+    settings = run.settings
+    return [*checkout.check(settings), *check_installed(settings), *_limits(run), *_folder(run)]
+
+
+def prepare_folders(run: Run[Gemma2Settings]) -> None:
+    if run.settings.load and not run.resume:
+        prepare_weights(run, command.layout(run.settings))
+    if (logs := log_folder(run, run.settings.node_rank)).exists():  # msrun would overwrite them.
+        older = (logs.with_name(f"{logs.name}.{number}") for number in count(1))
+        logs.rename(next(path for path in older if not path.exists()))
+    if run.settings.node_rank == 0:
+        saves.discard(run)
+
+
+def launch(run: Run[Gemma2Settings], machine: Machine) -> Launch:
+    settings, watcher = run.settings, Watcher(run)
+    env = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+    env[workers.MARK] = workers.mark(run.folder, settings.node_rank)
+    started = msrun(
+        settings,
+        log_folder(run, settings.node_rank),
+        checkout.SCRIPT,
+        *command.arguments(run),
+        env=env,
+        options=[f"--bind_core={settings.bind_core}"],
+    )
+    return replace(started, cwd=checkout.folder(settings), watch=watcher.poll, stop=watcher.stop)
+
+
+def _limits(run: Run[Gemma2Settings]) -> Iterator[Finding]:
+    s, stages = run.settings, run.settings.pipeline_model_parallel_size
+    refusals = [
+        (s.device != "npu", f"runs only on NPUs, not on --device {s.device}", "--engine mindspore"),
+        (s.precision != "bf16", "needs bf16 for its flash attention", "--precision bf16"),
+        (s.attn_logit_softcapping, "cannot cap attention scores", "--attn-logit-softcapping 0"),
+        (
+            s.num_layers % stages,
+            f"cannot share {s.num_layers} layers among {stages} stages",
+            "a --pipeline-model-parallel-size that divides them",
+        ),
+        (
+            not s.tokenizer_name_or_path and not s.train_tokenizer,
+            "needs a tokenizer, even for data that is tokenized",
+            "--tokenizer-name-or-path",
+        ),
+    ]
+    for refused, problem, flag in refusals:
+        if refused:
+            yield Finding("error", "mindspeed", f"MindSpeed {problem}.", f"Pass {flag}.")
+    if run.resume and run.resume.settings.get("engine") == "mindspeed":
+        names = ("tensor_model_parallel_size", "pipeline_model_parallel_size")
+        if (then := tuple(run.resume.settings[name] for name in names)) != command.layout(s):
+            message = f"MindSpeed resumes only as it saved: tensor {then[0]} × pipeline {then[1]}."
+            yield Finding("error", "resume", message, "To take only the weights, use --load.")
+
+
+def _folder(run: Run[Gemma2Settings]) -> Iterator[Finding]:
+    if run.settings.output_dir is None or run.settings.node_rank:
+        return
+    if workers.find(workers.mark(run.folder, 0)):
+        message = f"MindSpeed's workers are still using {run.folder}."
+        yield Finding("error", "folder-in-use", message, "Wait for them to save and end.")
+    # After a power cut between MindSpeed's save and our taking it, the next launch would erase it.
+    for saved in saves.complete_iterations(run)[-1:]:
+        if not (run.folder / "checkpoints" / f"step-{saved.step:06}").exists():
+            message = f"{saved.folder} is complete, but is not among the run's checkpoints."
+            fix = f"Move {saves.save_folder(run)} elsewhere. --load can take its weights."
+            yield Finding("error", "unadopted", message, fix)

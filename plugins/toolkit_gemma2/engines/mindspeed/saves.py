@@ -1,0 +1,71 @@
+"""Turns what MindSpeed has finished saving into checkpoints of the run."""
+
+import os
+import shutil
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from toolkit import Checkpoint, Run
+from toolkit_gemma2.settings import Gemma2Settings
+from toolkit_gemma2.weights.megatron import TRACKER, Iteration, folder_name
+
+
+def save_folder(run: Run[Gemma2Settings]) -> Path:
+    return run.folder / "mindspeed"
+
+
+def complete_iterations(run: Run[Gemma2Settings]) -> list[Iteration]:
+    """The tracker is written once every rank has saved, but it is empty for a moment first."""
+    folder, settings = save_folder(run), run.settings
+    try:
+        latest = int((folder / TRACKER).read_bytes())
+    except (OSError, ValueError):
+        return []
+    tensor, pipeline = settings.tensor_model_parallel_size, settings.pipeline_model_parallel_size
+    numbered = (path for path in sorted(folder.glob("iter_*")) if path.name[5:].isdecimal())
+    found = (Iteration(path, int(path.name[5:]), tensor, pipeline) for path in numbered)
+    return [saved for saved in found if saved.step <= latest and _is_whole(saved)]
+
+
+class Saves:
+    """Links and does not move, because MindSpeed goes on to set the files' permissions."""
+
+    def __init__(self, run: Run[Gemma2Settings], step: int) -> None:
+        self._run, self.step = run, step
+        self.last: Checkpoint | None = run.resume
+
+    def adopt(self) -> Iterator[Checkpoint]:
+        for saved in complete_iterations(self._run) if self._has_news() else ():
+            if saved.step <= self.step:
+                continue
+            partial = self._run.folder / "checkpoints" / f".step-{saved.step}.partial"
+            shutil.rmtree(partial, ignore_errors=True)
+            shutil.copytree(saved.folder, partial / folder_name(saved.step), copy_function=_link)
+            (partial / TRACKER).write_text(str(saved.step))
+            self.last, self.step = self._run.add_checkpoint(saved.step, partial), saved.step
+            yield self.last
+
+    def _has_news(self) -> bool:
+        try:
+            return int((save_folder(self._run) / TRACKER).read_bytes()) > self.step
+        except (OSError, ValueError):
+            return False
+
+
+def discard(run: Run[Gemma2Settings]) -> None:
+    """Once MindSpeed has ended. A later launch would overwrite the linked files in place."""
+    shutil.rmtree(save_folder(run), ignore_errors=True)
+
+
+def _is_whole(saved: Iteration) -> bool:
+    """A zip's directory is written last."""
+    files = [saved.file(r, stage) for r in range(saved.tensor) for stage in range(saved.pipeline)]
+    return all(map(zipfile.is_zipfile, [*files, *saved.folder.glob("mp_rank_*/distrib_optim.pt")]))
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # A file system with no hard links.
+        shutil.copyfile(source, target)

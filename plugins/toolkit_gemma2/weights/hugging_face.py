@@ -1,0 +1,100 @@
+"""Hugging Face's safetensors files. Their own library needs a framework for bf16."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from toolkit import UserError
+from toolkit_gemma2.architecture import Architecture
+from toolkit_gemma2.weights.tensors import NUMBERS, Array, Number, Weights
+
+INDEX = "model.safetensors.index.json"
+SHARD_BYTES = 4 * 10**9
+
+
+def locate_weights(folder: Path, architecture: Architecture) -> dict[str, tuple[str, str]]:
+    """The file and the key of each of our weights. Every one must be there, in the right shape."""
+    found: dict[str, tuple[str, str]] = {}
+    shapes: dict[str, tuple[int, ...]] = {}
+    path = folder / INDEX
+    try:
+        names = {"model.safetensors"}
+        if path.exists() and not (folder / "model.safetensors").exists():
+            names = set(json.loads(path.read_bytes())["weight_map"].values())
+        for path in sorted(folder.absolute() / name for name in names):
+            with safe_open(path, framework="numpy") as file:
+                for key in file.keys():  # noqa: SIM118 (not a dict)
+                    found[key.removeprefix("model.")] = (str(path), key)
+                    shapes[key.removeprefix("model.")] = tuple(file.get_slice(key).get_shape())
+    except (OSError, SafetensorError, ValueError, KeyError) as error:
+        problem = f"is damaged ({error})" if path.exists() else "is missing"
+        fix = "Download it again. Weights in .bin files must be saved again as safetensors."
+        raise UserError(f"{path} {problem}.", fix, code="load") from None
+    expected = architecture.weight_shapes()
+    for name, shape in expected.items():
+        if shapes.get(name) != shape:
+            actual = f"has shape {list(shapes[name])}" if name in shapes else "is missing"
+            message = f"In {folder}, {name} {actual}; the model needs {list(shape)}."
+            raise UserError(message, "The weights must match their config.json.", code="load")
+    return {name: found[name] for name in expected}
+
+
+class SafetensorsWeights:
+    def __init__(self, locations: Mapping[str, Sequence[str]]) -> None:
+        self._locations = locations
+        self._header = cache(_header)
+
+    def number(self, name: str) -> Number:
+        path, key = self._locations[name]
+        kind = self._header(path)[1][key]["dtype"]
+        for number in NUMBERS:
+            if number.safetensors == kind:
+                return number
+        raise UserError(f"{path}: {key} is {kind}.", "Give weights in fp32, bf16 or fp16.")
+
+    def read(self, name: str) -> Array:
+        path, key = self._locations[name]
+        start, entries = self._header(path)
+        shape, offset = entries[key]["shape"], start + entries[key]["data_offsets"][0]
+        flat = np.fromfile(path, self.number(name).held_as, math.prod(shape), offset=offset)
+        return flat.reshape(shape)
+
+
+def write_safetensors(weights: Weights, architecture: Architecture, folder: Path) -> None:
+    shards: list[dict[str, Any]] = [{}]
+    used = total = 0
+    for name, shape in architecture.weight_shapes().items():
+        number = weights.number(name)
+        size = math.prod(shape) * np.dtype(number.held_as).itemsize
+        if used and used + size > SHARD_BYTES:
+            shards.append({})
+            used = 0
+        entry = {"dtype": number.safetensors, "shape": shape, "data_offsets": [used, used + size]}
+        shards[-1][f"model.{name}"] = entry
+        used, total = used + size, total + size
+    weight_map: dict[str, str] = {}
+    for count, entries in enumerate(shards, 1):
+        part = f"-{count:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
+        header += b" " * (-len(header) % 8)
+        with (folder / f"model{part}.safetensors").open("wb") as file:
+            file.write(len(header).to_bytes(8, "little") + header)
+            for key in entries:
+                file.write(np.ascontiguousarray(weights.read(key.removeprefix("model."))).data)
+        weight_map |= dict.fromkeys(entries, f"model{part}.safetensors")
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / INDEX).write_text(json.dumps(index, indent=2))
+
+
+def _header(path: str) -> tuple[int, dict[str, Any]]:
+    """Where the data starts, and each tensor's entry."""
+    with Path(path).open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        return 8 + length, json.loads(file.read(length))
