@@ -138,7 +138,8 @@ def _guess_encoding(path: Path, block: bytes, notify: Notify) -> str:
         # Western text has lone accents among ASCII letters. Runs of high bytes are another script,
         # and well-formed UTF-8 beside bad bytes is damage; guessing would misread either one.
         runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", block)]
-        lone = runs.count(1) >= 0.7 * len(runs)
+        in_words = len(re.findall(rb"(?<=[A-Za-z])[\xc0-\xff]{2}(?![\x80-\xff])", block))  # Größe
+        lone = runs.count(1) + in_words >= 0.7 * len(runs)
         if lone and len(_UTF8_CHARACTER.findall(block)) <= 0.02 * len(runs) and 0 not in block:
             message = f"{path} is not UTF-8, and is read as Windows-1252."
             notify(Finding("warning", "encoding", message, "If that is wrong, save it as UTF-8."))

@@ -79,3 +79,9 @@ def test_the_held_out_rows_follow_the_seed_and_share_no_prompt_with_the_rest():
     assert (len(train), len(dev)) == (90, 10)
     assert not set(train) & set(dev)
     assert prompts(1)[1] == dev != prompts(2)[1]
+
+
+def test_a_few_prompts_with_many_answers_are_split_by_row():
+    write_rows("rows.jsonl", [{"prompt": f"{n % 4}", "completion": f"{n}"} for n in range(400)])
+    found = surveyed(max_dev_rows=12)
+    assert (found.train_sequences, found.dev_rows) == (388, 12)

@@ -121,9 +121,29 @@ def test_reasoning_follows_the_prompt_that_turns_thinking_on(reply):
     assert turns(using, [asked, answer | reply]) == [(prompt, f"Hm\n</think>\n\nOk{END}")]
 
 
-def test_reasoning_that_a_template_would_drop_is_a_bad_row():
-    with pytest.raises(BadRow, match="drops the reasoning"):
-        turns(encoder("deepseek_r1_distill"), chat("Hi", "<think>Hm</think>Ok"))
+@pytest.mark.parametrize("thought", ["", "Hm"])
+def test_a_think_block_that_the_prompt_opens_is_closed(thought):
+    using, (asked, answer) = encoder("deepseek_r1_distill"), chat("Hi", "Ok")
+    ((prompt, text),) = turns(using, [asked, answer | {"reasoning": thought}])
+    assert using.tokenizer.decode(prompt).endswith("<think>\n")
+    assert text.startswith(f"{thought}\n</think>\n\nOk")
+
+
+@pytest.mark.parametrize(
+    ("template", "reply"),
+    [
+        ("llama3_1", {**CALLING[1], "content": "Let me see."}),
+        ("qwen3_5_nothink", {"role": "assistant", "content": "Write <think> and </think> there"}),
+    ],
+)
+def test_an_answer_that_the_template_would_lose_a_part_of_is_a_bad_row(template, reply):
+    with pytest.raises(BadRow, match="drops a part of the answer"):
+        turns(encoder(template), {"messages": [CALLING[0], reply], "tools": TOOLS})
+
+
+def test_a_template_s_date_is_the_same_on_every_day():
+    using = encoder("llama3_2")
+    assert "01 Jan 2025" in using.tokenizer.decode(turns(using, chat("Hi", "Ok"))[0][0])
 
 
 @pytest.mark.parametrize(

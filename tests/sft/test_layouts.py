@@ -38,6 +38,10 @@ def said(row, **fields):
         ),
         ({"prompt": "Q", "completion": "7", "messages": None}, "prompt/completion"),
         ({"prompt": [USER], "completion": [ASSISTANT]}, "prompt/completion"),
+        (
+            {"prompt": json.dumps([USER]), "completion": json.dumps([ASSISTANT])},
+            "prompt/completion",
+        ),
         ({"messages": [USER], "answer": 7}, "messages/answer"),
         ({" Question": "Q", "ANSWER": 7}, "question/answer"),
         ({"instruction": "Q", "input": float("nan"), "output": "7", "system": ""}, "alpaca"),

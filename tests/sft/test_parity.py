@@ -37,7 +37,7 @@ def expected(name, folder, base=None, lora=True, **options):
     loss = reference.backward(model.train(), list(reference.examples(name, folder)))
     gradients = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
     norm = torch.nn.utils.get_total_norm(gradients.values()).item()
-    assert all(gradient.abs().max() > 1e-4 for gradient in gradients.values())
+    assert not lora or all(gradient.abs().max() > 1e-4 for gradient in gradients.values())
     return {"held_out": loss, "loss": loss, "norm": norm, **gradients}
 
 
@@ -142,9 +142,23 @@ def test_in_bf16_an_update_too_small_for_bf16_is_kept(lora_r, model_folder):
     task = build_task(model_name=str(folder), precision="bf16", lora_r=lora_r)
     trained = [p for p in task.model.parameters() if p.requires_grad]
     before = torch.nn.utils.parameters_to_vector(trained).clone()
-    plain = expected("qwen3_5", folder, lora=bool(lora_r)) if lora_r else None
-    loss = one_step(task)["loss"]
-    assert plain is None or 0 < abs(loss - plain["loss"]) < 0.05
+    plain, ours = expected("qwen3_5", folder, lora=bool(lora_r)), one_step(task)
+    assert 0 < abs(ours["loss"] - plain["loss"]) < 0.05
+    names = [name for name, value in plain.items() if torch.is_tensor(value)]
+    gradients = (torch.cat([side[name].flatten() for name in names]) for side in (ours, plain))
+    assert torch.cosine_similarity(*gradients, dim=0) > 0.99
     task.update(1e-6)
     moved = torch.nn.utils.parameters_to_vector(trained) != before
     assert moved.float().mean() > 0.9
+
+
+@pytest.mark.parametrize("name", ["phimoe", "mamba"])
+def test_layers_that_no_adapter_can_wrap_are_left_alone(name, model_folder):
+    values = {"model_name": str(model_folder(name)), "attn_implementation": "eager"}
+    task = build_task(**values)
+    plain = reference.backward(
+        task.model.model.eval(), list(reference.examples(name, model_folder(name)))
+    )
+    ours = one_step(build_task(**values))
+    assert ours["held_out"] == pytest.approx(plain, abs=1e-5)
+    assert ours["norm"] > 0

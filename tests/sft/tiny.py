@@ -70,6 +70,8 @@ MODELS = {
     ),
     "granite": ("GraniteForCausalLM", {**_SIZES, "logits_scaling": 3.0}, "smollm2"),
     "phi": ("PhiForCausalLM", _SIZES, "smollm2"),  # Its head has a bias.
+    "phimoe": ("PhimoeForCausalLM", {**_SIZES, "num_local_experts": 2}, "smollm2"),
+    "mamba": ("MambaForCausalLM", _SIZES, "smollm2"),
     "qwen3_5_whole": (
         "Qwen3_5ForConditionalGeneration",
         {"text_config": QWEN3_5, "vision_config": {**_VISION, "out_hidden_size": 32}},

@@ -38,19 +38,22 @@ def read(
 
     padded = all(name.startswith(" ") for name in texts[at].split(delimiter)[1:]) and len(names) > 1
     csv.field_size_limit(max(csv.field_size_limit(), max_chars))
-    for line, cells in _rows(path, chain(top[at + 1 :], lines), delimiter, padded, max_chars):
-        if not "".join(cells).strip():
-            continue
-        if [Record.key(cell.removeprefix("\ufeff")[:200]) for cell in cells] == keys:
+    needed = max(index for index, name in enumerate(names, 1) if name)
+    for row in _rows(path, chain(top[at + 1 :], lines), delimiter, padded, max_chars, len(names)):
+        cells = row.value
+        if row.problem:
+            yield row
+        elif [Record.key(cell.removeprefix("\ufeff")[:200]) for cell in cells] == keys:
             notify(Finding("info", "title", f"{path}: a repeat of the header is not read."))
+        elif not "".join(cells).strip():
             continue
-        needed = max(index for index, name in enumerate(names, 1) if name)
-        if len(cells) < needed or "".join(cells[needed:]).strip():
-            problem = f"the row has {len(cells)} cells, and the header has {needed}"
+        elif len(cells) < needed or "".join(cells[needed:]).strip():
+            problem = f"the header has {needed} cells, and this row has {len(cells)}"
             fix = f"Add what is missing, or quote a cell that holds {_DELIMITERS[delimiter]}."
-            yield Record(path, line, None, problem, fix)
+            yield Record(path, row.line, None, problem, fix)
         else:
-            yield Record(path, line, {n: c for n, c in zip(names, cells, strict=False) if n})
+            named = (name or f"column {number}" for number, name in enumerate(names[:needed], 1))
+            yield Record(path, row.line, dict(zip(named, cells, strict=False)))
 
 
 def _find_header(path: Path, texts: list[str], columns: Collection[str]) -> tuple[int, str]:
@@ -79,9 +82,9 @@ def _cells(text: str, delimiter: str) -> list[str]:
 
 
 def _rows(
-    path: Path, lines: Lines, delimiter: str, padded: bool, max_chars: int
-) -> Iterator[tuple[int, list[str]]]:
-    """Each row's first line and its cells. A quoted cell may run over several lines."""
+    path: Path, lines: Lines, delimiter: str, padded: bool, max_chars: int, width: int
+) -> Iterator[Record]:
+    """Each row as a list of cells. A quoted cell may run over several lines."""
     taken: list[tuple[int, str]] = []
     chars = 0
 
@@ -103,11 +106,26 @@ def _rows(
         except StopIteration:
             return
         except csv.Error as error:
-            (first, text), last = taken[0], taken[-1][0]
-            if delimiter != "\t" or first != last or "expected after" not in str(error):
-                reason = str(error) if "runs past" in str(error) else "a quote is out of place"
-                span = f"lines {first} to {last}" if last > first else f"line {first}"
-                message = f"{path}, {span}: the row's end cannot be found, since {reason}."
-                raise UserError(message, _QUOTE, code="format") from None
+            line, text = taken[0]
+            if "runs past" in str(error):
+                raise _lost(path, taken, str(error)) from None
+            if len(taken) > 1 or "expected after" not in str(error):
+                raise _lost(path, taken, "a quote is out of place") from None
+            if delimiter != "\t":
+                yield Record(path, line, None, "a quote is out of place", _QUOTE)
+                continue
             cells = text.split("\t")  # Plain TSV has no quoting: "Hi," she said
-        yield taken[0][0], cells
+        if (
+            delimiter == "\t"
+            and taken[1:]
+            and {t.count("\t") for _, t in taken} == {width - 1} != {0}
+        ):
+            raise _lost(path, taken, "these may be one quoted row, or a row on each line")
+        yield Record(path, taken[0][0], cells)
+
+
+def _lost(path: Path, taken: list[tuple[int, str]], reason: str) -> UserError:
+    first, last = taken[0][0], taken[-1][0]
+    span = f"lines {first} to {last}" if last > first else f"line {first}"
+    message = f"{path}, {span}: the row's end cannot be found, since {reason}."
+    return UserError(message, _QUOTE, code="format")

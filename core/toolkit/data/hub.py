@@ -7,12 +7,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
+from toolkit.data.records import data_suffix
 from toolkit.files import user_path
 from toolkit.findings import UserError, did_you_mean
 from toolkit.redaction import redact
 
 _NAME = re.compile(r"(hf:)?([\w][\w.-]*/[\w][\w.-]*)(?::([^:]*)(?::([^:]+))?)?")
-_DATA_FILE = re.compile(r".*\.(parquet|jsonl?|ndjson|csv|tsv|txt)(\.gz)?", re.IGNORECASE)
+_FORMATS = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 _NOT_DATA = re.compile(r"(.*/)?(\..*|dataset_infos?\.json|dataset_dict\.json|config\.json)")
 # The words by which the hub tells a file's split from its path.
 _SPLIT_WORDS = {
@@ -40,7 +41,7 @@ class HubDataset:
             raise UserError(f"{name} is not the name of a hub dataset.", fix, code="data")
         if not match:
             return None
-        if not match[1] and (user_path(match[2]).parent.exists() or _DATA_FILE.fullmatch(name)):
+        if not match[1] and (user_path(match[2]).parent.exists() or data_suffix(name) in _FORMATS):
             return None
         return cls(name, match[2], match[3] or None, match[4])
 
@@ -64,7 +65,7 @@ class HubDataset:
 
     def _splits(self) -> dict[str, list[str]]:
         paths, configs = _listing(self.repository)
-        paths = [p for p in paths if _DATA_FILE.fullmatch(p) and not _NOT_DATA.fullmatch(p)]
+        paths = [p for p in paths if data_suffix(p) in _FORMATS and not _NOT_DATA.fullmatch(p)]
         if not paths:
             message = f"{self.name} has no Parquet, JSON, CSV or text files."
             raise UserError(message, "Save it as one of those, and give the path.", code="data")
@@ -94,11 +95,17 @@ class HubDataset:
 
 
 def _by_name(paths: list[str]) -> dict[str, list[str]]:
-    splits = {
-        split: [path for path in paths if words & set(re.split(r"[^a-z]+", path.lower()))]
-        for split, words in _SPLIT_WORDS.items()
-    }
-    return {split: found for split, found in splits.items() if found} or {"train": paths}
+    """Of one format, since the others are usually copies. A file's name outranks its folders'."""
+    kind = min(map(data_suffix, paths), key=_FORMATS.index, default="")
+    paths = [path for path in paths if data_suffix(path) == kind]
+    splits: dict[str, list[str]] = {}
+    for path in paths:
+        for part in reversed(path.lower().split("/")):
+            words = set(re.split(r"[^a-z]+", part))
+            if split := next((s for s, known in _SPLIT_WORDS.items() if words & known), None):
+                splits.setdefault(split, []).append(path)
+                break
+    return splits or {"train": paths}
 
 
 def _listed(value: Any) -> list[Any]:

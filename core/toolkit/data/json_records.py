@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ MAX_DEPTH = 64
 _CORRECT = "Correct or remove the record."
 # Files that were joined with `cat` have a byte-order mark in the middle.
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
+_BRACE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|([{}])')  # Strings match too, and give "".
 _FIRST_TRY_CHARS = 1 << 12
 
 
@@ -116,7 +118,7 @@ class _Stream:
     def __init__(self, path: Path, blocks: Iterator[str], max_chars: int) -> None:
         self._path, self._blocks, self._max_chars = path, blocks, max_chars
         self._text, self._at, self._line = "", 0, 1
-        self._indent: str | None = ""  # None once this line has had more than space.
+        self._indent: int | None = 0  # None once this line has had more than space.
 
     def records(self) -> Iterator[Record]:
         opened_at = 0
@@ -149,21 +151,42 @@ class _Stream:
                 return _decode(self._path, line, text[:end])
 
     def _skip(self, bad: Record) -> Record:
-        """Go to the next line that starts an object, or ends the array, where this one started."""
+        """Pass over its lines, up to one that closes the array or starts the next record."""
+        hidden = UserError.of(
+            [bad.error(bad.problem, "Correct it: it hides the records beside it.")]
+        )
         if self._indent is None:
-            fix = "Correct it: the records after it on that line cannot be found."
-            raise UserError.of([bad.error(bad.problem, fix)])
-        indent = self._indent
-        closing = r"|\](?=\s*\Z)"
-        resume = re.compile(rf"\n(?={re.escape(indent)}\{{{closing})")
-        size = _FIRST_TRY_CHARS
-        while text := self._peek(size):
-            found = resume.search(text)
-            if found and (text[found.end()] != "]" or len(text) < size):
-                self._advance(found.start())
-                break
-            self._advance(len(text) if len(text) < size else size // 2)
+            raise hidden
+        indent, depth = self._indent, 0
+        while text := self._rest_of_line():
+            stripped = text.lstrip()
+            if self._line > bad.line and self._indent == 0:
+                level = len(text) - len(stripped)
+                if stripped.startswith("{") and (depth <= 0 or level <= indent):
+                    break
+                if stripped.startswith("]") and (
+                    depth <= 0 or not self._peek(4096).strip("] \n\t")
+                ):
+                    break
+            closed = False
+            for mark in _BRACE.findall(text) if len(text) < self._max_chars else ():
+                if mark == "{" and closed:
+                    raise hidden
+                depth += {"{": 1, "}": -1}.get(mark, 0)
+                closed = closed or (mark == "}" and depth == 0)
+            self._advance(len(text))
+        if self._line > bad.line + 1:
+            return replace(
+                bad, problem=f"{bad.problem}; it is taken to end at line {self._line - 1}"
+            )
         return bad
+
+    def _rest_of_line(self) -> str:
+        """With its line end, or as much of it as a record may have."""
+        size = 256
+        while "\n" not in (text := self._peek(size)) and len(text) == size < self._max_chars:
+            size = min(4 * size, self._max_chars)
+        return "".join(text.partition("\n")[:2])
 
     def _next_mark(self) -> str:
         while text := self._peek(256):
@@ -187,8 +210,8 @@ class _Stream:
         passed = self._text[self._at : self._at + count]
         self._at, self._line = self._at + count, self._line + passed.count("\n")
         _, newline, last = passed.rpartition("\n")
-        before = "" if newline else self._indent
-        self._indent = None if before is None or last.strip() else (before + last)[:256]
+        before = 0 if newline else self._indent
+        self._indent = None if before is None or last.strip() else before + len(last)
 
 
 def _needs_more(error: Exception, size: int) -> bool:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from toolkit.data import csv_records, json_records
 from toolkit.data.record import Record
@@ -40,8 +41,8 @@ def read_records(
     return csv_records.read(path, blocks, notify, columns, max_chars)
 
 
-def data_suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def data_suffix(path: Path | str) -> str:
+    return Path(Path(path).name.lower().removesuffix(".gz")).suffix
 
 
 def parquet_rows(path: Path, only: Callable[[str], bool] | None = None) -> Iterator[Record]:
@@ -53,15 +54,32 @@ def parquet_rows(path: Path, only: Callable[[str], bool] | None = None) -> Itera
         with pyarrow.parquet.ParquetFile(path) as file:
             columns = list(filter(only, file.schema_arrow.names)) or None
             batches = file.iter_batches(batch_size=256, columns=columns)
-            rows = (row for batch in batches for row in batch.to_pylist())
+            rows = (row for batch in batches for row in _as_written(batch).to_pylist())
             for number, row in enumerate(rows, 1):
-                yield Record(path, number, row, unit="row")
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+                yield Record(path, number, {k: _own(v) for k, v in row.items()}, unit="row")
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise UserError(
             f"{path} cannot be read as Parquet: {error}",
             "Copy or download it again.",
             code="format",
         ) from None
+
+
+def _as_written(batch: Any) -> Any:
+    """As text: times, which Python's may be too coarse for, and floats, whose digits would grow."""
+    import pyarrow
+
+    for at, field in enumerate(batch.schema):
+        if pyarrow.types.is_temporal(field.type) or pyarrow.types.is_float32(field.type):
+            batch = batch.set_column(at, field.name, batch.column(at).cast(pyarrow.string()))
+    return batch
+
+
+def _own(value: Any) -> Any:
+    """Without the keys that only other rows have, which Parquet fills with null."""
+    if isinstance(value, dict):
+        return {key: _own(item) for key, item in value.items() if item is not None}
+    return [_own(item) for item in value] if isinstance(value, list) else value
 
 
 def _accumulated(blocks: Iterator[str]) -> Iterator[str]:

@@ -57,7 +57,8 @@ class History:
             self._limit = limit
         else:
             raise BadRow(
-                f"the template and tools alone leave no room in a prompt of {budget:,} tokens",
+                f"the template, tools and earlier reasoning, which are never cut, leave no room in "
+                f"a prompt of {budget:,} tokens",
                 "Raise --max-prompt-length and --max-length",
             )
 

@@ -1,5 +1,6 @@
 """Which of a row's fields hold the conversation. Each row is read on its own."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ _CONVERSATIONS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question", "query", "problem")
 _ANSWERS = ("completion", "output", "answer", "response", "solution")
 _SYSTEM = ("system", "system_prompt")
+_MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:.*\]\s*$', re.I | re.S)
 _NAME_THEM = "Name the right ones with --prompt-field and --completion-field"
 
 
@@ -90,8 +92,10 @@ class Layouts:
         if prompt == answer:
             raise BadRow(f'"{prompt}" is both the prompt and the answer', _NAME_THEM)
         asked, answered = fields.pop(prompt, None), fields.pop(answer, None)
-        if prompt in _CONVERSATIONS:
+        if _holds_messages(prompt, asked):
             asked = list_of(asked, f'"{prompt}"')
+            if _holds_messages(answer, answered):
+                answered = list_of(answered, f'"{answer}"')
         items: list[Any] = []
         for exchange in list_of(fields.pop("history", None), '"history"'):
             if not isinstance(exchange, list) or len(exchange) != 2:
@@ -103,7 +107,8 @@ class Layouts:
         if _is_messages(asked):
             items += asked
         else:
-            items.append(_said("user", _with_extras(fields, prompt, asked), prompt))
+            text = asked if self.prompt_field else _with_extras(fields, prompt, asked)
+            items.append(_said("user", text, prompt))
         return items + (
             answered if _is_messages(answered) else [_said("assistant", answered, answer)]
         )
@@ -111,8 +116,6 @@ class Layouts:
 
 def _with_extras(fields: dict[str, Any], prompt: str, asked: Any) -> Any:
     """A context goes before a question, and Alpaca's input after its instruction."""
-    if prompt not in (*_PROMPTS, "input"):  # The user's own field stands alone.
-        return asked
     before, after = (text_of(fields.pop(key, ""), f'"{key}"') for key in ("context", "input"))
     parts = (before, "" if asked is None and after else text_of(asked, f'"{prompt}"'), after)
     return "\n\n".join(part for part in parts if part.strip())
@@ -141,9 +144,15 @@ def _is_messages(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(v, dict) for v in value)
 
 
+def _holds_messages(key: str, value: Any) -> bool:
+    """As a list, or as the JSON text that a table's cell has in its place."""
+    as_text = isinstance(value, str) and _MESSAGES_AS_TEXT.match(value)
+    return key in _CONVERSATIONS or _is_messages(value) or bool(as_text)
+
+
 def _is_whole(key: str, fields: dict[str, Any]) -> bool:
     """Whether the field holds messages that end with the assistant's."""
-    value = list_of(fields.get(key), f'"{key}"') if key in _CONVERSATIONS else fields.get(key, [])
+    value = list_of(fields.get(key), f'"{key}"') if _holds_messages(key, fields.get(key)) else []
     return _is_messages(value) and read_messages(value)[-1].role == "assistant"
 
 

@@ -61,7 +61,7 @@ def _message(fields: dict[str, Any], number: int) -> Message:
         raise BadRow(f'{what} is from "{role}", and has tool calls or reasoning')
     if role in ("user", "assistant") and not (content.strip() or calls):
         raise BadRow(f'{what}, from "{role}", is empty')
-    weight = fields.get("weight", 1)
+    weight = next((fields[key] for key in ("weight", "train", "loss") if key in fields), 1)
     if weight not in (0, 1):
         raise BadRow(f"{what} has the weight {shown(weight)}", "Use 0 or 1")
     # Mistral's templates insist on an id of nine characters.
@@ -95,7 +95,9 @@ def _call(item: Any, what: str, default_id: str) -> ToolCall:
     outer = fields_of(item, f"a tool call in {what}")
     call = fields_of(outer.get("function", item), f"a tool call in {what}")
     name = text_of(call.get("name"), f"the name of a tool call in {what}")
-    arguments = _one_of(call, ("arguments", "parameters", "args"), f"a tool call in {what}")
+    arguments = _one_of(
+        call, ("arguments", "parameters", "args", "input"), f"a tool call in {what}"
+    )
     return ToolCall(
         name,
         json_object(arguments, f'"arguments" in {what}'),

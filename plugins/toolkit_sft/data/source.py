@@ -16,18 +16,20 @@ def read_source(
     if name == triage.NAME:
         yield from (Record(Path(name), line, row) for line, row in enumerate(triage.rows(), 1))
         return
-    for path in _files(name, split):
+    for path in _files(name, split, notify):
         yield from read_records(path, notify, columns)
 
 
-def _files(name: str, split: str) -> list[Path]:
+def _files(name: str, split: str, notify: Callable[[Finding], None]) -> list[Path]:
     path = user_path(name)
     if path.is_file():
         return [path]
     if dataset := HubDataset.parse(name):
-        if not dataset.files(split):
+        if not (paths := dataset.files(split)):
             fix = f"Name one: {dataset.repository}:{dataset.config or ''}:SPLIT"
             raise UserError(f"{name} has no {split} split.", fix, code="data")
+        more = f" and {len(paths) - 3:,} more" if paths[3:] else ""
+        notify(Finding("info", "hub", f"{name} is read from {', '.join(paths[:3])}{more}."))
         return dataset.download(split)
     if path.exists():
         kind = "a folder" if path.is_dir() else "a pipe or a device"

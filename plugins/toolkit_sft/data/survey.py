@@ -1,8 +1,10 @@
 """One pass over the training and dev data: check each row, tokenize it, and choose the split."""
 
 import hashlib
-from collections import Counter
+import math
+from collections import defaultdict
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from itertools import groupby
 from typing import Any
 
@@ -40,8 +42,8 @@ def survey(
             dev = sorted(dev, key=lambda row: _lot(row.prompt, settings))[: settings.max_dev_rows]
     else:
         held = _hold_out(train, settings)
-        dev = [row for row in train if row.prompt in held][: settings.max_dev_rows]
-        train = [row for row in train if row.prompt not in held]
+        dev = [row for row in train if row in held]
+        train = [row for row in train if row not in held]
     found.dev_rows, found.train_sequences = len(dev), sum(len(row.sequences) for row in train)
     if store is not None:
         found.fingerprint = store.finish(
@@ -51,22 +53,22 @@ def survey(
     return found
 
 
-def _hold_out(rows: list[_Row], settings: Data) -> set[bytes]:
-    """Prompts, so that rows which share one stay on one side. One is always left to train on."""
-    counts = Counter(row.prompt for row in rows)
-    wanted = min(settings.dev_fraction * len(rows), settings.max_dev_rows or _MOST_HELD_OUT)
-    held: set[bytes] = set()
-    taken = 0
-    for prompt in sorted(counts, key=lambda prompt: _lot(prompt, settings)):
-        # A prompt that half of the rows share would take most of the training data with it.
-        if taken < wanted and taken + counts[prompt] <= len(rows) / 2:
-            held.add(prompt)
-            taken += counts[prompt]
-    return held
+def _hold_out(rows: list[_Row], settings: Data) -> set[_Row]:
+    """Rows that share a prompt stay on one side, unless every prompt has too many for that."""
+    wanted = math.ceil(Fraction(str(settings.dev_fraction)) * len(rows))
+    wanted = min(wanted, settings.max_dev_rows or _MOST_HELD_OUT, len(rows) - 1)
+    groups: dict[bytes, list[_Row]] = defaultdict(list)
+    for row in rows:
+        groups[row.prompt].append(row)
+    held: set[_Row] = set()
+    for prompt in sorted(groups, key=lambda prompt: _lot(prompt, settings)):
+        if len(held) + len(groups[prompt]) <= wanted:
+            held.update(groups[prompt])
+    return held or set(sorted(rows, key=lambda row: _lot(row.sequences, settings))[:wanted])
 
 
-def _lot(prompt: bytes, settings: Data) -> bytes:
-    return _digest((settings.seed, prompt))
+def _lot(drawer: object, settings: Data) -> bytes:
+    return _digest((settings.seed, drawer))
 
 
 def _digest(value: object) -> bytes:

@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
+from functools import cache
 from itertools import takewhile
 from typing import Any
 
@@ -18,6 +20,7 @@ _PLAIN = (
     "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 _OTHER = "Give a working one with --chat-template."
+_ANOTHER = "Pass another --chat-template"
 _MARK = "xMARKx"
 _ASK = Message("user", "Hello")
 _THINKING: tuple[dict[str, bool], ...] = ({}, {"enable_thinking": True}, {"enable_thinking": False})
@@ -29,6 +32,13 @@ def plain_template(tokenizer: Any) -> str:
     """For a model that has none. It starts with BOS if the tokenizer starts a text with it."""
     starts_with_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
     return "{{ bos_token }}" * starts_with_bos + _PLAIN
+
+
+@cache
+def _dated(template: str) -> str:
+    """With a fixed day for today, since a resume must see the same tokens."""
+    now = r"""strftime_now\((["'])(.*?)\1\)"""
+    return re.sub(now, lambda call: json.dumps(datetime(2025, 1, 1).strftime(call[2])), template)
 
 
 class Template:
@@ -64,8 +74,15 @@ class Template:
         adapted = stand_ins.adapt(Conversation((*context, answer), tuple(tools)), self.lacks)
         *before, last = adapted.messages
         prompt, completion = self._split(before, last, adapted.tools)
-        if "</think>" in last.content and "</think>" not in prompt[-40:] + completion:
-            raise BadRow("the chat template drops the reasoning", "Pass another --chat-template")
+        if prompt.rstrip().endswith("<think>") and "</think>" not in completion:
+            # The prompt opens a block that the template never closes, and strips from answers.
+            thought = last.content.rpartition("</think>")[0].strip().removeprefix("<think>").strip()
+            completion = f"{thought}\n</think>\n\n{completion.lstrip()}"
+        written = "".join(completion.split())
+        if any(
+            "".join(part.split()) not in written for part in re.split("</?think>", last.content)
+        ):
+            raise BadRow("the chat template drops a part of the answer", _ANOTHER)
         text, ending, _ = completion.rpartition(self.end_of_turn)
         if not ending:  # A tool call may end with a token of its own, or a turn with none.
             text = completion.rstrip()
@@ -92,7 +109,7 @@ class Template:
         near = whole[max(0, start - 40) : start]
         start -= len(cut[0]) if (cut := re.search(r"<[^<>\s]*$", near)) else 0
         if thought not in whole[start:]:
-            raise BadRow("the chat template drops the reasoning", "Pass another --chat-template")
+            raise BadRow("the chat template drops the reasoning", _ANOTHER)
         return prompt, whole[start:]
 
     def _render(
@@ -104,6 +121,7 @@ class Template:
                 tools=list(tools) or None,
                 add_generation_prompt=is_prompt,
                 tokenize=False,
+                chat_template=_dated(self._tokenizer.get_chat_template(tools=list(tools) or None)),
                 **options,
             )
         except Exception as error:  # A template is a program, and fails in any way.

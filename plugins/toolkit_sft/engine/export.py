@@ -17,6 +17,8 @@ def write_final(
         model.save_pretrained(str(folder), state_dict=weights, save_embedding_layers=False)
     else:
         model.save_pretrained(folder, state_dict={**_never_loaded(model, base), **weights})
+        for path in base.glob("*processor_config.json"):  # A vision tower is served with these.
+            shutil.copyfile(path, folder / path.name)
     shutil.copytree(tokenizer, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
     for path in folder.glob("*.safetensors"):
         path.chmod(folder.stat().st_mode & 0o666)  # safetensors writes for the owner alone.

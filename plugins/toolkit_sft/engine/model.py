@@ -46,7 +46,7 @@ def load_model(settings: SftSettings, folder: str, device: str) -> nn.Module:
             f"{settings.model_name} lacks {len(missing)} of its tensors, such as {missing[0]}.",
             "They would start at random. Give a whole causal language model.",
         )
-    for layer in linear_layers(base).values():
+    for layer in base.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             # Else the first evaluation on a CPU repacks NF4 weights, for good, for inference alone.
             layer.support_avx512bf16_for_cpu = False
@@ -81,8 +81,11 @@ def auto_class(config: Any) -> Any:
 
 
 def linear_layers(base: Any) -> dict[str, Any]:
-    """Those of the text model, without the head."""
+    """Those of the text model that an adapter can wrap, without the head."""
     inside = {*base.get_decoder().modules()} - {base.get_output_embeddings()}
+    # Mamba's kernels read this one's weight, and never call it. A router returns a tuple.
+    inside -= {getattr(m, "out_proj", None) for m in inside if "Mixer" in type(m).__name__}
+    inside -= {module for module in inside if "Router" in type(module).__name__}
     return {
         name: module
         for name, module in base.named_modules()

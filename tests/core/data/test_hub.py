@@ -34,6 +34,8 @@ def test_splits_come_from_the_card_or_else_from_the_names():
     assert files("a/b:en", paths, CONFIGS) == SHARDS
     assert files("a/b:en", paths, CONFIGS, "validation") == []
     assert files("a/b:fr:validation", paths, CONFIGS) == ["fr/dev.csv"]
+    copies = ["train_test/test.jsonl", "train_test/train.csv", "train_test/train.jsonl"]
+    assert files("a/b", copies) == ["train_test/train.jsonl"]
     assert files("a/b", ["latest.jsonl", "loader.py"]) == ["latest.jsonl"]
 
 

@@ -78,11 +78,12 @@ def test_parquet_is_known_by_its_content():
 
 def test_a_title_is_mentioned_and_rows_keep_their_lines():
     notes = []
-    records = read("a.csv", "Export\n\n" + table() + "one cell\na,b,c\n", notes)
-    assert [record.line for record in records] == [4, 6, 7, 8]
+    records = read("a.csv", "Export\n\n" + table() + 'one cell\na,b,c\na,"b" c\na,b\n', notes)
+    assert [record.line for record in records] == [4, 6, 7, 8, 9, 10]
     assert problems(records) == {
-        7: "the row has 1 cells, and the header has 2",
-        8: "the row has 3 cells, and the header has 2",
+        7: "the header has 2 cells, and this row has 1",
+        8: "the header has 2 cells, and this row has 3",
+        9: "a quote is out of place",
     }
     assert "header is on line 3" in notes[0].message
 
@@ -100,6 +101,8 @@ def test_a_tab_separated_cell_may_start_with_a_quote():
         ("a.txt", "Once upon a time\n", "neither JSON nor a table"),
         ("a.json", '[\n {"a": 1},\n {"a": 2}', "line 1: the array is never closed"),
         ("a.json", '[{"a": 1}, {"a": oops}, {"a": 3}]', "line 1: not valid JSON"),
+        ("a.json", '[\n{"a": oops}, {"a": 3}\n]', "line 2: not valid JSON"),
+        ("a.tsv", 'prompt\tcompletion\na\t"it is\nb\t6"\n', "or a row on each line"),
         ("a.xlsx", "", "is a .xlsx file"),
     ],
 )
@@ -157,3 +160,27 @@ def test_an_array_reads_as_json_reads_it_wherever_the_blocks_end(rows, indent):
         patch.setattr(decoding, "_BLOCK_BYTES", 23)
         patch.setattr(json_records, "_FIRST_TRY_CHARS", 32)
         assert [record.value for record in read("a.json", json.dumps(rows, indent=indent))] == rows
+
+
+@pytest.mark.parametrize("indent", ["", "    "])
+def test_a_bad_record_that_is_out_of_line_hides_no_other(indent):
+    text = json.dumps([{"a": [{"b": n}]} for n in range(4)], indent=2)
+    records = read("a.json", text.replace("  {\n", indent + "{ oops\n", 1))
+    assert records[0].problem.endswith("it is taken to end at line 8")
+    assert [record.value["a"][0]["b"] for record in records[1:]] == [1, 2, 3]
+
+
+def test_parquet_adds_no_keys_and_no_digits():
+    columns = {
+        "call": [{"city": "Paris"}, {"x": "1"}],
+        "score": pyarrow.array([0.1, 2], pyarrow.float32()),
+        "when": pyarrow.array([1, 2], pyarrow.timestamp("ns")),
+    }
+    pyarrow.parquet.write_table(pyarrow.table(columns), "a.parquet")
+    when = "1970-01-01 00:00:00.000000001"
+    assert read("a.parquet")[0].value == {"call": {"city": "Paris"}, "score": "0.1", "when": when}
+
+
+def test_windows_1252_may_have_accents_side_by_side():
+    (record,) = read("a.csv", "prompt;completion\nGröße;Grüße, ação\n".encode("cp1252"))
+    assert record.value == {"prompt": "Größe", "completion": "Grüße, ação"}
