@@ -66,7 +66,7 @@ def find_tokenizer(name: str) -> str | None:
     source = local_source(name)
     if source is None or source.tokenizer == user_path(name).absolute():
         return name
-    return source.tokenizer and str(source.tokenizer)
+    return str(source.tokenizer) if source.tokenizer else None
 
 
 def read_architecture(name: str) -> dict[str, Any]:

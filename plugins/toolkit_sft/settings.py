@@ -52,7 +52,7 @@ class Model(Settings):
     lora_alpha: float = Field(gt=0, description="The adapter's output is scaled by alpha / rank.")
     lora_dropout: float = Field(ge=0, lt=1, description="Dropout on the adapter's input.")
     lora_target_modules: tuple[str, ...] = Field(
-        (), description="Names such as q_proj. Default: every linear layer but the head."
+        (), description="Names such as q_proj. Default: all nn.Linear layers but the head."
     )
     use_rslora: bool = Field(False, description="rsLoRA: scale by alpha / sqrt(rank).")
     use_dora: bool = Field(False, description="DoRA: learn each row's magnitude apart.")

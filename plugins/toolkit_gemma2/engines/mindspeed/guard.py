@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 import time
+from subprocess import DEVNULL, PIPE
 
 from toolkit import Run
 from toolkit_gemma2.engines.mindspeed import workers
@@ -14,9 +15,8 @@ from toolkit_gemma2.settings import Gemma2Settings
 class Guard:
     def __init__(self, run: Run[Gemma2Settings]) -> None:
         argv = [sys.executable, "-P", "-m", __name__]
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         self._process = subprocess.Popen(
-            argv, stdin=subprocess.PIPE, start_new_session=True, **quiet
+            argv, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
         )
         assert self._process.stdin
         pickle.dump(run, self._process.stdin)
