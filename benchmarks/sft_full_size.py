@@ -2,7 +2,8 @@
 
     python benchmarks/sft_full_size.py [--max-length N] [any other flag of the recipe]
 
-It writes a 4 GB model to a temporary folder, and needs about 8 GB of memory.
+It writes a 4 GB model to a temporary folder. On a CPU a sequence has 512 tokens; the launcher's
+--max-length 4096 needs 10 GB of memory there, and many minutes a step.
 """
 
 import json
@@ -57,7 +58,8 @@ def main() -> None:
         write_inputs(Path(scratch))
         command = [sys.executable, "-m", "toolkit", "recipe", "qwen-lora-sft", "--json"]
         command += ["--model-name=model", "--train-file=rows.jsonl", "--output-dir=run"]
-        command += [f"--device={device}", "--gpu-count=0", f"--max-steps={STEPS}", *sys.argv[1:]]
+        command += [f"--device={device}", "--gpu-count=0", f"--max-steps={STEPS}"]
+        command += ["--max-length=512"] * (device == "cpu") + sys.argv[1:]
         done = subprocess.run(command, cwd=scratch, stdout=subprocess.PIPE, text=True)
         if done.returncode:
             sys.exit(done.stdout)

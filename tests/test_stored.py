@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import LOCAL, ROOT, series, toolkit
+from tests.support import ROOT, series, toolkit
 
 STORED = ROOT / "tests" / "stored"
 
@@ -14,9 +14,10 @@ STORED = ROOT / "tests" / "stored"
 @pytest.mark.slow
 @pytest.mark.parametrize("version", sorted(path.name for path in STORED.iterdir()))
 def test_a_stored_run_resumes_to_the_losses_that_its_own_release_reached(version):
-    """Each folder has a stopped run, its text and settings, and the unbroken run's losses."""
+    """Each folder has a stopped run, its inputs and settings, and the unbroken run's losses."""
     shutil.copytree(STORED / version, ".", dirs_exist_ok=True)
     flags = ["--config", "config.yaml", "--output-dir", "run", "--resume-from-checkpoint", "latest"]
-    assert "differ" not in toolkit(*LOCAL, *flags).output
+    recipe = json.loads(Path("run/run.json").read_text())["recipe"]
+    assert "differ" not in toolkit("recipe", recipe, "--profile", "local", *flags).output
     unbroken = json.loads(Path("losses.json").read_text())
     assert list(series("run", "loss").values()) == pytest.approx(unbroken, abs=1e-5)

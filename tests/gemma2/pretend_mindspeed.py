@@ -17,7 +17,7 @@ for flag in ("--train-iters", "--save-interval", "--exit-interval", "--eval-iter
     parser.add_argument(flag, type=int, default=0)
 for flag in ("--load", "--save"):
     parser.add_argument(flag, type=Path)
-for flag in ("--exit-signal-handler", "--no-load-optim"):
+for flag in ("--exit-signal-handler", "--no-load-optim", "--override-opt_param-scheduler"):
     parser.add_argument(flag, action="store_true")
 args, _ = parser.parse_known_args()
 rank, ranks = int(os.environ["RANK_ID"]), int(os.environ["RANK_SIZE"])
@@ -64,6 +64,7 @@ def train():
     state = (folder / "model_optim_rng.pt").read_bytes()
     if not args.no_load_optim:
         assert (folder / "distrib_optim.pt").read_bytes() == state
+        assert args.override_opt_param_scheduler, "The checkpoint's schedule may be another."
     for step in range(1 if args.no_load_optim else loaded + 1, args.train_iters + 1):
         time.sleep(0.05)
         if rank == ranks - 1:

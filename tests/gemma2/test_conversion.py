@@ -122,6 +122,8 @@ def test_a_checkpoint_as_training_saves_it_is_read_by_its_own_arguments(model, m
     views = {
         k: piece.view(t.t().shape).t() for (k, t), piece in zip(state.items(), pieces, strict=True)
     }
+    for view in list(views.values())[::2]:
+        view.note = "With an attribute, torch wraps a tensor as MindSpore's adapter does."
     monkeypatch.setitem(sys.modules, "megatron.absent", argparse.Namespace(ModelType=ModelType))
     monkeypatch.setattr(ModelType, "__module__", "megatron.absent")
     sizes = {"num_layers": 4, "hidden_size": 32, "ffn_hidden_size": 48, "kv_channels": 16}

@@ -103,6 +103,7 @@ def test_the_command_is_the_launcher_s_but_for_the_listed_departures(tmp_path):
         "--save": [f"{tmp_path}/run/mindspeed"],
         "--log_dir": [f"{tmp_path}/run/logs/msrun-0"],
         "--join": ["True"],
+        "--padded-vocab-size": [256000],
         "--exit-signal-handler": [],
         "--mine": ["a b"],
     }
@@ -187,3 +188,38 @@ def test_two_nodes_agree_on_a_stop_at_a_step(small, start):
     assert [driver.wait() for driver in drivers] == [0, 0]
     assert all("at step 3 of 200 (stop_at_step)" in driver.stdout.read() for driver in drivers)
     assert (saved(), list(series("run", "loss"))) == ([3], [1, 2, 3])
+
+
+def test_another_node_s_failure_ends_both_with_its_error(small, start, monkeypatch):
+    monkeypatch.setenv("PRETEND", "die-while-saving")
+    monkeypatch.setenv("HF_TOKEN", "none")
+    flags = [*small, "--nnodes", 2, "--nproc", 1, "--save-steps", 1]
+    drivers = [start(*flags, "--node-rank", rank) for rank in range(2)]
+    assert drivers[0].wait(60) == 1
+    assert "Rank 1: OSError: No space left" in drivers[0].stdout.read()
+    for process in its_processes():  # On one machine, node 1 has a scheduler that holds msrun up.
+        process.kill()
+    assert drivers[1].wait(60) == 1
+    assert "Rank 1: OSError: No space left" in drivers[1].stdout.read()
+
+
+def test_a_save_that_fails_after_ctrl_c_is_a_failure(small, start, monkeypatch):
+    monkeypatch.setenv("PRETEND", "die-while-saving")
+    monkeypatch.setenv("HF_TOKEN", "none")
+    driver = start(*small, "--save-steps", 30)
+    wait_until(lambda: 31 in series("run", "loss"))
+    driver.send_signal(signal.SIGINT)
+    assert driver.wait() == 1
+    assert "No space left" in driver.stdout.read()
+
+
+def test_a_driver_killed_before_the_workers_start_leaves_nothing(small, start):
+    driver = start(*small, "--max-steps", 9999)
+    wait_until(its_processes)
+    driver.kill()
+    wait_until(lambda: not its_processes(), 30)
+
+
+def test_a_folder_in_the_way_of_the_saves_is_not_emptied(small):
+    Path("run/mindspeed").mkdir(parents=True)
+    assert codes(plan(*small)) == {"save-folder"}

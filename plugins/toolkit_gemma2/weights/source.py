@@ -43,15 +43,20 @@ class Source:
         return self.folder.parent if above else self.folder
 
     @property
+    def is_checkpoint(self) -> bool:
+        """Of one of our runs, on any engine."""
+        return (self.home / _MANIFEST).is_file()
+
+    @property
     def tokenizer(self) -> Path | None:
         places = [self.home]
-        if (self.home / _MANIFEST).is_file():
+        if self.is_checkpoint:
             places.append(self.home.parent.parent / TOKENIZER_FOLDER)
         return next((p for p in places if any((p / f).exists() for f in _TOKENIZER_FILES)), None)
 
     def architecture(self) -> dict[str, Any]:
         """Our settings for its model. A converted MindSpeed checkpoint may know few, or none."""
-        if (self.home / _MANIFEST).is_file():
+        if self.is_checkpoint:
             known = Checkpoint(0, self.home).settings
             if "num_query_groups" not in known:
                 raise UserError(f"{self.folder} is another recipe's checkpoint.", code="load")

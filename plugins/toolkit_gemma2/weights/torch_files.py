@@ -93,7 +93,9 @@ class _Reader(pickle.Unpickler):
         # New functions and classes, since a pickle can set attributes on whatever it is given.
         if name == "_rebuild_tensor_v2":
             return lambda *arguments: self._tensor(*arguments[:4])
-        if name == "_rebuild_parameter":
+        if name == "_rebuild_from_type_v2":  # How MindSpore's adapter saves every tensor.
+            return lambda _rebuild, _type, arguments, *_: self._tensor(*arguments[:4])
+        if name.startswith("_rebuild_parameter"):
             return lambda tensor, *_: tensor
         return type(name, (Inert,), {})
 
@@ -110,7 +112,9 @@ class _Reader(pickle.Unpickler):
         skipped = offset * np.dtype(number.held_as).itemsize if number else 0
         start = member.header_offset + _LOCAL_HEADER.size + name_and_extra + skipped
         length = member.file_size - skipped
-        return Stored(self._path, number, start, length, tuple(shape), tuple(stride))
+        return Stored(
+            self._path, number, start, length, tuple(shape), tuple(stride or _dense(shape))
+        )
 
 
 class Writer:
@@ -143,13 +147,17 @@ class Writer:
             file.write(np.ascontiguousarray(tensor).data.cast("B"))
         storage = _plain("storage") + _global("torch", number.storage)
         storage += _plain(key) + _plain("cpu") + _plain(tensor.size)
-        stride = tuple(math.prod(tensor.shape[axis + 1 :]) for axis in range(tensor.ndim))
+        stride = _dense(tensor.shape)
         hooks = _global("collections", "OrderedDict") + _tuple(b"") + pickle.REDUCE
         arguments = _tuple(storage) + pickle.BINPERSID + _plain(0)
         arguments += b"".join(_tuple(b"".join(map(_plain, n))) for n in (tensor.shape, stride))
         arguments += pickle.NEWFALSE + hooks
         rebuild = _global("torch._utils", "_rebuild_tensor_v2")
         self._tensors.append(_plain(name) + rebuild + _tuple(arguments) + pickle.REDUCE)
+
+
+def _dense(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _plain(value: object) -> bytes:

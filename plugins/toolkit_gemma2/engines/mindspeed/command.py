@@ -35,6 +35,7 @@ def arguments(run: Run[Gemma2Settings]) -> list[str]:
     values |= {n: getattr(settings, n) for n in _DEFAULTS if getattr(settings, n) != _DEFAULTS[n]}
     values |= {
         "output_logit_softcapping": settings.output_logit_softcapping or None,
+        "padded_vocab_size": None if _tokenizer_fills_the_table(settings) else settings.vocab_size,
         "bf16": True,
         "lr": settings.learning_rate,
         "train_iters": settings.max_steps,
@@ -56,6 +57,7 @@ def arguments(run: Run[Gemma2Settings]) -> list[str]:
         values["exit_interval"] = settings.stop_at_step
     if run.resume:
         values |= {"load": run.resume.path, **dict.fromkeys(_FIRST_START_ONLY)}
+        values["override_opt_param_scheduler"] = True  # Else a changed schedule is a crash.
     elif settings.load:
         values |= _first_load(run, settings.load)
     return [*(word for item in values.items() for word in _words(*item)), *run.extra_args]
@@ -71,9 +73,20 @@ def _first_load(run: Run[Gemma2Settings], name: str) -> dict[str, object]:
         if source is None or not pretrained.is_in_layout(source, layout(run.settings)):
             return {"load": pretrained.converted_folder(run)}
         # Else it would go on from that iteration, with no optimizer, and perhaps take no step.
-        return {"load": source.folder, "finetune": Iteration.find(source.folder).step > 1}
+        trained = source.is_checkpoint or Iteration.find(source.folder).step > 1
+        return {"load": source.folder, "finetune": trained}
     except UserError:  # Preflight reports it, and the plan still shows the command.
         return {"load": name}
+
+
+def _tokenizer_fills_the_table(settings: Gemma2Settings) -> bool:
+    """MindSpeed sizes the embedding by the tokenizer, whatever --vocab-size says."""
+    if not (name := settings.tokenizer_name_or_path):
+        return not settings.train_tokenizer
+    try:
+        return pretrained.load_tokenizer(name).vocab_size == settings.vocab_size
+    except UserError:
+        return True
 
 
 def _tokenizer(run: Run[Gemma2Settings]) -> object:
@@ -102,7 +115,7 @@ def _data_path(run: Run[Gemma2Settings]) -> Iterator[object]:
 
 
 def _words(name: str, value: object) -> list[str]:
-    flag = "--" + name.replace("_", "-")
+    flag = "--" + name.replace("_", "-").replace("opt-param", "opt_param")  # As Megatron spells it.
     if isinstance(value, bool | None):
         return [flag] if value else []
     return [flag, *map(str, value if isinstance(value, tuple) else [value])]

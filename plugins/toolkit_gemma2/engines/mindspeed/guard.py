@@ -1,15 +1,18 @@
-"""A process that waits for the driver to die. MindSpeed would not notice, and would train on."""
+"""A process on each node that outlives the driver. MindSpeed would not notice, and train on."""
 
 import pickle
+import select
 import subprocess
 import sys
 import time
 from subprocess import DEVNULL, PIPE
 
 from toolkit import Run
-from toolkit_gemma2.engines.mindspeed import workers
 from toolkit_gemma2.engines.mindspeed.saves import Saves
+from toolkit_gemma2.engines.mindspeed.workers import ENDED, Workers, log_folder
 from toolkit_gemma2.settings import Gemma2Settings
+
+_POLL_SECONDS = 0.5
 
 
 class Guard:
@@ -27,18 +30,21 @@ class Guard:
         self._process.communicate()
 
 
-def _stand_in() -> None:
+def _keep_watch() -> None:
     run: Run[Gemma2Settings] = pickle.load(sys.stdin.buffer)
-    sys.stdin.buffer.read()  # The pipe closes however the driver ends.
-    running = workers.find(workers.mark(run.folder, run.settings.node_rank))
-    if not running:
-        return
-    workers.ask_to_save(running)
-    while any(map(workers.is_alive, running)):
-        time.sleep(0.1)
-    steps = [int(path.name.partition("-")[2]) for path in run.folder.glob("checkpoints/step-*")]
-    list(Saves(run, max(steps, default=0)).adopt())
+    node, workers = run.settings.node_rank, Workers(run)
+    # The pipe closes however the driver ends.
+    while not select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
+        if node and workers.have_ended():
+            (log_folder(run, node) / ENDED).touch()  # Node 0 cannot see them.
+            return
+    workers.stop()
+    while not workers.have_ended():
+        time.sleep(_POLL_SECONDS)
+    if node == 0:
+        steps = [int(path.name.partition("-")[2]) for path in run.folder.glob("checkpoints/step-*")]
+        list(Saves(run, max(steps, default=0)).adopt())
 
 
 if __name__ == "__main__":
-    _stand_in()
+    _keep_watch()

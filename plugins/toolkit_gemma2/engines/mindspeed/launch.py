@@ -6,8 +6,10 @@ from itertools import count
 from typing import Any
 
 from toolkit import Finding, Launch, Machine, Run
-from toolkit_gemma2.engines.mindspeed import checkout, command, saves, workers
-from toolkit_gemma2.engines.mindspeed.watcher import Watcher, log_folder
+from toolkit_gemma2.engines.mindspeed import checkout, command, saves
+from toolkit_gemma2.engines.mindspeed.guard import Guard
+from toolkit_gemma2.engines.mindspeed.watcher import Watcher
+from toolkit_gemma2.engines.mindspeed.workers import MARK, Workers, log_folder
 from toolkit_gemma2.engines.msrun import check_installed, free_port, msrun
 from toolkit_gemma2.launcher_flags import MULTI_NODE_PORT
 from toolkit_gemma2.pretrained import prepare_weights
@@ -35,13 +37,12 @@ def prepare_folders(run: Run[Gemma2Settings]) -> None:
         older = (logs.with_name(f"{logs.name}.{number}") for number in count(1))
         logs.rename(next(path for path in older if not path.exists()))
     if run.settings.node_rank == 0:
-        saves.discard(run)
+        saves.start_afresh(run)
 
 
 def launch(run: Run[Gemma2Settings], machine: Machine) -> Launch:
-    settings, watcher = run.settings, Watcher(run)
-    env = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
-    env[workers.MARK] = workers.mark(run.folder, settings.node_rank)
+    settings = run.settings
+    env = {"CUDA_DEVICE_MAX_CONNECTIONS": "1", MARK: Workers(run).mark}
     started = msrun(
         settings,
         log_folder(run, settings.node_rank),
@@ -50,7 +51,11 @@ def launch(run: Run[Gemma2Settings], machine: Machine) -> Launch:
         env=env,
         options=[f"--bind_core={settings.bind_core}"],
     )
-    return replace(started, cwd=checkout.folder(settings), watch=watcher.poll, stop=watcher.stop)
+    started = replace(started, cwd=checkout.folder(settings))
+    if not run.prepared:  # It is only for the plan.
+        return started
+    watcher = Watcher(run, Guard(run))
+    return replace(started, watch=watcher.poll, stop=watcher.stop)
 
 
 def _limits(run: Run[Gemma2Settings]) -> Iterator[Finding]:
@@ -83,12 +88,11 @@ def _limits(run: Run[Gemma2Settings]) -> Iterator[Finding]:
 def _folder(run: Run[Gemma2Settings]) -> Iterator[Finding]:
     if run.settings.output_dir is None or run.settings.node_rank:
         return
-    if workers.find(workers.mark(run.folder, 0)):
+    if Workers(run).running():
         message = f"MindSpeed's workers are still using {run.folder}."
         yield Finding("error", "folder-in-use", message, "Wait for them to save and end.")
-    # After a power cut between MindSpeed's save and our taking it, the next launch would erase it.
-    for saved in saves.complete_iterations(run)[-1:]:
-        if not (run.folder / "checkpoints" / f"step-{saved.step:06}").exists():
-            message = f"{saved.folder} is complete, but is not among the run's checkpoints."
-            fix = f"Move {saves.save_folder(run)} elsewhere. --load can take its weights."
-            yield Finding("error", "unadopted", message, fix)
+    elif precious := saves.must_be_kept(run):
+        message = f"{saves.save_folder(run)} is emptied at each launch, and {precious}."
+        yield Finding(
+            "error", "save-folder", message, "Move it elsewhere. --load can read it there."
+        )

@@ -4,28 +4,19 @@ import os
 import shutil
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from toolkit import Checkpoint, Run
+from toolkit import Checkpoint, Run, UserError
+from toolkit.data import user_path
 from toolkit_gemma2.settings import Gemma2Settings
 from toolkit_gemma2.weights.megatron import TRACKER, Iteration, folder_name
+
+_OURS = ".toolkit"
 
 
 def save_folder(run: Run[Gemma2Settings]) -> Path:
     return run.folder / "mindspeed"
-
-
-def complete_iterations(run: Run[Gemma2Settings]) -> list[Iteration]:
-    """The tracker is written once every rank has saved, but it is empty for a moment first."""
-    folder, settings = save_folder(run), run.settings
-    try:
-        latest = int((folder / TRACKER).read_bytes())
-    except (OSError, ValueError):
-        return []
-    tensor, pipeline = settings.tensor_model_parallel_size, settings.pipeline_model_parallel_size
-    numbered = (path for path in sorted(folder.glob("iter_*")) if path.name[5:].isdecimal())
-    found = (Iteration(path, int(path.name[5:]), tensor, pipeline) for path in numbered)
-    return [saved for saved in found if saved.step <= latest and _is_whole(saved)]
 
 
 class Saves:
@@ -36,9 +27,7 @@ class Saves:
         self.last: Checkpoint | None = run.resume
 
     def adopt(self) -> Iterator[Checkpoint]:
-        for saved in complete_iterations(self._run) if self._has_news() else ():
-            if saved.step <= self.step:
-                continue
+        for saved in self._new_iterations():
             partial = self._run.folder / "checkpoints" / f".step-{saved.step}.partial"
             shutil.rmtree(partial, ignore_errors=True)
             shutil.copytree(saved.folder, partial / folder_name(saved.step), copy_function=_link)
@@ -46,11 +35,37 @@ class Saves:
             self.last, self.step = self._run.add_checkpoint(saved.step, partial), saved.step
             yield self.last
 
-    def _has_news(self) -> bool:
+    def _new_iterations(self) -> list[Iteration]:
+        """The tracker is written once every rank has saved, but it is empty for a moment first."""
+        folder, settings = save_folder(self._run), self._run.settings
         try:
-            return int((save_folder(self._run) / TRACKER).read_bytes()) > self.step
+            latest = int((folder / TRACKER).read_bytes())
         except (OSError, ValueError):
-            return False
+            return []
+        layout = settings.tensor_model_parallel_size, settings.pipeline_model_parallel_size
+        numbered = (path for path in sorted(folder.glob("iter_*")) if path.name[5:].isdecimal())
+        found = (Iteration(path, int(path.name[5:]), *layout) for path in numbered)
+        return [saved for saved in found if self.step < saved.step <= latest and _is_whole(saved)]
+
+
+def must_be_kept(run: Run[Gemma2Settings]) -> str | None:
+    """Why the folder may not be emptied, if it may not."""
+    folder, load = save_folder(run), run.settings.load
+    if folder.is_symlink() or (folder.exists() and not (folder / _OURS).exists()):
+        return "this one is not the toolkit's"
+    if load and not run.resume and user_path(load).resolve().is_relative_to(folder.resolve()):
+        return "--load is in it"
+    with suppress(UserError):  # As after a power cut between MindSpeed's save and our taking it.
+        saved = Iteration.find(folder)
+        if _is_whole(saved) and not (run.folder / f"checkpoints/step-{saved.step:06}").exists():
+            return f"its {saved.folder.name} is not among the run's checkpoints"
+    return None
+
+
+def start_afresh(run: Run[Gemma2Settings]) -> None:
+    discard(run)
+    save_folder(run).mkdir()
+    (save_folder(run) / _OURS).touch()
 
 
 def discard(run: Run[Gemma2Settings]) -> None:

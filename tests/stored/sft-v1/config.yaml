@@ -1,0 +1,7 @@
+format_version: 1
+model_name: model
+train_file: rows.jsonl
+lora_r: 32
+lora_target_modules: [up_proj, q_proj]
+max_steps: 6
+learning_rate: 0.01
