@@ -8,6 +8,12 @@ from toolkit.findings import Finding
 from toolkit.redaction import redact
 from toolkit.runs.control import Control, WorkerState, rank_log
 
+# How torchrun and msrun tell the end of a worker.
+_EXIT_REPORTS = (
+    r"exitcode *: (-?\d+).*\(pid: {pid}\)",
+    r"Worker process {pid} exit with exception\. Error code: (-?\d+)",
+)
+
 
 def casualties(workers: list[tuple[WorkerState, bool]], control: Control) -> list[WorkerState]:
     """Workers that failed, the likely cause first.
@@ -16,6 +22,10 @@ def casualties(workers: list[tuple[WorkerState, bool]], control: Control) -> lis
     comes before any that reported an error, and an earlier error before a later one.
     """
     silent = [state for state, alive in workers if state.state == "running" and not alive]
+    if len(silent) > 1:  # msrun names the worker that died, and then kills the rest.
+        logs = control.folder.glob("logs/launcher-*.log")
+        said = "".join(log.read_text(errors="replace") for log in logs)
+        silent.sort(key=lambda state: _exit_status(state, said) is None)
     return silent + (control.failures() if workers else [])
 
 
@@ -27,9 +37,7 @@ def explain_worker(state: WorkerState, folder: Path, launcher_output: str) -> li
             for message, fix in state.errors
         ]
     message, fix = f"Rank {state.rank} died without an error of its own.", f"See {log}"
-    # By its process id: what torchrun calls the root cause is often a peer that failed in turn.
-    if match := re.search(rf"exitcode *: (-?\d+).*\(pid: {state.pid}\)", launcher_output):
-        status = int(match[1])
+    if status := _exit_status(state, launcher_output):
         if status == -signal.SIGKILL:
             message = f"Rank {state.rank} was killed (SIGKILL), often a sign of too little memory."
             fix = "If so, lower --micro-batch-size or train a smaller model."
@@ -44,3 +52,9 @@ def explain_launcher(status: int | None, log: Path, launcher_output: str) -> lis
     last_lines = own_words.strip().splitlines()[-5:]
     message = f"The launcher exited with status {status}, and no worker reported a finish."
     return [Finding("error", "launcher", redact("\n".join([message, *last_lines])), f"See {log}")]
+
+
+def _exit_status(state: WorkerState, launcher_output: str) -> int | None:
+    """By its process id: what torchrun calls the root cause is often a peer that failed in turn."""
+    matches = (re.search(report.format(pid=state.pid), launcher_output) for report in _EXIT_REPORTS)
+    return next((int(match[1]) for match in matches if match), None)

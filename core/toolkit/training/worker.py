@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -17,6 +18,8 @@ from toolkit.runs.run import Run, read_run_file, restore_run
 from toolkit.settings.common import Settings
 from toolkit.training.loop import Loop
 from toolkit.training.task import Task, Worker
+
+_REPORT_SECONDS = 3  # For the driver to see a failure.
 
 
 def main(run_file: Path) -> None:
@@ -89,6 +92,8 @@ def _reporting_failure(control: Control, rank: int) -> Iterator[None]:
             # The log comes first: the driver kills every worker as soon as it sees the report.
             print(redact(traceback.format_exc()), flush=True)
             control.report(WorkerState(rank, "failed", errors))
+            # A launcher may answer this exit by killing the peers, which would look like the cause.
+            time.sleep(_REPORT_SECONDS)
         finally:
             os._exit(1)  # An orderly exit could wait for ever on peers that are in a collective.
 
