@@ -6,11 +6,10 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch.nn.functional import cross_entropy
 
 from tests.gemma2.reference import reference_model
-from toolkit import UserError
 from toolkit_gemma2.architecture import Architecture, values_from_config
 from toolkit_gemma2.samples import IGNORED
 
@@ -20,7 +19,7 @@ with patch.dict(
 ):  # The import sets variables, which other tests' commands would inherit.
     ms = pytest.importorskip("mindspore")
 
-from toolkit_gemma2.engines.mindspore import attention, loss, storage, weights  # noqa: E402
+from toolkit_gemma2.engines.mindspore import attention, loss, weights  # noqa: E402
 from toolkit_gemma2.engines.mindspore.collectives import Group  # noqa: E402
 from toolkit_gemma2.engines.mindspore.model import Gemma2  # noqa: E402
 from toolkit_gemma2.engines.mindspore.parallel import Stream, region  # noqa: E402
@@ -111,21 +110,9 @@ def test_random_weights_do_not_depend_on_the_layout(name, axis):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_a_region_of_a_stored_weight_is_read_exactly(dtype, tmp_path):
-    tensors = {"a": torch.randn(3).to(dtype), "b": torch.randn(6, 8).to(dtype)}
-    save_file(tensors, "file")
-    read = storage.read(tmp_path / "file", "b", (slice(2, 5), slice(4, 8)))
-    assert torch.equal(torch.from_numpy(read), tensors["b"][2:5, 4:8].float())
-
-
-def test_quantized_weights_are_refused(tmp_path):
-    save_file({"a": torch.ones(3, dtype=torch.int8)}, "file")
-    with pytest.raises(UserError, match="a is I8"):
-        storage.read(tmp_path / "file", "a", (slice(0, 3),))
-
-
-def test_safetensors_reads_what_is_written(tmp_path):
-    tensors = {"b": torch.randn(5, 3).T, "a": torch.randn(7)}
-    shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
-    storage.write(tmp_path / "file", shapes, (tensor.numpy() for tensor in tensors.values()))
-    torch.testing.assert_close(load_file("file"), tensors, rtol=0, atol=0)
+def test_a_region_of_a_stored_weight_is_read_exactly(dtype):
+    stored = torch.randn(6, 8).to(dtype)
+    save_file({"key": stored}, "file")
+    read = weights.stored_weights({"name": ("file", "key")})
+    values = read("name", stored.shape, (slice(2, 5), slice(4, 8)))
+    assert np.array_equal(values, stored[2:5, 4:8].float().numpy())

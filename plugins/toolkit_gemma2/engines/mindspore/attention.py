@@ -28,7 +28,7 @@ class BlockedAttention(nn.Cell):
         for rows, keys in self._spans(k.shape[2]):
             _, weights = self._weigh(q, k, rows, keys)
             blocks.append(_unfold(_product(weights.astype(v.dtype), v[:, :, keys]), q))
-        return ops.cat(blocks, axis=3)
+        return ops.cat(blocks, 3)
 
     def bprop(
         self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, grad: Tensor
@@ -47,7 +47,7 @@ class BlockedAttention(nn.Cell):
             grad_scores = grad_scores.astype(q.dtype)
             grad_q.append(_unfold(_product(grad_scores, k[:, :, keys]), q))
             grad_k[:, :, keys] += _product_by_columns(grad_scores, _fold(q, rows)).float()
-        return ops.cat(grad_q, axis=3), grad_k.astype(k.dtype), grad_v.astype(v.dtype)
+        return ops.cat(grad_q, 3), grad_k.astype(k.dtype), grad_v.astype(v.dtype)
 
     def _spans(self, length: int) -> Iterator[tuple[slice, slice]]:
         """Each block of queries, and the keys that it sees."""
@@ -62,7 +62,7 @@ class BlockedAttention(nn.Cell):
         behind = ops.arange(rows.start, rows.stop)[:, None] - ops.arange(keys.start, keys.stop)
         unseen = ops.logical_or(behind < 0, behind >= (self.window or k.shape[2]))
         mask = ops.tile(unseen.float() * _HIDDEN, (q.shape[2], 1))
-        return scores, ops.softmax(scores + mask, axis=-1)
+        return scores, ops.softmax(scores + mask, -1)
 
 
 def _fold(x: Tensor, rows: slice) -> Tensor:

@@ -1,6 +1,8 @@
 """A group of workers, and the three collectives that the engine is built on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 from mindspore import Tensor, ops
 
@@ -19,11 +21,19 @@ class Group:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over the workers."""
-        return x if self.size == 1 else ops.AllReduce(group=self.name)(x.contiguous())
+        return self._run(ops.AllReduce, x)
 
     def all_gather(self, part: Tensor) -> Tensor:
-        return part if self.size == 1 else ops.AllGather(group=self.name)(part.contiguous())
+        return self._run(ops.AllGather, part)
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """This worker's part of the sum."""
-        return x if self.size == 1 else ops.ReduceScatter(group=self.name)(x.contiguous())
+        return self._run(ops.ReduceScatter, x)
+
+    def _run(self, kind: Callable[..., ops.Primitive], x: Tensor) -> Tensor:
+        return x if self.size == 1 else _operator(kind, self.name)(x.contiguous())
+
+
+@cache
+def _operator(kind: Callable[..., ops.Primitive], group: str) -> ops.Primitive:
+    return kind(group=group)

@@ -59,7 +59,7 @@ class VocabularyParallelLoss(nn.Cell):
         odds = ops.exp(logits - peak)
         here = [peak, ops.sum(odds, 1, True), ops.gather_elements(logits, 1, column) * mine]
         everywhere = self.group.all_gather(ops.stack(here)[None])  # [workers, 3, rows, 1]
-        peaks, sums, targets = ops.unstack(everywhere, 1)
+        peaks, sums, targets = (everywhere[:, i] for i in range(len(here)))
         top = ops.amax(peaks, 0)
         normalizer = ops.sum(sums * ops.exp(peaks - top), 0)
         supervised = (labels != IGNORED).float()
@@ -67,4 +67,6 @@ class VocabularyParallelLoss(nn.Cell):
         if not self.training:
             return loss, None
         probabilities = odds * (ops.exp(peak - top) * supervised / normalizer)
-        return loss, ops.tensor_scatter_elements(probabilities, column, -mine, 1, "add")
+        # Gathered and put back: on Ascend, a scatter cannot add.
+        at_label = ops.gather_elements(probabilities, 1, column) - mine
+        return loss, ops.scatter(probabilities, 1, column, at_label)

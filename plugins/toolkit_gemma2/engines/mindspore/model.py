@@ -48,8 +48,8 @@ def rotate(x: Tensor, base: float) -> Tensor:
     """Rotary positions on [..., S, D], pairing channel i with channel i + D/2."""
     length, size = x.shape[-2:]
     cos, sin = _rotations(length, size, base, x.dtype)
-    first, second = ops.split(x, size // 2, axis=-1)
-    return x * cos + ops.cat([second, first], axis=-1) * sin
+    first, second = ops.split(x, size // 2, -1)
+    return x * cos + ops.cat([second, first], -1) * sin
 
 
 @cache

@@ -56,7 +56,7 @@ class ShardedAdamW:
             if weight.ndim > 1:
                 # Not shard × (1 - rate × decay): at a rate of 1e-6, fp32 rounds that factor badly.
                 change = change + shard * (learning_rate * settings.weight_decay)
-            ops.assign(weight, self._unshard(shard - change, weight))
+            weight.copy_(self._unshard(shard - change, weight))
 
     def moment(self, name: str, moment: str) -> Tensor:
         """In the shape of its weight. Every worker of the group must ask."""
@@ -74,4 +74,7 @@ class ShardedAdamW:
         return self._group.part(self._flatten(x))
 
     def _unshard(self, shard: Tensor, like: Tensor) -> Tensor:
-        return self._group.all_gather(shard)[: like.size].reshape(like.shape)
+        flat = self._group.all_gather(shard)
+        if flat.size > like.size:
+            flat = flat[: like.size].copy()  # The CPU's copy_ refuses a view of a larger tensor.
+        return flat.reshape(like.shape)

@@ -1,50 +1,50 @@
-"""safetensors files, a tensor at a time.
+"""Between the workers' parts and Hugging Face's files, which hold whole tensors by name."""
 
-The library's numpy side cannot read bf16, and writes a file only from all of its tensors at once.
-"""
-
-import json
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
+from mindspore import Tensor
 
-from toolkit import UserError
+from toolkit_gemma2.architecture import Architecture
+from toolkit_gemma2.engines.mindspore.collectives import Group
+from toolkit_gemma2.engines.mindspore.mesh import Mesh
+from toolkit_gemma2.engines.mindspore.parallel import split_axis
+from toolkit_gemma2.engines.mindspore.weights import Source, stored_weights
+from toolkit_gemma2.weights.hugging_face import locate_weights, write_safetensors
+from toolkit_gemma2.weights.tensors import NUMBERS, Array, Number
 
-Floats = NDArray[np.float32]
-
-_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-
-
-def read(path: Path, key: str, region: tuple[slice, ...]) -> Floats:
-    with path.open("rb") as file:
-        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[key]
-        start = file.tell() + entry["data_offsets"][0]
-    if entry["dtype"] not in _DTYPES:
-        raise UserError(
-            f"In {path}, {key} is {entry['dtype']}.",
-            "Give --load weights in fp32, bf16 or fp16, not quantized ones.",
-            code="load",
-        )
-    values = np.memmap(path, _DTYPES[entry["dtype"]], "r", start, tuple(entry["shape"]))[region]
-    if entry["dtype"] == "BF16":  # The upper half of an fp32.
-        return (np.array(values, np.uint32) << 16).view(np.float32)
-    return np.array(values, np.float32)
+# Given a weight's name: this worker's part of it, or of something with its shape.
+Part = Callable[[str], Tensor]
 
 
-def write(path: Path, shapes: Mapping[str, Sequence[int]], tensors: Iterable[Floats]) -> None:
-    """`tensors` are in the order of `shapes`."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for key, shape in shapes.items():
-        start, end = end, end + 4 * math.prod(shape)
-        header[key] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
-    encoded = json.dumps(header).encode()
-    encoded += b" " * (-len(encoded) % 8)  # So that the numbers are aligned.
-    with path.open("wb") as file:
-        file.write(len(encoded).to_bytes(8, "little") + encoded)
-        for (key, shape), tensor in zip(shapes.items(), tensors, strict=True):
-            assert tensor.shape == tuple(shape), key
-            file.write(np.ascontiguousarray(tensor, "<f4").data)
+def read(folder: Path, arch: Architecture) -> Source:
+    return stored_weights(locate_weights(folder, arch))
+
+
+def write(folder: Path, arch: Architecture, mesh: Mesh, part: Part) -> None:
+    """Every worker takes part in gathering one tensor at a time, and rank 0 writes it."""
+    gathered = _Gathered(part, mesh.tensor)
+    if mesh.world.rank == 0:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_safetensors(gathered, arch, folder)
+        return
+    for name in arch.weight_shapes():  # The order in which the writer asks.
+        gathered.on_device(name)
+
+
+class _Gathered:
+    def __init__(self, part: Part, group: Group) -> None:
+        self._part, self._group = part, group
+
+    def number(self, name: str) -> Number:
+        return next(number for number in NUMBERS if number.name == "float32")
+
+    def read(self, name: str) -> Array:
+        stacked = self.on_device(name).asnumpy()
+        return np.hstack(np.split(stacked, self._group.size)) if split_axis(name) == 1 else stacked
+
+    def on_device(self, name: str) -> Tensor:
+        """The workers' parts, one below the other."""
+        part = self._part(name)
+        return part if split_axis(name) is None else self._group.all_gather(part)

@@ -3,12 +3,11 @@
 import math
 import resource
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 
 import mindspore as ms
-import numpy as np
 from mindspore import Tensor
 
 from toolkit import Run, Tally, Task, UserError, Worker
@@ -16,12 +15,12 @@ from toolkit_gemma2.engines.mindspore import storage, weights
 from toolkit_gemma2.engines.mindspore.mesh import join
 from toolkit_gemma2.engines.mindspore.model import Gemma2
 from toolkit_gemma2.engines.mindspore.optimizer import MOMENTS, ShardedAdamW
-from toolkit_gemma2.engines.mindspore.parallel import Stream, region, split_axis
+from toolkit_gemma2.engines.mindspore.parallel import Stream, split_axis
 from toolkit_gemma2.export import write_model_files
 from toolkit_gemma2.samples import IGNORED, Samples
 from toolkit_gemma2.settings import Gemma2Settings
 
-_WEIGHTS_FILE = "model.safetensors"
+_ADAM = "adam"  # In a checkpoint: a folder for each moment, laid out as the weights are.
 _mesh = cache(join)  # Both hooks need it, and a worker joins once.
 
 
@@ -45,6 +44,11 @@ def build_task(run: Run[Gemma2Settings], worker: Worker, model: object) -> Task:
             f"build_model returned a {type(model).__module__}.{type(model).__name__}, "
             "which the mindspore engine cannot train.",
             "Wrap the hook and change the Gemma2 that it returns, or implement build_task too.",
+        )
+    if dict(model.parameters_and_names()).keys() != run.settings.weight_shapes().keys():
+        raise UserError(
+            "build_model added or removed weights, which the mindspore engine could not save.",
+            "Change only their values, or implement build_task too.",
         )
     return Gemma2Task(run, worker, model)
 
@@ -106,20 +110,20 @@ class Gemma2Task(Task):
         return self._tally(self.model, micro_batches, training=False)
 
     def save(self, folder: Path) -> None:
-        self._write(folder / _WEIGHTS_FILE, self.weights.__getitem__)
+        write = partial(storage.write, arch=self.settings, mesh=self.mesh)
+        write(folder, part=self.weights.__getitem__)
         for moment in MOMENTS:
-            self._write(_moment_file(folder, moment), partial(self.optimizer.moment, moment=moment))
+            write(folder / _ADAM / moment, part=partial(self.optimizer.moment, moment=moment))
 
     def load(self, folder: Path) -> None:
-        for name, shape in self.settings.weight_shapes().items():
-            place = f"model.{name}", region(name, shape, self.mesh.tensor)
-            self.weights[name].set_data(Tensor(storage.read(folder / _WEIGHTS_FILE, *place)))
-            for moment in MOMENTS:
-                values = storage.read(_moment_file(folder, moment), *place)
-                self.optimizer.set_moment(name, moment, Tensor(values))
+        weights.fill(self.model, self.settings, storage.read(folder, self.settings))
+        for moment in MOMENTS:
+            stored = storage.read(folder / _ADAM / moment, self.settings)
+            for name, values in weights.parts(self.settings, self.mesh.tensor, stored):
+                self.optimizer.set_moment(name, moment, values)
 
     def export(self, folder: Path) -> None:
-        self._write(folder / _WEIGHTS_FILE, self.weights.__getitem__)
+        storage.write(folder, self.settings, self.mesh, self.weights.__getitem__)
         if self.worker.rank == 0:
             write_model_files(self.run, folder)
 
@@ -146,25 +150,3 @@ class Gemma2Task(Task):
             total += float(loss_of(Tensor(inputs, ms.int32), Tensor(labels, ms.int32)))
             count += int((labels != IGNORED).sum())
         return Tally(total, count, count) if self.mesh.tensor.rank == 0 else Tally()
-
-    def _write(self, path: Path, my_part: Callable[[str], Tensor]) -> None:
-        """Every worker takes part in gathering a tensor at a time, and rank 0 writes it."""
-        shapes, group = self.settings.weight_shapes(), self.mesh.tensor
-
-        def whole_tensors() -> Iterator[storage.Floats]:
-            for name in shapes:
-                part, axis = my_part(name), split_axis(name)
-                parts = part if axis is None else group.all_gather(part)
-                if self.worker.rank == 0:
-                    stacked = parts.asnumpy()
-                    yield np.hstack(np.split(stacked, group.size)) if axis == 1 else stacked
-
-        tensors = whole_tensors()
-        if self.worker.rank == 0:
-            storage.write(path, {f"model.{name}": s for name, s in shapes.items()}, tensors)
-        for _ in tensors:
-            pass
-
-
-def _moment_file(folder: Path, moment: str) -> Path:
-    return folder / f"adam_{moment}.safetensors"

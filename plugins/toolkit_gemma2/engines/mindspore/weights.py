@@ -1,35 +1,39 @@
-"""Initial weights. A worker reads or draws only the part that it keeps."""
+"""Where weights come from. A worker keeps only its own part of each."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 from mindspore import Tensor
 
 from toolkit_gemma2.architecture import Architecture
-from toolkit_gemma2.engines.mindspore import storage
+from toolkit_gemma2.engines.mindspore.collectives import Group
 from toolkit_gemma2.engines.mindspore.model import Gemma2
 from toolkit_gemma2.engines.mindspore.parallel import Region, region
-from toolkit_gemma2.engines.mindspore.storage import Floats
+from toolkit_gemma2.weights.hugging_face import SafetensorsWeights
+from toolkit_gemma2.weights.tensors import Array
 
-# Given a weight's name, its whole shape and a region of it: the values in that region.
-Source = Callable[[str, Sequence[int], Region], Floats]
+# Given a weight's name, its whole shape and a region of it: the values in that region, in fp32.
+Source = Callable[[str, Sequence[int], Region], Array]
 
 _BLOCK_ROWS = 128
 
 
+def parts(arch: Architecture, group: Group, source: Source) -> Iterator[tuple[str, Tensor]]:
+    for name, shape in arch.weight_shapes().items():
+        yield name, Tensor(source(name, shape, region(name, shape, group)))
+
+
 def fill(model: Gemma2, arch: Architecture, source: Source) -> None:
-    shapes = arch.weight_shapes()
-    for name, weight in model.parameters_and_names():
-        part = region(name, shapes[name], model.stream.group)
-        weight.set_data(Tensor(source(name, shapes[name], part)))
+    weights = dict(model.parameters_and_names())
+    for name, values in parts(arch, model.stream.group, source):
+        weights[name].set_data(values)
 
 
 def random_weights(seed: int, std: float) -> Source:
     """Each block of rows has a seed of its own, so the values do not depend on the layout."""
 
-    def draw(name: str, shape: Sequence[int], part: Region) -> Floats:
+    def draw(name: str, shape: Sequence[int], part: Region) -> Array:
         if len(shape) == 1:
             return np.zeros(shape, np.float32)  # A norm's gain is 1 + w.
         (rows, columns), blocks = part, []
@@ -45,9 +49,12 @@ def random_weights(seed: int, std: float) -> Source:
 
 def stored_weights(locations: Mapping[str, Sequence[str]]) -> Source:
     """`locations` gives each weight's safetensors file and its key there."""
+    stored = SafetensorsWeights(locations)
 
-    def read(name: str, shape: Sequence[int], part: Region) -> Floats:
-        path, key = locations[name]
-        return storage.read(Path(path), key, part)
+    def read(name: str, shape: Sequence[int], part: Region) -> Array:
+        bits, kind = stored.read(name)[part], stored.number(name).name
+        if kind == "bfloat16":  # The upper half of an fp32.
+            return (bits.astype(np.uint32) << 16).view(np.float32)
+        return bits.view(kind).astype(np.float32)
 
     return read
