@@ -21,8 +21,9 @@ from toolkit_gemma2.weights.tensors import NUMBERS, Array, Number
 
 # What a checkpoint's arguments and generator states are made of. Even these become `Inert`.
 _HARMLESS = re.compile(
-    r"(argparse|collections|enum|pathlib|numpy|torch|_codecs|megatron|mindspeed\w*|mindspore"
-    r"|msadapter|mindtorch)\..+|(builtins|__builtin__)\.(set|frozenset|bytearray|complex|slice)"
+    r"(argparse|collections|copy_?reg|enum|pathlib|_codecs|numpy|ml_dtypes|torch|megatron"
+    r"|mindspeed\w*|mindspore|msadapter|mindtorch)\..+|signal\.Signals"
+    r"|(builtins|__builtin__)\.(object|set|frozenset|bytearray|complex|slice)"
 )
 _ALIGNMENT = 64  # For `torch.load(mmap=True)`.
 _LOCAL_HEADER = struct.Struct("<26xHH")
