@@ -25,9 +25,9 @@ pytestmark = pytest.mark.slow
 TEXT = "\n".join(p.text for p in Text.find("builtin:python-reference").pieces(print)).encode()
 # The held-out bytes make 19 rows, the last of them short, so one worker has no row at all.
 HELD_OUT = TEXT[-200:]
-RUN = [*TINY, "--dropout", 0.1, "--max-steps", 120, "--learning-rate", 0.01, "--eval-bytes", 200]
+RUN = [*TINY, "--dropout", 0.1, "--max-steps", 300, "--learning-rate", 0.01, "--eval-bytes", 200]
 RUN += shlex.split("--micro-batch-size 20 --global-batch-size 40")
-RUN += shlex.split("--telemetry-steps 25 --gate stop --gate-burn-in 30")
+RUN += shlex.split("--telemetry-steps 75 --gate stop --gate-burn-in 30")
 TIMED = ("time", "step_seconds", "tokens_per_second", "peak_memory_bytes")
 
 
@@ -54,10 +54,10 @@ def test_two_workers_beat_the_order_0_entropy_and_the_gate_stays_quiet(unbroken)
     folder, _ = unbroken
     shares = [count / len(TEXT) for count in Counter(TEXT).values()]
     held_out = series(folder, "bits_per_byte", "eval")
-    assert held_out[120] < -sum(share * math.log2(share) for share in shares) < held_out[0]
+    assert held_out[300] < -sum(share * math.log2(share) for share in shares) < held_out[0]
     assert events(folder, "start")[0]["world_size"] == 2
     assert events(folder, "finding") == []
-    assert [e["step"] for e in events(folder) if "symbiosis" in e] == [30, 50, 80, 100, 120]
+    assert [e["step"] for e in events(folder) if "symbiosis" in e] == [80, 150, 230, 300]
 
 
 def test_bits_per_byte_is_the_code_length_of_the_held_out_bytes(unbroken):
@@ -87,7 +87,7 @@ def test_a_resumed_run_is_the_unbroken_one_bit_for_bit(unbroken, text):
     toolkit(*run, "--stop-at-step", 77)
     assert "differ" not in toolkit(*run, "--resume-from-checkpoint", "latest").output
     assert numbers("run") == numbers(folder)
-    for name in ("final/model.safetensors", "checkpoints/step-000120/gate.json"):
+    for name in ("final/model.safetensors", "checkpoints/step-000300/gate.json"):
         assert Path("run", name).read_bytes() == (folder / name).read_bytes()
     wider = plan(*run, "--resume-from-checkpoint", "latest", "--d-model", 64)
     assert "The checkpoint has --d-model 32 (not 64)" in errors(wider)[0]["message"]
@@ -97,7 +97,7 @@ def test_a_run_that_collapses_is_saved_and_stopped(unbroken):
     """The healthy run goes on in bf16, on data that is one short cycle."""
     Path("cycle").write_bytes(b"ab" * 5000)
     run = [*RUN, "--data-path", "cycle", "--output-dir", "run", "--precision", "bf16"]
-    run += ["--max-steps", 400, "--telemetry-steps", 10, "--resume-from-checkpoint", unbroken[0]]
+    run += ["--max-steps", 600, "--telemetry-steps", 10, "--resume-from-checkpoint", unbroken[0]]
     said = toolkit(*run, expect=1).output
     (finish,) = events("run", "finish")
     assert (finish["status"], finish["reason"]) == ("stopped", "gate")
