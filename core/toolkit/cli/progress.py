@@ -17,6 +17,8 @@ from toolkit.runs.events import Event, Metrics, finding_of
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
 
+_COMMON = ("time", "step", "loss")
+
 
 class Progress:
     """`shown` are the plan's findings, which are not repeated. Events are copied to `json_out`."""
@@ -75,7 +77,10 @@ class Progress:
             self._metrics(Metrics(event))
         elif event["event"] == "eval":
             self.held_out.append(Metrics(event).loss)
-            self.say(f"{self._label(event['step'])}  held-out loss {self.held_out[-1]:.4f}")
+            own = {name: v for name, v in event.items() if name not in _COMMON and type(v) is float}
+            figures = {"held-out loss": self.held_out[-1], **own}
+            parts = [f"{name.replace('_', ' ')} {value:.4f}" for name, value in figures.items()]
+            self.say("  ".join([self._label(event["step"]), *parts]))
         elif event["event"] == "checkpoint":
             self.say(f"{self._label(event['step'])}  saved {event['path']}")
         elif event["event"] == "finding" and event["severity"] != "error":  # Those come last.
