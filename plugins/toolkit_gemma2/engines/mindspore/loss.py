@@ -10,7 +10,7 @@ from toolkit_gemma2.engines.mindspore.collectives import Group
 from toolkit_gemma2.engines.mindspore.soft_cap import soft_cap, soft_cap_backward
 from toolkit_gemma2.samples import IGNORED
 
-CHUNK_LOGITS = 1 << 25  # 128 MiB in fp32.
+CHUNK_LOGITS = 1 << 24  # 64 MiB in fp32. The CPU's broadcasting kernels need many times that.
 
 
 def locate(tokens: Tensor, rows: int, group: Group) -> tuple[Tensor, Tensor]:

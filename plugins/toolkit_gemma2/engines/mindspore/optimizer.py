@@ -45,11 +45,8 @@ class ShardedAdamW:
         beta1, beta2 = settings.adam_beta1, settings.adam_beta2
         for name, weight in self._weights.items():
             grad = self._gradients.pop(name)
-            first, second = ((name, moment) for moment in MOMENTS)
-            mean = self._moments[first] = self._moments[first] * beta1 + grad * (1 - beta1)
-            power = self._moments[second] = self._moments[second] * beta2 + grad * grad * (
-                1 - beta2
-            )
+            mean = self._average(name, "exp_avg", grad, beta1)
+            power = self._average(name, "exp_avg_sq", grad * grad, beta2)
             spread = ops.sqrt(power) * (1 - beta2**step) ** -0.5 + settings.adam_eps
             shard = self._shard(weight)
             change = mean / spread * (learning_rate / (1 - beta1**step))
@@ -65,6 +62,10 @@ class ShardedAdamW:
     def set_moment(self, name: str, moment: str, values: Tensor) -> None:
         # A copy: a view would keep the other workers' shards in memory.
         self._moments[name, moment] = self._shard(values).copy()
+
+    def _average(self, name: str, moment: str, value: Tensor, beta: float) -> Tensor:
+        self._moments[name, moment] = self._moments[name, moment] * beta + value * (1 - beta)
+        return self._moments[name, moment]
 
     def _flatten(self, x: Tensor) -> Tensor:
         flat, padding = x.reshape(-1), -x.size % self._group.size
