@@ -1,0 +1,11 @@
+format_version: 1
+data_path: text.txt
+num_layers: 1
+d_model: 16
+num_heads: 2
+dim_feedforward: 16
+seq_length: 36
+global_batch_size: 4
+telemetry_steps: 2
+nproc: 1
+max_steps: 6
