@@ -29,8 +29,9 @@ format: $(VENV)/.installed-dev ## Fix what ruff can
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: install ## Time and memory of the Gemma2 model, beside transformers'
+bench: install ## Time and memory of Gemma2 and of reversible layers, beside their peers
 	$(BIN)/python benchmarks/gemma2_step.py
+	$(BIN)/python benchmarks/bit_reversible.py
 
 # torch goes first and alone, so that no other package's range picks a different build of it.
 $(VENV)/.installed: pyproject.toml constraints.txt

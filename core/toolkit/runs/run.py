@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -74,6 +75,8 @@ def library_versions() -> dict[str, str | None]:
             versions[name] = metadata.version(name)
         except metadata.PackageNotFoundError:
             versions[name] = None
+    with suppress(metadata.PackageNotFoundError):  # An extra, so its absence is no fault.
+        versions["mindspore"] = metadata.version("mindspore")
     return versions
 
 

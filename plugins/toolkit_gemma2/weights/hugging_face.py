@@ -62,11 +62,12 @@ class SafetensorsWeights:
         path, key = self._locations[name]
         start, entries = self._header(path)
         shape, offset = entries[key]["shape"], start + entries[key]["data_offsets"][0]
-        flat = np.fromfile(path, self.number(name).held_as, math.prod(shape), offset=offset)
-        return flat.reshape(shape)
+        # Mapped, so that a worker reads only the slice that it keeps.
+        return np.asarray(np.memmap(path, self.number(name).held_as, "r", offset, tuple(shape)))
 
 
 def write_safetensors(weights: Weights, architecture: Architecture, folder: Path) -> None:
+    """Reads each tensor once, in the order of `weight_shapes`: other workers gather in step."""
     shards: list[dict[str, Any]] = [{}]
     used = total = 0
     for name, shape in architecture.weight_shapes().items():

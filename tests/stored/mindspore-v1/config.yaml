@@ -1,0 +1,17 @@
+format_version: 1
+data_path: text.txt
+data_cache_path: cache
+num_layers: 1
+hidden_size: 4
+ffn_hidden_size: 4
+num_attention_heads: 2
+num_query_groups: 2
+kv_channels: 2
+vocab_size: 264
+seq_length: 8
+global_batch_size: 4
+precision: fp32
+max_steps: 6
+learning_rate: 0.02
+engine: mindspore
+nproc: 1
