@@ -31,7 +31,7 @@ def test_broken_plugins_are_named_with_their_reasons_and_break_nothing_else(plug
     for name, (source, _) in BROKEN.items():
         plugin(name, source)
 
-    assert set(listed()) == {"counter", "gemma2-9b"}
+    assert set(listed()) == {"counter", "bit-transformer", "gemma2-9b", "qwen-lora-sft"}
     findings = plan("recipe", "counter")["findings"]
     report = toolkit("plugins").stdout
     for name, (_, reason) in BROKEN.items():
@@ -55,7 +55,7 @@ def test_list_json_has_the_contracts_fields(plugin):
 def test_a_disabled_plugin_is_not_even_imported(plugin):
     plugin("loud", "open('imported', 'w').close()")
     off = {"TOOLKIT_DISABLE_PLUGINS": "loud, gemma2"}
-    assert listed(env=off) == {}
+    assert set(listed(env=off)) == {"bit-transformer", "qwen-lora-sft"}
     assert "gemma2, loud" in toolkit("recipe", "gemma2-9b", env=off, expect=2).output
     assert not Path("imported").exists()
 

@@ -15,7 +15,8 @@ MAX_DEPTH = 64
 _CORRECT = "Correct or remove the record."
 # Files that were joined with `cat` have a byte-order mark in the middle.
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
-_BRACE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|([{}])')  # Strings match too, and give "".
+_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|([][{}])')  # Strings match too, and give "".
+_DEPTHS = {"[": 1, "{": 1, "]": -1, "}": -1}
 _FIRST_TRY_CHARS = 1 << 12
 
 
@@ -73,6 +74,7 @@ def _has_a_record_on_each_line(head: str) -> bool:
 
 def _is_json(text: str) -> bool:
     try:
+        _refuse_if_too_deep(text)
         _SCANNER.decode(text)
     except (ValueError, RecursionError):
         return False
@@ -81,22 +83,24 @@ def _is_json(text: str) -> bool:
 
 def _decode(path: Path, line: int, text: str) -> Record:
     try:
+        _refuse_if_too_deep(text)
         value = _DECODER.decode(text)
-        if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(value):
-            raise RecursionError
     except (ValueError, RecursionError, _Refused) as error:
         return Record(path, line, None, _reason(error, line), _CORRECT)
     return Record(path, line, value)
 
 
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        groups = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [item for group in groups for item in group if isinstance(item, dict | list)]
-        if not level:
-            return False
-    return True
+def _refuse_if_too_deep(text: str) -> None:
+    """Of its first value, before the parser recurses: libraries raise Python's own limit."""
+    if text.count("[") + text.count("{") <= MAX_DEPTH:
+        return
+    depth = 0
+    for match in _BRACKET.finditer(text):
+        depth += _DEPTHS.get(match[1], 0)
+        if depth > MAX_DEPTH:
+            raise RecursionError
+        if depth <= 0:
+            return
 
 
 def _reason(error: Exception, line: int) -> str:
@@ -137,6 +141,7 @@ class _Stream:
         while True:
             text = self._peek(size)
             try:
+                _refuse_if_too_deep(text)
                 end = _SCANNER.raw_decode(text)[1]
             except (json.JSONDecodeError, RecursionError) as error:
                 if len(text) < size or not _needs_more(error, size):
@@ -169,7 +174,7 @@ class _Stream:
                 ):
                     break
             closed = False
-            for mark in _BRACE.findall(text) if len(text) < self._max_chars else ():
+            for mark in _BRACKET.findall(text) if len(text) < self._max_chars else ():
                 if mark == "{" and closed:
                     raise hidden
                 depth += {"{": 1, "}": -1}.get(mark, 0)
