@@ -91,6 +91,7 @@ def test_the_launchers_variables_are_settings():
         ("--load ./absent", "load"),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_be_honoured_is_an_error(flags, code):
     assert codes(plan(*LOCAL, *flags.split())) == {code}
 
@@ -106,6 +107,7 @@ def test_what_cannot_be_honoured_is_an_error(flags, code):
         ("--pipeline-model-parallel-size 2 --tensor-model-parallel-size 2", 4, 2, 8),
     ],
 )
+@pytest.mark.slow
 def test_the_layout_follows_what_the_user_gave(flags, workers, tensor, micro_batch):
     planned = plan(*LOCAL, *flags.split())
     assert not errors(planned)

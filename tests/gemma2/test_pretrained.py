@@ -20,6 +20,7 @@ def model():
     return made
 
 
+@pytest.mark.slow
 def test_load_gives_the_model_its_shape_and_a_conflicting_flag_is_refused(model):
     assert plan(*LOCAL, "--load", "model")["parameters"]["total"] == model.num_parameters()
     (error,) = errors(plan(*LOCAL, "--load", "model", "--num-layers", 2))
@@ -41,6 +42,7 @@ def test_a_model_that_is_not_ours_is_refused(model, change, message):
     assert message in errors(plan(*LOCAL, "--load", "model"))[0]["message"]
 
 
+@pytest.mark.slow
 def test_a_missing_tensor_or_a_truncated_file_is_refused(model):
     path = Path("model/model.safetensors")
     save_file({k: v for k, v in load_file(path).items() if k != "model.norm.weight"}, "less")

@@ -46,6 +46,7 @@ def test_with_no_accelerator_only_a_bare_command_becomes_the_local_profile():
     assert plan("recipe", "gemma2-9b", env={"TP": "8"})["profile"] is None
 
 
+@pytest.mark.slow
 def test_a_gpu_driver_that_torch_cannot_use_is_reported_with_torchs_reason(monkeypatch):
     monkeypatch.setattr(machine, "_GPU_DRIVER_FILES", ("/dev/null",))
     found = machine.detect_machine()
