@@ -101,7 +101,7 @@ def test_jsonl_with_no_text_is_read_as_bytes_with_a_warning():
         ("a.jsonl", RECORDS + b"{oops\n", "a.jsonl, line 51"),
         ("a.jsonl", b"A title\n" + RECORDS, "a.jsonl, line 1"),
         ("a.parquet", BINARY, "cannot be read as Parquet"),
-        ("a.gz", gzip.compress(BINARY)[:-50], "a.gz is a damaged gzip file"),
+        ("a.gz", gzip.compress(BINARY, mtime=0)[:-50], "a.gz is a damaged gzip file"),
     ],
     ids=["empty", "short", "record", "first record", "parquet", "gzip"],
 )

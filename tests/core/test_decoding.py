@@ -39,7 +39,7 @@ def test_the_first_accent_may_straddle_a_block_or_come_late(encoding, lead):
         (b"fine\n" + "пишущий".encode("cp1251"), "line 2: byte 0xef is not UTF-8"),
         ("é\né\n".encode() + b"bad \xff here", "line 3: byte 0xff is not UTF-8"),
         (b"one\ntwo\0three", "line 2: a NUL byte"),
-        (gzip.compress(b"text " * 999)[:-9], "damaged gzip"),
+        (gzip.compress(b"text " * 999, mtime=0)[:-9], "damaged gzip"),
         (b"PK\x03\x04rest", "zip archive"),
     ],
 )

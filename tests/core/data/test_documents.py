@@ -24,7 +24,7 @@ def read(name, key="text"):
         ("a.jsonl", JSONL.encode()),
         ("a.jsonl", ("\ufeff" + JSONL.replace("\n", "\r\n\r\n")).encode()),
         ("a.JSONL", JSONL.replace('"text"', '"Text"').encode("utf-16")),
-        ("a.json.gz", gzip.compress(JSONL.encode())),
+        ("a.json.gz", gzip.compress(JSONL.encode(), mtime=0)),
         ("a.json", json.dumps([{"text": text} for text in DOCUMENTS], indent=2).encode()),
         ("part-00000", JSONL.encode()),
     ],

@@ -47,7 +47,7 @@ def problems(records):
         ("a.jsonl", "\ufeff\r\n" + JSONL.replace("\n", "\r\n \r\n")),
         ("a.jsonl", JSONL.encode("utf-16")),
         ("a.jsonl", JSONL.encode("cp1252")),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)),
         ("a.json", JSONL),
         ("a.jsonl", json.dumps(ROWS)),
         ("a.json", json.dumps(ROWS, indent=2).replace("}\n]", "},\n]")),
@@ -62,7 +62,7 @@ def problems(records):
         ("a.csv", table(rows=ROWS[:1]) + table(rows=ROWS[1:])),
         ("a.tsv", table("\t")),
         ("a.txt", table("\t").encode("utf-16")),
-        ("a.csv.gz", gzip.compress(table("|").encode())),
+        ("a.csv.gz", gzip.compress(table("|").encode(), mtime=0)),
     ],
 )
 def test_a_file_as_people_save_it_gives_the_clean_rows(name, data):
