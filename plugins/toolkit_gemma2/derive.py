@@ -30,7 +30,7 @@ def derive(run: Run[Gemma2Settings], machine: Machine) -> dict[str, tuple[Any, s
             yield from ((name, value, reason) for name, (value, reason) in found.items())
 
     for rule in (
-        partial(_engine, run, machine),
+        partial(_engine, machine),
         _from_load,
         _vocabulary,
         _workers,
@@ -45,9 +45,7 @@ def derive(run: Run[Gemma2Settings], machine: Machine) -> dict[str, tuple[Any, s
     return derived
 
 
-def _engine(
-    run: Run[Gemma2Settings], machine: Machine, settings: Gemma2Settings, given: frozenset[str]
-) -> Derived:
+def _engine(machine: Machine, settings: Gemma2Settings, given: frozenset[str]) -> Derived:
     engine = settings.engine
     has_npus = any(accelerator.kind == "npu" for accelerator in machine.accelerators)
     if "engine" not in given and engine == "torch":

@@ -70,7 +70,6 @@ def build_launcher_environment(run: Run[Gemma2Settings]) -> Generator[None, Laun
 @hookimpl
 def prepare(run: Run[Gemma2Settings], say: Callable[[str], None]) -> dict[str, Any]:
     from toolkit_gemma2.corpus import prepare_corpus
-    from toolkit_gemma2.engines.mindspeed.launch import prepare_folders
     from toolkit_gemma2.pretrained import prepare_weights
     from toolkit_gemma2.weights.hugging_face import locate_weights
 
@@ -78,6 +77,8 @@ def prepare(run: Run[Gemma2Settings], say: Callable[[str], None]) -> dict[str, A
     if loads := settings.load and not run.resume:
         say(f"Reading the weights of {settings.load}")
     if settings.engine == "mindspeed":
+        from toolkit_gemma2.engines.mindspeed.launch import prepare_folders
+
         prepare_folders(run)
     elif loads:
         prepared["weights"] = locate_weights(prepare_weights(run, None), settings)

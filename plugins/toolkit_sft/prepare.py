@@ -15,7 +15,6 @@ from toolkit_sft.study import study_run
 def prepare_run(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, Any]:
     say(f"Reading the weights of {run.settings.model_name}")
     weights, study = fetch_weights(run.settings.model_name), study_run(run)
-    assert study.scratch, "preflight refuses a model that cannot be read"
     # Other nodes' workers start only once node 0's have, so they find these in place.
     if run.settings.node_rank == 0:
         target = run.folder / PREPARED

@@ -1,7 +1,7 @@
 """All that the plan needs to know of the model and the data, found once for all the hooks."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -48,9 +48,9 @@ class Study:
     survey: Survey
     findings: list[Finding]
     """About the model. The data's are in `survey`."""
-    model: ModelFacts | None = None
-    tokenizing: Tokenizing | None = None
-    scratch: TemporaryDirectory[str] | None = field(default=None, repr=False)
+    model: ModelFacts | None
+    tokenizing: Tokenizing | None
+    scratch: TemporaryDirectory[str]
     """Holds the tokens until `prepare` takes them, or the command ends."""
 
 

@@ -56,16 +56,21 @@ class Run(Generic[SettingsT]):
 
     def add_checkpoint(self, step: int, written: Path) -> Checkpoint:
         """For a foreign trainer: move the complete folder `written` among the run's checkpoints."""
-        facts = {
-            "recipe": self.recipe,
-            "settings": self.settings.model_dump(mode="json"),
-            "data_fingerprint": self.prepared.get("data_fingerprint"),
-        }
-        write_manifest(written, step, facts)
+        seal_checkpoint(self, step, written)
         path = checkpoint_path(self.folder, step)
         path.parent.mkdir(exist_ok=True)
         files.publish_folder(written, path)
         return Checkpoint(step, path)
+
+
+def seal_checkpoint(run: Run[Settings], step: int, folder: Path) -> None:
+    """Write the manifest, which records what a resume compares, once all else is in `folder`."""
+    facts = {
+        "recipe": run.recipe,
+        "settings": run.settings.model_dump(mode="json"),
+        "data_fingerprint": run.prepared.get("data_fingerprint"),
+    }
+    write_manifest(folder, step, facts)
 
 
 def library_versions() -> dict[str, str | None]:

@@ -9,10 +9,10 @@ from typing import Any
 
 from toolkit import files
 from toolkit.findings import Finding, UserError
-from toolkit.runs.checkpoints import FINAL, checkpoint_path, write_manifest
+from toolkit.runs.checkpoints import FINAL, checkpoint_path
 from toolkit.runs.control import Stop
 from toolkit.runs.events import Outcome, append_event
-from toolkit.runs.run import Run
+from toolkit.runs.run import Run, seal_checkpoint
 from toolkit.settings.common import Settings
 from toolkit.training.schedule import learning_rate
 from toolkit.training.task import MicroBatches, Tally, Task, Worker
@@ -112,12 +112,9 @@ class Loop:
         if self._saved_step == self._step:
             return
         path = checkpoint_path(self._run.folder, self._step)
-        facts = {
-            "recipe": self._run.recipe,
-            "settings": self._settings.model_dump(mode="json"),
-            "data_fingerprint": self._run.prepared.get("data_fingerprint"),
-        }
-        self._publish(path, self._task.save, lambda done: write_manifest(done, self._step, facts))
+        self._publish(
+            path, self._task.save, lambda done: seal_checkpoint(self._run, self._step, done)
+        )
         self._saved_step = self._step
         self._emit("checkpoint", path=str(path.relative_to(self._run.folder)))
 

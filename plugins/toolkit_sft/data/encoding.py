@@ -6,13 +6,12 @@ from typing import Any
 
 from toolkit_sft.data import stand_ins
 from toolkit_sft.data.conversation import Conversation
-from toolkit_sft.data.history import History
+from toolkit_sft.data.history import CHARS_PER_TOKEN, History
 from toolkit_sft.data.report import CUT_COMPLETION, CUT_PROMPT, SPECIAL_TEXT
 from toolkit_sft.data.template import Template
 from toolkit_sft.settings import Data
 
 _CONTEXT_CHARS = 200
-_CHARS_PER_TOKEN = 128
 
 
 @dataclass
@@ -76,7 +75,7 @@ class Encoder:
         while True:
             prompt, completion = self.template.split(history.messages(), answer, tools)
             if len(ids := self._ids(prompt)) <= budget:
-                most = _CHARS_PER_TOKEN * self._settings.max_length
+                most = CHARS_PER_TOKEN * self._settings.max_length
                 return ids, self._continuation(prompt[-_CONTEXT_CHARS:], completion[:most])
             history.shorten(len(ids), budget)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from toolkit_sft.data.conversation import BadRow, Message
 
-_CHARS_PER_TOKEN = 128  # Text beyond this many for each token of the budget is not even tokenized.
+CHARS_PER_TOKEN = 128  # Text beyond this many for each token of the budget is not even tokenized.
 _SHORTEST = 2
 
 
@@ -19,7 +19,7 @@ class History:
     def __init__(self, messages: Sequence[Message], tokenizer: Any, budget: int, part: str) -> None:
         self._tokenizer, self._part, self._budget = tokenizer, part, budget
         self._whole = messages
-        chars = _CHARS_PER_TOKEN * budget
+        chars = CHARS_PER_TOKEN * budget
         self._messages = [
             replace(m, content=self._cut(m.content, range(len(m.content)), chars)) for m in messages
         ]
