@@ -1,35 +1,64 @@
 """The `toolkit` command."""
 
+import pkgutil
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from toolkit.cli import data, export, installed
-from toolkit.cli.flags import RecipeGroup
 from toolkit.cli.output import show_findings, terminal
 from toolkit.findings import UserError, bad_path
 from toolkit.runs.run import library_versions
 
+# In the order of --help. Each is a function with Typer's annotations, or a group of them.
+_COMMANDS = {
+    "list": "installed:list_recipes",
+    "plugins": "installed:list_plugins",
+    "doctor": "installed:doctor",
+    "recipe": "flags:app",
+    "runs": "runs:runs",
+    "status": "runs:status",
+    "stop": "runs:stop",
+    "resume": "runs:resume",
+    "report": "report:report",
+    "eval": "evaluate:evaluate",
+    "generate": "generate:generate",
+    "export": "export:export",
+    "data": "data:app",
+    "new-plugin": "new_plugin:new_plugin",
+}
+
+
+class _Commands(TyperGroup):
+    """Imports only the command that was asked for, so that each starts quickly."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name not in _COMMANDS:
+            self.commands = dict.fromkeys(_COMMANDS, self)  # Typer suggests the nearest name.
+            return None
+        found = pkgutil.resolve_name(f"toolkit.cli.{_COMMANDS[cmd_name]}")
+        holder = typer.Typer(add_completion=False, rich_markup_mode=None)
+        if isinstance(found, typer.Typer):
+            holder.add_typer(found, name=cmd_name)
+        else:
+            holder.command(cmd_name)(found)
+        return typer.main.get_group(holder).commands[cmd_name]
+
+
 app = typer.Typer(
     name="toolkit",
+    cls=_Commands,
     help="Check the machine and the data, show the plan, train, and stop and resume safely.",
     no_args_is_help=True,
     rich_markup_mode=None,  # Help from plugins is text, and plain help starts faster.
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
 )
-app.command("list")(installed.list_recipes)
-app.command("plugins")(installed.list_plugins)
-app.command("doctor")(installed.doctor)
-app.add_typer(
-    typer.Typer(cls=RecipeGroup, no_args_is_help=True, subcommand_metavar="NAME [OPTIONS]"),
-    name="recipe",
-    help="Check, plan, launch and follow a recipe.",
-)
-app.command("export")(export.export)
-app.add_typer(data.app, name="data")
 
 
 def _print_version(wanted: bool) -> None:

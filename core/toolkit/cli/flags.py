@@ -33,6 +33,14 @@ class RecipeGroup(TyperGroup):
         return _command(self._registry, self._registry.find(cmd_name))
 
 
+app = typer.Typer(
+    cls=RecipeGroup,
+    help="Check, plan, launch and follow a recipe.",
+    no_args_is_help=True,
+    subcommand_metavar="NAME [OPTIONS]",
+)
+
+
 def _command(registry: Registry, recipe: InstalledRecipe) -> Any:
     class Command(_RecipeCommand):
         settings = recipe.settings

@@ -9,7 +9,7 @@ import typer
 
 from toolkit import units
 from toolkit.cli.output import show_findings, show_rows, terminal
-from toolkit.preflight.checks import DOES_NOT_FIT
+from toolkit.preflight.fit import DOES_NOT_FIT
 from toolkit.preflight.machine import Machine, detect_machine
 from toolkit.preflight.plan import Request, make_plan
 from toolkit.registry import DISABLE_VARIABLE, InstalledRecipe, Plugin, Registry

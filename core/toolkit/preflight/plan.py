@@ -14,8 +14,8 @@ from toolkit.files import user_path
 from toolkit.findings import Finding, UserError, did_you_mean, has_errors
 from toolkit.hooks import Hooks
 from toolkit.launch.launch import Launch
-from toolkit.preflight.checks import DOES_NOT_FIT, check_fit
 from toolkit.preflight.description import Description
+from toolkit.preflight.fit import DOES_NOT_FIT, check_fit
 from toolkit.preflight.machine import Machine
 from toolkit.redaction import redact, redact_env
 from toolkit.registry import CORE, InstalledRecipe, Registry

@@ -83,6 +83,9 @@ class Settings(BaseModel):
         0, ge=0, description="Steps between evaluations; 0 is at the start and the end only."
     )
     logging_steps: int = Field(1, ge=1, description="Steps between metrics events.")
+    report_to: tuple[str, ...] = Field(
+        (), description="Trackers that get the metrics: tensorboard, mlflow, wandb."
+    )
 
     @property
     def world_size(self) -> int:

@@ -6,7 +6,8 @@ import pytest
 from tests.support import LOCAL, codes, errors, plan, toolkit
 from toolkit import Accelerator, Description, Machine, Run, Settings
 from toolkit.preflight import machine
-from toolkit.preflight.checks import check_fit, check_run
+from toolkit.preflight.checks import check_run
+from toolkit.preflight.fit import check_fit
 from toolkit.preflight.plan import Request, make_plan
 from toolkit.registry import Registry
 
