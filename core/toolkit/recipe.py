@@ -8,8 +8,9 @@ from typing import Any, Self
 
 from toolkit.findings import UserError, did_you_mean
 from toolkit.settings.common import Settings
-from toolkit.settings.yaml_files import read_mapping
+from toolkit.settings.yaml_files import Section, read_mapping
 
+FILE_SUFFIXES = (".yaml", ".yml")
 _FILE_KEYS = ("name", "summary", "values", "profiles", "extends")
 _COMMAND_FLAGS = {"profile", "config", "dry_run", "json", "help", "ctx"}
 
@@ -20,6 +21,7 @@ class Recipe:
 
     `profiles` maps a name for `--profile` to the values that it changes. A recipe that `extends`
     another inherits its hooks, values and profiles, and its settings class unless it names one.
+    The fields of `extra_settings` are added to that class, which then need not be imported.
     """
 
     name: str
@@ -28,14 +30,18 @@ class Recipe:
     values: Mapping[str, Any] = field(default_factory=dict)
     profiles: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     extends: str | None = None
+    extra_settings: type[Settings] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w[\w.-]*", self.name):
             raise ValueError(f"recipe name {self.name!r} may hold letters, digits and . _ - only")
-        if self.settings is not None and not issubclass(self.settings, Settings):
-            raise TypeError(f"the settings of {self.name} must be a subclass of toolkit.Settings")
-        if self.settings and (taken := _COMMAND_FLAGS & self.settings.model_fields.keys()):
-            raise ValueError(f"{self.name} has a setting named {min(taken)}, which is reserved")
+        for settings in filter(None, (self.settings, self.extra_settings)):
+            if not issubclass(settings, Settings):
+                raise TypeError(
+                    f"the settings of {self.name} must be a subclass of toolkit.Settings"
+                )
+            if taken := _COMMAND_FLAGS & settings.model_fields.keys():
+                raise ValueError(f"{self.name} has a setting named {min(taken)}, which is reserved")
         if not isinstance(self.profiles, Mapping) or not all(
             isinstance(values, Mapping) for values in (self.values, *self.profiles.values())
         ):
@@ -43,12 +49,53 @@ class Recipe:
 
     @classmethod
     def from_yaml(cls, path: str | Path, settings: type[Settings] | None = None) -> Self:
-        """Read every field but `settings` from a YAML file."""
-        content, lines = read_mapping(Path(path))
-        for key in content:
-            if key not in _FILE_KEYS:
-                raise UserError(
-                    f"{path}, line {lines[key]}: a recipe has no key {key!r}.",
-                    did_you_mean(key, _FILE_KEYS, f"The keys are {', '.join(_FILE_KEYS)}."),
-                )
-        return cls(settings=settings, **content)
+        """Read every field but `settings` from a YAML file. `name` defaults to the file's."""
+        return cls(settings=settings, **_fields(read_mapping(Path(path)), _FILE_KEYS))
+
+
+@dataclass(frozen=True)
+class RecipeFile(Recipe):
+    """A recipe that is only values. They count as the user's own, and each knows its line."""
+
+    extends: str = field(kw_only=True)
+    values: Section = field(kw_only=True)
+    profile: str | None = None
+    """A profile of the base, to apply below these values."""
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        content = read_mapping(path, depth=2)
+        if content.get("extends") is None:
+            fix = "Add `extends: NAME`, or give a file of settings alone to --config."
+            message = f"{path} does not say which recipe it extends."
+            raise UserError(message, fix, code="recipe")
+        fields = _fields(content, (*_FILE_KEYS, "profile"))
+        for key in ("name", "summary", "extends", "profile"):
+            if not isinstance(fields.get(key, ""), str):
+                message = f"{content.place(key)}: {key} must be text."
+                raise UserError(message, "Give one value, in quotes.", code="recipe")
+        profiles = _section(content, "profiles")
+        fields["profiles"] = {name: _section(profiles, name) for name in profiles}
+        try:
+            return cls(**{**fields, "values": _section(content, "values")})
+        except ValueError as error:
+            message = f"{content.place('name')}: {error}."
+            raise UserError(message, "Change the name.", code="recipe") from None
+
+
+def _fields(content: Section, keys: tuple[str, ...]) -> dict[str, Any]:
+    for key in content:
+        if key not in keys:
+            known = f"The keys are {', '.join(keys)}. Settings are indented under values."
+            message = f"{content.place(key)}: a recipe has no key {key!r}."
+            raise UserError(message, did_you_mean(key, keys, known))
+    name = re.sub(r"^\W|[^\w.-]", "_", content.path.stem)
+    return {"name": name} | {key: value for key, value in content.items() if value is not None}
+
+
+def _section(parent: Section, key: str) -> Section:
+    section = parent.get(key)
+    if not isinstance(section, Section | None):
+        message = f"{parent.place(key)}: {key} must hold names with values."
+        raise UserError(message, "Indent one `name: value` on each line below it.", code="recipe")
+    return section or Section(parent.path)

@@ -3,52 +3,24 @@
 import os
 import sys
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import redirect_stdout
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any
+from pathlib import Path
 
+from toolkit.files import user_path
 from toolkit.findings import Finding, UserError, did_you_mean, summarize
 from toolkit.hooks import Hooks
 from toolkit.hookspecs import API_VERSION
-from toolkit.recipe import Recipe
+from toolkit.lineage import InstalledRecipe as InstalledRecipe
+from toolkit.lineage import Plugin as Plugin
+from toolkit.recipe import FILE_SUFFIXES, Recipe, RecipeFile
 from toolkit.redaction import redact
-from toolkit.settings.common import Settings
 
 GROUP = "toolkit.plugins"
 DISABLE_VARIABLE = "TOOLKIT_DISABLE_PLUGINS"
 CORE = "core"
-
-
-@dataclass(frozen=True)
-class Plugin:
-    name: str
-    distribution: str
-    version: str
-    module: object = None
-    hooks: tuple[str, ...] = ()
-    recipes: tuple[Recipe, ...] = ()
-    data_commands: Mapping[str, Callable[..., None]] = field(default_factory=dict)
-    broken: str | None = None
-    disabled: bool = False
-
-    @property
-    def usable(self) -> bool:
-        return not self.disabled and self.broken is None
-
-
-@dataclass(frozen=True)
-class InstalledRecipe:
-    """A recipe with all that it inherits folded in."""
-
-    name: str  # As typed: `plugin:recipe` where two recipes share a name.
-    qualified_name: str
-    summary: str
-    settings: type[Settings]
-    values: dict[str, Any]
-    profiles: dict[str, dict[str, Any]]
-    plugins: tuple[Plugin, ...]  # Its owner, then the owners of what it extends.
 
 
 class Registry:
@@ -88,6 +60,23 @@ class Registry:
             fix += f" Broken or disabled plugins: {', '.join(unusable)}; see `toolkit plugins`."
         raise UserError(f"No recipe is named {name}.", fix, code="recipe")
 
+    def find_or_read(self, word: str) -> InstalledRecipe:
+        """An installed recipe by its name, or a recipe file by its path."""
+        is_path = os.sep in word or word.lower().endswith(FILE_SUFFIXES)
+        if not is_path or any(word == recipe.name for recipe in self.recipes):
+            return self.find(word)
+        file = RecipeFile.read(user_path(word))
+        try:
+            base = self.find(file.extends)
+        except UserError as error:
+            raise UserError.of(
+                replace(finding, message=f"{word} extends {file.extends}. {finding.message}")
+                for finding in error.findings
+            ) from None
+        recipe = InstalledRecipe(word, base.plugins, (file, *base.lineage), base)
+        recipe.layers(None)  # Refuses a profile that the base does not have.
+        return recipe
+
     def warnings(self) -> list[Finding]:
         fix = f"Repair or uninstall it, or list it in {DISABLE_VARIABLE}."
         return [
@@ -119,32 +108,18 @@ class Registry:
                     return owned[chain[-1]][0], f"{chain[-1]} extends {base}, which {why}"
                 chain.append(bases[0])
             shared = sum(other.name == recipe.name for _, other in owned.values()) > 1
-            lineage = [owned[name] for name in chain]
-            self.recipes.append(_fold(qualified if shared else recipe.name, lineage))
+            plugins, lineage = zip(*(owned[name] for name in chain), strict=True)
+            installed = InstalledRecipe(qualified if shared else recipe.name, plugins, lineage)
+            try:
+                installed.layers(None)
+            except UserError as error:
+                return plugins[0], str(error)
+            self.recipes.append(installed)
         return None
 
 
 def _spellings(qualified_name: str) -> tuple[str, str]:
     return qualified_name, qualified_name.rpartition(":")[2]
-
-
-def _fold(name: str, lineage: list[tuple[Plugin, Recipe]]) -> InstalledRecipe:
-    owner, recipe = lineage[0]
-    values: dict[str, Any] = {}
-    profiles: dict[str, dict[str, Any]] = {}
-    for _, ancestor in reversed(lineage):
-        values.update(ancestor.values)
-        for profile, changes in ancestor.profiles.items():
-            profiles.setdefault(profile, {}).update(changes)
-    return InstalledRecipe(
-        name=name,
-        qualified_name=f"{owner.name}:{recipe.name}",
-        summary=recipe.summary,
-        settings=next((r.settings for _, r in lineage if r.settings), Settings),
-        values=values,
-        profiles=profiles,
-        plugins=tuple(plugin for plugin, _ in lineage),
-    )
 
 
 def _load(plugin: Plugin, point: EntryPoint) -> Plugin:
@@ -159,12 +134,22 @@ def _load(plugin: Plugin, point: EntryPoint) -> Plugin:
             hooks = Hooks({plugin.name: module})
             recipes = tuple(r for listed in hooks.call.register_recipes() for r in listed)
             commands = dict(ChainMap(*hooks.call.register_data_commands()))
+        if not (names := hooks.implemented_by(module)):
+            recipes = _recipe_files(module)
+    except UserError as error:
+        return replace(plugin, broken=redact(f"{error} {error.findings[0].fix}".strip()))
     except (Exception, SystemExit) as error:
         return replace(plugin, broken=redact(summarize(error)))
     if not all(isinstance(recipe, Recipe) for recipe in recipes):
         return replace(plugin, broken="register_recipes must return a list of toolkit.Recipe")
     if len({recipe.name for recipe in recipes}) < len(recipes):
         return replace(plugin, broken="two of its recipes have the same name")
-    if not (names := hooks.implemented_by(module)):
+    if not names and not recipes:
         return replace(plugin, broken="it has no function marked with @toolkit.hookimpl")
     return replace(plugin, module=module, hooks=names, recipes=recipes, data_commands=commands)
+
+
+def _recipe_files(package: object) -> tuple[Recipe, ...]:
+    """A package with no hooks is a folder of recipe files."""
+    found = (path for folder in getattr(package, "__path__", ()) for path in Path(folder).iterdir())
+    return tuple(RecipeFile.read(path) for path in sorted(found) if path.suffix in FILE_SUFFIXES)

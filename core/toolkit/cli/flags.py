@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
@@ -14,9 +14,13 @@ from toolkit.findings import Finding, did_you_mean
 from toolkit.preflight.plan import Request
 from toolkit.registry import InstalledRecipe, Registry
 from toolkit.settings import spellings
-from toolkit.settings.resolve import Value
+from toolkit.settings.resolve import Value, under_field_names
 
 _PLACEHOLDERS = {int: "N", float: "X"}
+_PRINTERS = {
+    "--print-config": "Print a recipe file to start from, with the settings given here.",
+    "--print-schema": "Print the JSON Schema of such files, for an editor.",
+}
 
 
 class RecipeGroup(TyperGroup):
@@ -30,14 +34,14 @@ class RecipeGroup(TyperGroup):
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         if ctx.resilient_parsing and cmd_name not in self.list_commands(ctx):
             return None  # The shell is completing a name.
-        return _command(self._registry, self._registry.find(cmd_name))
+        return _command(self._registry, self._registry.find_or_read(cmd_name))
 
 
 app = typer.Typer(
     cls=RecipeGroup,
-    help="Check, plan, launch and follow a recipe.",
+    help="Check, plan, launch and follow a recipe: an installed one, or a YAML file.",
     no_args_is_help=True,
-    subcommand_metavar="NAME [OPTIONS]",
+    subcommand_metavar="NAME|FILE [OPTIONS]",
 )
 
 
@@ -54,6 +58,13 @@ def _command(registry: Registry, recipe: InstalledRecipe) -> Any:
         )
         mistakes = (*ctx.meta["mistakes"], *_strays(ctx))
         request = Request(options["profile"], options["config"], flags, typed.extra_args, mistakes)
+        if asked := [flag for flag in _PRINTERS if options.get(f"own_{spellings.key(flag)}")]:
+            from toolkit.cli.recipe_files import config_text, schema_text
+
+            print(
+                config_text(recipe, request) if "--print-config" in asked else schema_text(recipe)
+            )
+            raise typer.Exit
         status = run_recipe(registry, recipe, request, typed, options["dry_run"], options["json"])
         raise typer.Exit(status)
 
@@ -166,23 +177,31 @@ def _own_options(recipe: InstalledRecipe) -> Iterator[inspect.Parameter]:
     )
     yield _option("dry_run", bool, "--dry-run", help="Check and show the plan; start nothing.")
     yield _option("json", bool, "--json", help="Print the plan, and then each event, as JSON.")
+    taken = {
+        *map(spellings.flag, recipe.settings.model_fields),
+        *spellings.aliases(recipe.settings),
+    }
+    for flag, about in _PRINTERS.items():
+        if flag not in taken:
+            yield _option(f"own_{spellings.key(flag)}", bool, flag, help=about)
 
 
 def _setting_options(recipe: InstalledRecipe) -> Iterator[inspect.Parameter]:
     """Values stay strings here. The settings class converts them, whatever their source."""
     settings = recipe.settings
     others, variables = spellings.other_flags(settings), spellings.variables(settings)
+    values = {v.key: v.value for v in under_field_names(settings, recipe.layers(None), [])}
     for name, field in settings.model_fields.items():
         flag, kind = spellings.flag(name), spellings.value_type(settings, name)
-        choices = get_args(kind) if get_origin(kind) is Literal else ()
-        default = recipe.values.get(name, None if field.is_required() else field.default)
+        choices = spellings.choices(settings, name)
+        default = values.get(name, None if field.is_required() else field.default)
         notes = [f"${variable}" for variable, target in variables.items() if target == name]
         if default not in (None, (), []) and not field.default_factory and choices != (True,):
-            notes.insert(0, f"default: {' '.join(default) if type(default) is tuple else default}")
-        owner = next(c for c in reversed(settings.__mro__) if name in inspect.get_annotations(c))
+            words = default if isinstance(default, list | tuple) else [default]
+            notes.insert(0, f"default: {' '.join(map(str, words))}")
         details: dict[str, Any] = {
             "help": (field.description or "") + (f"  [{'; '.join(notes)}]" if notes else ""),
-            "rich_help_panel": vars(owner).get("heading", "This recipe"),
+            "rich_help_panel": spellings.heading(settings, name),
         }
         also = [spelling for spelling, target in others.items() if target == name]
         if kind is bool:

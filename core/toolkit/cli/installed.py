@@ -100,7 +100,7 @@ def _state(plugin: Plugin) -> str:
         return f"{origin}\nbroken: {plugin.broken}"
     names = ", ".join(recipe.name for recipe in plugin.recipes)
     role = f"recipes: {names}" if names else "add-on: takes part in every run"
-    return f"{origin}\n{role}\nhooks: {', '.join(plugin.hooks)}"
+    return f"{origin}\n{role}\nhooks: {', '.join(plugin.hooks) or 'none'}"
 
 
 def _warn_of_broken(registry: Registry) -> None:

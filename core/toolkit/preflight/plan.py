@@ -11,12 +11,14 @@ from typing import Any, get_args
 
 from toolkit import core_plugin
 from toolkit.files import user_path
-from toolkit.findings import Finding, UserError, did_you_mean, has_errors
+from toolkit.findings import Finding, UserError, has_errors
 from toolkit.hooks import Hooks
 from toolkit.launch.launch import Launch
+from toolkit.preflight.defaults import derive_defaults
 from toolkit.preflight.description import Description
 from toolkit.preflight.fit import DOES_NOT_FIT, check_fit
 from toolkit.preflight.machine import Machine
+from toolkit.recipe import RecipeFile
 from toolkit.redaction import redact, redact_env
 from toolkit.registry import CORE, InstalledRecipe, Registry
 from toolkit.runs.checkpoints import find_checkpoint
@@ -40,6 +42,11 @@ class Request:
     mistakes: tuple[Finding, ...] = ()  # Words on the command line that made no sense.
     may_fall_back: bool = True  # A bare command with no accelerator becomes the local profile.
 
+    def given(self, settings: type[Settings]) -> list[resolve.Value]:
+        """The values of --config, the environment and the flags, lowest first."""
+        config = resolve.from_config(user_path(self.config)) if self.config else []
+        return [*config, *resolve.from_environment(settings, os.environ), *self.flags]
+
 
 @dataclass
 class Plan:
@@ -60,8 +67,8 @@ class Plan:
     def as_json(self) -> dict[str, Any]:
         settings, launch = self.run and self.run.settings, self.launch
         return {
-            "recipe": self.recipe.name,
-            "profile": self.profile,
+            "recipe": self.recipe.lineage[0].name if self.recipe.base else self.recipe.name,
+            "profile": self.profile or self.recipe.profile_for_hooks(None),
             "engine": settings and settings.engine,
             "settings": settings and settings.model_dump(mode="json"),
             "parameters": {
@@ -101,10 +108,10 @@ def make_plan(
 
 def _resolve(plan: Plan, request: Request) -> Run[Settings]:
     recipe = plan.recipe
-    given = resolve.from_config(user_path(request.config)) if request.config else []
-    given += [*resolve.from_environment(recipe.settings, os.environ), *request.flags]
-    bare = not (request.profile or request.mistakes or request.extra_args) and all(
-        value.key == "output_dir" for value in given
+    given = request.given(recipe.settings)
+    profile = request.profile or recipe.profile_for_hooks(None)
+    bare = not (profile or request.mistakes or request.extra_args) and all(
+        value.key == "output_dir" for value in (*recipe.layers(None), *given) if value.given
     )
     data_files = filter(None, map(recipe.values.get, recipe.settings.data_settings))
     if (
@@ -120,20 +127,13 @@ def _resolve(plan: Plan, request: Request) -> Run[Settings]:
             message += f" {plan.machine.accelerator_problem}"
         plan.findings.append(Finding("warning", "local-profile", message))
 
-    values = resolve.from_recipe(recipe.values, "recipe")
-    if plan.profile is not None:
-        if plan.profile not in recipe.profiles:
-            known = f"Its profiles: {', '.join(recipe.profiles) or 'none'}."
-            raise UserError(
-                f"{recipe.name} has no profile named {plan.profile}.",
-                did_you_mean(plan.profile, recipe.profiles, known),
-                code="profile",
-            )
-        values += resolve.from_recipe(recipe.profiles[plan.profile], f"profile {plan.profile}")
-    resolved = resolve.resolve(recipe.settings, values + given)
+    resolved = resolve.resolve(recipe.settings, recipe.layers(plan.profile) + given)
     plan.sources = resolved.sources
     plan.findings += resolved.findings
-    return Run(recipe.name, resolved.settings, plan.profile, resolved.given, request.extra_args)
+    # A file's run is stored as a run of the recipe that it extends, so it outlives the file.
+    name = (recipe.base or recipe).name
+    profile = recipe.profile_for_hooks(plan.profile)
+    return Run(name, resolved.settings, profile, resolved.given, request.extra_args)
 
 
 def _derive(plan: Plan, run: Run[Settings]) -> Run[Settings]:
@@ -141,6 +141,9 @@ def _derive(plan: Plan, run: Run[Settings]) -> Run[Settings]:
         known = get_args(value_type(type(run.settings), "device"))
         device = next((a.kind for a in plan.machine.accelerators if a.kind in known), "cpu")
         run = _with_values(plan, run, {"device": (device, "found on this machine")})
+    if isinstance(file := plan.recipe.lineage[0], RecipeFile) and run.settings.output_dir is None:
+        derived = derive_defaults(replace(run, recipe=file.name, profile=plan.profile))
+        run = _with_values(plan, run, {"output_dir": derived["output_dir"]})
     for plugin, derive in plan.hooks.each("derive_settings"):
         with _guarded(plan, "derive_settings", plugin):
             for derived in derive(run=run, machine=plan.machine):
@@ -181,7 +184,7 @@ def _check(plan: Plan, run: Run[Settings]) -> None:
     with _guarded(plan, "build_launcher"):
         plan.launch = _expect(plan.hooks.call.build_launcher(run=run, machine=plan.machine), Launch)
     too_big = has_errors(finding for finding in plan.findings if finding.code in DOES_NOT_FIT)
-    if too_big and plan.profile != LOCAL and LOCAL in plan.recipe.profiles:
+    if too_big and run.profile != LOCAL and LOCAL in plan.recipe.profiles:
         command = shlex.join(["toolkit", "recipe", plan.recipe.name, "--profile", LOCAL])
         message = "The same code runs on this machine at a small size:"
         plan.findings.append(Finding("info", "try-local", message, command))

@@ -1,6 +1,7 @@
 """Layers of values, lowest first, become validated settings and the source of each value."""
 
 import reprlib
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from pydantic_core import ErrorDetails
 from toolkit.findings import Finding, UserError, did_you_mean
 from toolkit.settings import spellings
 from toolkit.settings.common import Settings
-from toolkit.settings.yaml_files import read_mapping
+from toolkit.settings.yaml_files import Section, read_mapping
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,21 @@ class Resolved:
 
 
 def from_recipe(values: Mapping[str, Any], source: str) -> list[Value]:
+    if isinstance(values, Section):  # Of a recipe file, which is the user's own.
+        return _from_section(values)
     return [Value(name, value, source, given=False) for name, value in values.items()]
 
 
+def _from_section(section: Section) -> list[Value]:
+    return [Value(name, value, section.place(name)) for name, value in section.items()]
+
+
 def from_config(path: Path) -> list[Value]:
-    content, lines = read_mapping(path)
-    return [Value(name, value, f"{path}, line {lines[name]}") for name, value in content.items()]
+    content = read_mapping(path)
+    if {"extends", "values"} <= content.keys():
+        fix = f"Give it in place of the recipe's name: toolkit recipe {shlex.quote(str(path))}"
+        raise UserError(f"--config {path} is a recipe, not a list of settings.", fix, code="config")
+    return _from_section(content)
 
 
 def from_environment(settings: type[Settings], environ: Mapping[str, str]) -> list[Value]:
@@ -54,7 +64,7 @@ def resolve(settings: type[Settings], values: list[Value]) -> Resolved:
     """Later values win. Raises `UserError` only if no valid settings can be made at all."""
     findings: list[Finding] = []
     stacks: dict[str, list[Value]] = {}
-    for value in _under_field_names(settings, values, findings):
+    for value in under_field_names(settings, values, findings):
         stacks.setdefault(value.key, []).append(value)
     while True:
         top = {name: stack[-1] for name, stack in stacks.items() if stack}
@@ -74,9 +84,10 @@ def resolve(settings: type[Settings], values: list[Value]) -> Resolved:
             return Resolved(valid, sources, given, findings)
 
 
-def _under_field_names(
+def under_field_names(
     settings: type[Settings], values: list[Value], findings: list[Finding]
 ) -> Iterator[Value]:
+    """Each value under its field's name. One that belongs to no field adds to `findings`."""
     names = {spellings.key(s): name for s, name in spellings.other_flags(settings).items()}
     names.update({spellings.key(name): name for name in settings.model_fields})
     switches = {spellings.key(s): target for s, target in spellings.switches(settings).items()}
@@ -104,6 +115,11 @@ def _under_field_names(
         yield Value(name, content, value.source, value.given)
 
 
+def missing(name: str) -> Finding:
+    flag = spellings.flag(name)
+    return Finding("error", "setting", f"{flag} has no value.", f"Pass {flag}.")
+
+
 def _explain(details: ErrorDetails, values: Mapping[str, Value]) -> Finding:
     problem = details["msg"].removeprefix("Value error, ").rstrip(".")
     problem = problem.replace("Input should be", "it must be")
@@ -112,7 +128,7 @@ def _explain(details: ErrorDetails, values: Mapping[str, Value]) -> Finding:
     name = str(details["loc"][0])
     flag = spellings.flag(name)
     if name not in values:
-        return Finding("error", "setting", f"{flag} has no value.", f"Pass {flag}.")
+        return missing(name)
     value = values[name]
     origin = "" if value.source == "flag" else f" (from {value.source})"
     message = f"{flag} is {reprlib.repr(value.value)}{origin}, but {problem}."

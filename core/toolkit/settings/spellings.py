@@ -1,8 +1,9 @@
 """What a settings class says about its flags and variables."""
 
+import inspect
 from collections.abc import Iterator
 from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from toolkit.settings.common import Settings
 
@@ -43,6 +44,25 @@ def value_type(settings: type[Settings], name: str) -> Any:
     if get_origin(annotation) in (Union, UnionType):
         annotation = next(member for member in get_args(annotation) if member is not NoneType)
     return get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
+
+
+def choices(settings: type[Settings], name: str) -> tuple[Any, ...]:
+    kind = value_type(settings, name)
+    return get_args(kind) if get_origin(kind) is Literal else ()
+
+
+def heading(settings: type[Settings], name: str) -> str:
+    """The heading of the class that first has the field."""
+    owner = next(c for c in reversed(settings.__mro__) if name in inspect.get_annotations(c))
+    return vars(owner).get("heading", "This recipe")
+
+
+def by_heading(settings: type[Settings]) -> dict[str, list[str]]:
+    """The fields' names, with those of every recipe last."""
+    groups: dict[str, list[str]] = {}
+    for name in sorted(settings.model_fields, key=Settings.model_fields.__contains__):
+        groups.setdefault(heading(settings, name), []).append(name)
+    return groups
 
 
 def is_list(settings: type[Settings], name: str) -> bool:

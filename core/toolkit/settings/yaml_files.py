@@ -11,18 +11,34 @@ from toolkit.findings import UserError
 
 FORMAT_VERSION = 1
 _MAX_CHARS = 1 << 20
+_MERGE = "tag:yaml.org,2002:merge"
 _SHAPE = "Write one `name: value` on each line."
 
 
-def read_mapping(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
-    """The file's top-level mapping, less its `format_version`, and the line of each key."""
+class Section(dict[str, Any]):
+    """A mapping in a file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lines: dict[str, int] = {}
+
+    def place(self, key: str) -> str:
+        return f"{self.path}, line {self.lines[key]}"
+
+
+def read_mapping(path: Path, depth: int = 0) -> Section:
+    """The file's mapping, less its `format_version`. Those `depth` levels in are sections too."""
     text = ""
     for block in read_blocks(path, notify=lambda finding: None):
         text += block
         if len(text) > _MAX_CHARS:
             raise UserError(f"{path} is too large to be a settings file.", _SHAPE, code="config")
     try:
-        content, lines = _parse(path, text)
+        loader = yaml.SafeLoader(text)
+        root = loader.get_single_node() or yaml.MappingNode("", [])
+        if not isinstance(root, yaml.MappingNode):
+            raise UserError(f"{path} does not hold names with values.", _SHAPE, code="config")
+        content = _section(path, loader, root, depth)
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else str(path)
@@ -35,27 +51,29 @@ def read_mapping(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
             "Upgrade training-toolkit.",
             code="format-version",
         )
-    return content, lines
+    return content
 
 
-def _parse(path: Path, text: str) -> tuple[dict[str, Any], dict[str, int]]:
-    content: dict[str, Any] = {}
-    lines: dict[str, int] = {}
-    loader = yaml.SafeLoader(text)
-    root = loader.get_single_node()
-    if root is None:
-        return content, lines
-    if not isinstance(root, yaml.MappingNode):
-        raise UserError(f"{path} does not hold names with values.", _SHAPE, code="config")
-    for key_node, value_node in root.value:
-        name, line = str(key_node.value), key_node.start_mark.line + 1
-        if name in content:
-            raise UserError(
-                f"{path}, line {line}: {name} is already set on line {lines[name]}.",
-                "Keep one of the two.",
-                code="config",
-            )
-        content[name], lines[name] = loader.construct_object(value_node, deep=True), line
-        if value_node.tag.endswith(":int") and re.match(r"0\d|.*:", value_node.value):
-            content[name] = value_node.value  # YAML reads 010 as octal, and 1:30 in base 60.
-    return content, lines
+def _section(path: Path, loader: yaml.SafeLoader, node: yaml.MappingNode, depth: int) -> Section:
+    written: dict[str, int] = {}
+    for key, _ in node.value:
+        name, line = str(key.value), key.start_mark.line + 1
+        if name in written and key.tag != _MERGE:
+            message = f"{path}, line {line}: {name} is already set on line {written[name]}."
+            raise UserError(message, "Keep one of the two.", code="config")
+        written[name] = line
+    # `<<: *other` brings keys that the mapping's own may replace. An alias may lead here again.
+    loader.flatten_mapping(node)
+    node.value = list({str(key.value): (key, value) for key, value in node.value}.values())
+
+    section = Section(path)
+    for key, value in node.value:
+        name = str(key.value)
+        section.lines[name] = key.start_mark.line + 1
+        if depth and isinstance(value, yaml.MappingNode):
+            section[name] = _section(path, loader, value, depth - 1)
+        elif value.tag.endswith(":int") and re.match(r"0\d|.*:", value.value):
+            section[name] = value.value  # YAML reads 010 as octal, and 1:30 in base 60.
+        else:
+            section[name] = loader.construct_object(value, deep=True)
+    return section
