@@ -1,12 +1,12 @@
 """Preflight for a fine-tune."""
 
 from collections.abc import Iterator
-from importlib.util import find_spec
 
 from toolkit import Finding, Machine, Run, UserError
 from toolkit_sft import base_model
 from toolkit_sft.environment import chosen_gpus
 from toolkit_sft.settings import SftSettings
+from toolkit_sft.speed import slow_paths
 from toolkit_sft.study import context_length, study_run
 
 # What gives a checkpoint's tensors their names, shapes and meaning.
@@ -23,11 +23,8 @@ def check(run: Run[SftSettings], machine: Machine) -> list[Finding]:
         *study.survey.findings(settings.skip_invalid),
         *_resume(run),
     ]
-    if settings.device == "cuda" and study.model and study.model.has_linear_attention:
-        packages = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"}
-        if missing := [name for module, name in packages.items() if not find_spec(module)]:
-            message = "This model's linear attention will take a slow path."
-            findings.append(Finding("warning", "slow", message, f"pip install {' '.join(missing)}"))
+    if facts := study.model:
+        findings += slow_paths(settings, facts.plain_because, facts.has_linear_attention)
     return findings
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from toolkit import Run
 from toolkit_sft.settings import SftSettings
+from toolkit_sft.speed import missing_compiler, repays_compiling
 from toolkit_sft.study import context_length, study_run
 
 Derived = Iterator[tuple[str, Any, str]]
@@ -15,7 +16,7 @@ Derived = Iterator[tuple[str, Any, str]]
 
 def derive(run: Run[SftSettings]) -> dict[str, tuple[Any, str]]:
     derived = {}
-    for rule in (_folder, _workers, _batch, _length, _attention, _steps):
+    for rule in (_folder, _workers, _batch, _length, _attention, _steps, _compile):
         for name, value, reason in rule(run):
             if name not in run.given:
                 derived[name] = (value, reason)
@@ -76,3 +77,18 @@ def _steps(run: Run[SftSettings]) -> Derived:
         # As a fraction, since 1.1 * 50 is above 55 in floating point.
         steps = math.ceil(Fraction(str(epochs)) * run.settings.steps_per_epoch(sequences))
         yield "max_steps", steps, "from the epochs and the data"
+
+
+def _compile(run: Run[SftSettings]) -> Derived:
+    settings, study = run.settings, study_run(run)
+    facts, lengths = study.model, study.survey.train.lengths
+    open_question = settings.torch_compile is None and settings.fast_path
+    if not (open_question and facts and lengths) or facts.plain_because:
+        return
+    mean = sum(length * count for length, count in lengths.items()) / sum(lengths.values())
+    if not repays_compiling(settings, facts.total, mean):
+        return
+    if needed := missing_compiler(settings.device):
+        yield "torch_compile", False, f"since it needs {needed}"
+    else:
+        yield "torch_compile", True, "since the run is long enough to repay it"

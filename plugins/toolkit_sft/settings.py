@@ -62,7 +62,7 @@ class Model(Settings):
 
 
 class _Training(Settings):
-    heading: ClassVar[str] = "Batches and optimizer"
+    heading: ClassVar[str] = "Batches, optimizer and speed"
 
     gpu_count: Literal[0, 1, 2] | None = Field(
         None, description="0 is GPU 0, 1 is GPU 1, and 2 is both. For more, use --nproc."
@@ -82,6 +82,10 @@ class _Training(Settings):
         "adamw_torch",
         "adamw_torch_fused",
     ] = Field(description="The optimizer, as transformers names it.")
+    fast_path: bool = Field(True, description="Run known families with no padding and fused LoRA.")
+    torch_compile: bool | None = Field(
+        None, description="Compile the fast path. Default: if the run is long enough to repay it."
+    )
 
 
 # pydantic orders fields from the last base to the first, and so does --help.

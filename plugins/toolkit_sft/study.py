@@ -27,6 +27,8 @@ class ModelFacts(BaseModel):
     """Parameters in the linear layers that NF4 would hold."""
     adapted_layers: int
     has_linear_attention: bool
+    plain_because: str | None
+    """What keeps the model off the fast path."""
 
 
 class Tokenizing(BaseModel):

@@ -17,6 +17,7 @@ from toolkit_sft.data.survey import survey
 from toolkit_sft.data.template import plain_template
 from toolkit_sft.engine import model as models
 from toolkit_sft.settings import Data, Model
+from toolkit_sft.speed import why_plain
 from toolkit_sft.study import Answer, ModelFacts, Tokenizing
 
 
@@ -54,7 +55,7 @@ def study(values: dict[str, Any], folder: str, with_model: bool) -> dict[str, An
     return answer.model_dump(mode="json")
 
 
-def _measure(settings: Model) -> tuple[ModelFacts, int]:
+def _measure(settings: _Settings) -> tuple[ModelFacts, int]:
     base = models.build_on_meta(settings)
     vocabulary = len(base.get_input_embeddings().weight)
     layers = models.linear_layers(base)
@@ -70,6 +71,7 @@ def _measure(settings: Model) -> tuple[ModelFacts, int]:
         quantizable=quantizable,
         adapted_layers=sum(hasattr(module, "lora_A") for module in base.modules()),
         has_linear_attention="linear_attention" in layer_types,
+        plain_because=why_plain(base.config.get_text_config(), settings.max_length),
     )
     return facts, vocabulary
 

@@ -1,46 +1,41 @@
 """The summed loss of any causal LM, with logits only where a token is supervised."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toolkit.training.torch import ChunkedLoss
+from toolkit_sft.engine.fast.decoder import FastDecoder
+from toolkit_sft.engine.packing import Packing
 
 _TINY, _HUGE = 2.0**-10, 2.0**30
 
 
 class Scorer(nn.Module):
-    """The model runs its own forward pass, and we take what it hands to its head."""
+    """Takes what the model hands to its head, from the fast path or from its own forward pass."""
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self.dtype = model, dtype
         self.loss: ChunkedLoss | None = None
+        self.fast: FastDecoder | None = None
 
-    def forward(self, ids: Tensor, positions: Tensor | None, labels: Tensor | None) -> Tensor:
-        """ids [B, S]; positions [N] in the flattened batch, and the labels [N] that follow them.
-
-        With no labels, the result is the model's logits.
-        """
-        if positions is None or labels is None:
-            return self._logits(ids)
-        if self.loss is None:
-            logits = self._logits(ids).flatten(0, 1)[positions]
-            return F.cross_entropy(logits.float(), labels, reduction="sum")
-        head, taken = self.model.get_output_embeddings(), []
-
-        def take(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-            taken.append(inputs[0])
-            return inputs[0][:, :0]
-
-        with head.register_forward_pre_hook(take):
-            self._logits(ids)
-        hidden = taken[0].flatten(0, 1)[positions].to(self.dtype)
+    def forward(self, batch: Packing, want: Literal["loss", "hidden", "logits"] = "loss") -> Tensor:
+        """The loss, or else the head's input or the model's logits at the scored places."""
+        if want == "logits" or self.loss is None:
+            logits = self._logits(batch).flatten(0, 1)[batch.in_padded[batch.scored]]
+            if want == "logits":
+                return logits
+            return F.cross_entropy(logits.float(), batch.labels, reduction="sum")
+        head, hidden = self.model.get_output_embeddings(), self._hidden(batch).to(self.dtype)
+        if want == "hidden":
+            return hidden
         bias = None if head.bias is None else head.bias.to(self.dtype)
-        return self.loss(hidden, head.weight.to(self.dtype), labels, bias)
+        return self.loss(hidden, head.weight.to(self.dtype), batch.labels, bias)
 
     @torch.no_grad()
     def calibrate(self, device: torch.device) -> None:
@@ -55,7 +50,8 @@ class Scorer(nn.Module):
         ramp[:2] = torch.tensor([_TINY, _HUGE])
         self.eval()
         with head.register_forward_hook(lambda *args: ramp.expand_as(args[-1]).clone()):
-            seen = self(torch.ones((1, 2), dtype=torch.long, device=device), None, None)[0, -1]
+            two = Packing([(np.ones(2, np.int64), np.array([False, True]))], device)
+            seen = self(two, "logits")[0]
         scale, ceiling = seen[0].item() / _TINY, seen[1].item()
         scale = 1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale
         cap = ceiling if ceiling < scale * _HUGE / 2 else 0.0
@@ -67,8 +63,23 @@ class Scorer(nn.Module):
         ):
             self.loss = ChunkedLoss(cap, scale=scale)
 
-    def _logits(self, ids: Tensor) -> Tensor:
-        # Padding is on the right, where no causal layer sees it, recurrent ones included. So no
-        # mask is needed, and attention keeps its fastest kernel.
-        with torch.autocast(ids.device.type, torch.bfloat16, self.dtype == torch.bfloat16):
-            return self.model(input_ids=ids, use_cache=False).logits
+    def _hidden(self, batch: Packing) -> Tensor:
+        if self.fast:
+            with self._autocast(batch):
+                return self.fast(batch)
+        taken = []
+
+        def take(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            taken.append(inputs[0])
+            return inputs[0][:, :0]
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(take):
+            self._logits(batch)
+        return taken[0].flatten(0, 1)[batch.in_padded[batch.scored]]
+
+    def _logits(self, batch: Packing) -> Tensor:
+        with self._autocast(batch):
+            return self.model(input_ids=batch.padded(batch.ids), use_cache=False).logits
+
+    def _autocast(self, batch: Packing) -> torch.autocast:
+        return torch.autocast(batch.ids.device.type, torch.bfloat16, self.dtype == torch.bfloat16)

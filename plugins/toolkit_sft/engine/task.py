@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -17,19 +16,22 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from toolkit import Finding, Run, Tally, Worker
-from toolkit.data import shuffled
 from toolkit.training.torch import Loss, TorchTask
+from toolkit_sft.data.order import batch_of
 from toolkit_sft.data.store import PREPARED, TOKENIZER, Split
 from toolkit_sft.engine.export import write_final
+from toolkit_sft.engine.fast import trial
 from toolkit_sft.engine.optimizer import Optimizer
+from toolkit_sft.engine.packing import Packing
 from toolkit_sft.engine.scoring import Scorer
 from toolkit_sft.settings import SftSettings
+from toolkit_sft.speed import why_plain
 
 
 class SftTask(TorchTask):
     model: Scorer
 
-    def __init__(self, run: Run[SftSettings], worker: Worker, model: nn.Module) -> None:
+    def __init__(self, run: Run[SftSettings], worker: Worker, model: Any) -> None:
         self.settings = run.settings
         self.train, self.dev = (Split(run.folder / PREPARED, name) for name in ("train", "dev"))
         dtype = torch.bfloat16 if run.settings.precision == "bf16" else torch.float32
@@ -37,8 +39,22 @@ class SftTask(TorchTask):
             if isinstance(layer, LoraLayer):
                 # Else peft widens each input to fp32, only for autocast to narrow it again.
                 layer.cast_input_dtype_enabled = False
+        config = model.config.get_text_config()
+        # The plan has said why a model is not known. Only here is it seen to have been altered.
+        known = self.settings.fast_path and not why_plain(config, self.settings.max_length)
+        altered = trial.alteration(model.get_decoder()) if known else None  # Before FSDP's hooks.
         super().__init__(run, worker, Scorer(model, dtype))
         self.model.calibrate(self.device)
+        self._remarks = []
+        if self.model.loss is None:
+            message = "This model's head is unusual, so logits are made at every position."
+            fix = "The loss is the same, in more memory."
+            self._remarks = [Finding("warning", "whole-logits", message, fix)]
+        elif altered:
+            self._remarks = [trial.stepping_aside(altered)]
+        elif known:
+            compiled = bool(self.settings.torch_compile)
+            self._remarks = trial.speed_up(self.model, self.device, compiled, self._agreed)
         if isinstance(self.model, FSDPModule):
             self.model.reshard()
 
@@ -60,25 +76,15 @@ class SftTask(TorchTask):
         return self._optimizer.inner
 
     def train_samples(self, step: int) -> Sequence[int]:
-        count, size = len(self.train), self.settings.global_batch_size
-        epoch, batch = divmod(step - 1, self.settings.steps_per_epoch(count))
-        positions = range(count)[batch * size : (batch + 1) * size]
-        return [shuffled(epoch * count + at, count, self.settings.seed) for at in positions]
+        return batch_of(step, len(self.train), self.settings)
 
     def eval_samples(self) -> Sequence[int]:
         return range(len(self.dev))
 
     def loss(self, samples: Sequence[int], training: bool) -> Loss:
-        sequences = [(self.train if training else self.dev)[sample] for sample in samples]
-        shape = len(sequences), max(len(tokens) for tokens, _ in sequences)
-        # Masked by position, so the padding's id does not matter, even if it is EOS.
-        ids, supervised = np.zeros(shape, np.int64), np.zeros(shape, np.bool_)
-        for row, (tokens, learnt) in enumerate(sequences):
-            ids[row, : len(tokens)], supervised[row, : len(tokens)] = tokens, learnt
-        targets = np.flatnonzero(supervised)  # Never the first of a row, which is the prompt's.
-        arrays = ids, targets - 1, ids.flat[targets]
-        total = self.model(*(torch.from_numpy(array).to(self.device) for array in arrays))
-        return Loss(total, len(targets), sum(len(tokens) for tokens, _ in sequences))
+        split = self.train if training else self.dev
+        batch = Packing([split[sample] for sample in samples], self.device)
+        return Loss(self.model(batch), len(batch.labels), len(batch.ids))
 
     def backward(self, step: int, micro_batches: Sequence[Sequence[int]]) -> Tally:
         tally = super().backward(step, micro_batches)
@@ -104,12 +110,8 @@ class SftTask(TorchTask):
         return super().evaluate([samples[at * size : (at + 1) * size] for at in range(passes)])
 
     def review(self, step: int, loss: float) -> Sequence[Finding]:
-        if step > 1 or self.model.loss is not None:
-            return ()
-        message = "This model's head is of an unusual kind, so logits are made at every position."
-        return [
-            Finding("warning", "whole-logits", message, "The loss is the same, in more memory.")
-        ]
+        remarks, self._remarks = self._remarks, []
+        return remarks
 
     def save(self, folder: Path) -> None:
         dcp.save(self._state(), checkpoint_id=folder)
@@ -133,6 +135,9 @@ class SftTask(TorchTask):
         if self.worker.rank == 0:
             base, tokenizer = self.run.prepared["weights"], self.run.folder / PREPARED / TOKENIZER
             write_final(folder, model, weights, Path(base), tokenizer)
+
+    def _agreed(self, mine: bool) -> bool:
+        return all(theirs for (theirs,) in self.exchange([mine]))
 
     def _state(self) -> dict[str, Any]:
         """What is trained, and no more: the base comes from `--model-name`."""

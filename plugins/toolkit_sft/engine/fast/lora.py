@@ -1,0 +1,108 @@
+"""Linear layers with their adapters, forward and backward, saving little.
+
+The layers' common input comes from a cheap function, such as a norm. Only that function's own
+inputs are saved, and the backward pass calls it again.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft.tuners import lora
+from torch import Tensor, nn
+
+from toolkit_sft.engine.fast import dropout
+
+_ADAPTER = "default"
+
+
+@dataclass(frozen=True)
+class _Layer:
+    weight: Tensor
+    bias: Tensor | None
+    scale: float = 0.0
+    rate: float = 0.0
+
+
+def project(
+    layers: Sequence[nn.Module], function: Callable[..., Tensor], *inputs: Tensor
+) -> Sequence[Tensor]:
+    """Each of `layers` applied to `function(*inputs)`, which is [T, H].
+
+    Whatever is trained in `function` must be among `inputs`.
+    """
+    if not all(map(_is_plain, layers)):  # DoRA, NF4 or a trained base: the layers' own code.
+        x = function(*inputs)
+        return [layer(x) for layer in layers]
+    parts = [_take_apart(layer) for layer in layers]
+    adapters = [matrix for _, pair in parts for matrix in pair]
+    return _Projection.apply([layer for layer, _ in parts], function, *adapters, *inputs)
+
+
+def _is_plain(layer: Any) -> bool:
+    if type(layer) is lora.Linear:
+        if layer.lora_variant or [*layer.lora_A] != [_ADAPTER] or layer.lora_bias[_ADAPTER]:
+            return False
+        layer = layer.base_layer
+    return type(layer) is nn.Linear and not any(p.requires_grad for p in layer.parameters())
+
+
+def _take_apart(layer: Any) -> tuple[_Layer, tuple[Tensor | None, Tensor | None]]:
+    if type(layer) is nn.Linear:
+        return _Layer(layer.weight, layer.bias), (None, None)
+    base = layer.base_layer
+    rate = getattr(layer.lora_dropout[_ADAPTER], "p", 0.0) * layer.training
+    a, b = (half[_ADAPTER].weight.to(base.weight.dtype) for half in (layer.lora_A, layer.lora_B))
+    return _Layer(base.weight, base.bias, layer.scaling[_ADAPTER] / (1 - rate), rate), (a, b)
+
+
+class _Projection(torch.autograd.Function):
+    """x W' + scale × dropout(x) A' B' for each layer. `tensors` are each A and B, then inputs."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, layers: list[_Layer], function: Callable[..., Tensor], *tensors: Any
+    ) -> tuple[Tensor, ...]:
+        x = function(*tensors[2 * len(layers) :]).to(layers[0].weight.dtype).contiguous()
+        outputs, saved = [], []
+        for layer, a, b in zip(layers, tensors[::2], tensors[1::2], strict=False):
+            outputs.append(F.linear(x, layer.weight, layer.bias))
+            low = dropped = None
+            if a is not None:
+                dropped = dropout.draw(x.numel(), layer.rate, x.device) if layer.rate else None
+                with dropout.kept(x, dropped, zeroed=True):
+                    low = (x @ a.T).mul_(layer.scale)  # [T, rank]
+                outputs[-1].addmm_(low, b.T)
+            saved += [layer.weight, a, b, low, dropped]
+        ctx.save_for_backward(*saved, *tensors[2 * len(layers) :])
+        ctx.function, ctx.scales = function, [layer.scale for layer in layers]
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        saved, wanted = list(ctx.saved_tensors), ctx.needs_input_grad[2 + 2 * len(grads) :]
+        inputs = [
+            tensor.detach().requires_grad_(needed)
+            for tensor, needed in zip(saved[5 * len(grads) :], wanted, strict=True)
+        ]
+        with torch.enable_grad():
+            x = ctx.function(*inputs).to(grads[0].dtype).contiguous()
+        grad_x, results = None, []
+        for index, (grad, scale) in enumerate(zip(grads, ctx.scales, strict=True)):
+            weight, a, b, low, dropped = saved[5 * index : 5 * index + 5]
+            if x.requires_grad:
+                grad_x = grad @ weight if grad_x is None else grad_x.addmm_(grad, weight)
+            if a is None:
+                results += [None, None]
+                continue
+            grad_low = (grad @ b).mul_(scale)
+            with dropout.kept(x, dropped, zeroed=True):
+                results += [grad_low.T @ x, grad.T @ low]
+            if grad_x is not None:
+                with dropout.kept(grad_x, dropped):
+                    grad_x.addmm_(grad_low, a)
+        asking = [tensor for tensor in inputs if tensor.requires_grad]
+        found = iter(torch.autograd.grad(x, asking, grad_x) if asking else ())
+        return None, None, *results, *(next(found) if needed else None for needed in wanted)
