@@ -55,8 +55,11 @@ class Samples:
         held_out: list[_Part] = []
         for source in corpus:
             file = TokenFile(Path(source["prefix"]))
-            middle, end = split_points(file, *settings.split_shares)
-            check_size(source["name"], file, settings)
+            if source.get("all_held_out"):  # For `toolkit eval --data`.
+                middle, end = 0, len(file.tokens)
+            else:
+                middle, end = split_points(file, *settings.split_shares)
+                check_size(source["name"], file, settings)
             self._train.append(_Part(source["name"], file.tokens[:middle]))
             held_out.append(_Part(source["name"], file.tokens[middle:end]))
         self._counts = [(len(part.tokens) - 1) // length for part in self._train]
