@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from toolkit import files
 from toolkit.files import user_path
 from toolkit.runs.checkpoints import Checkpoint, checkpoint_path, write_manifest
-from toolkit.settings.common import Settings
+from toolkit.settings.common import Settings, core_view
 
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
@@ -47,6 +47,11 @@ class Run(Generic[SettingsT]):
     def folder(self) -> Path:
         """The run folder, as an absolute path."""
         return user_path(self.settings.output_dir or "").absolute()
+
+    @property
+    def trackers(self) -> tuple[str, ...]:
+        """The names in `--report-to`. Empty if the recipe has its own setting of that name."""
+        return core_view(self.settings).report_to
 
     @property
     def worker_argv(self) -> list[str]:

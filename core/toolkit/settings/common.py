@@ -1,9 +1,28 @@
 """The settings that every recipe takes."""
 
+import inspect
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+SLURM_SETTINGS = (
+    *("slurm", "slurm_partition", "slurm_time", "slurm_account"),
+    *("slurm_option", "slurm_save_seconds"),
+)
+# A recipe that is older than these settings may have given their names a meaning of its own.
+_YIELDING = (
+    *("report_to", "keep_checkpoints", "background_saves"),
+    *("resume_with_changes", "max_restarts", "hang_timeout", *SLURM_SETTINGS),
+)
+
+
+def _tracker_names(words: tuple[str, ...]) -> tuple[str, ...]:
+    """Commas and a repeated flag mean the same, and `none` cancels the names before it."""
+    names: list[str] = []
+    for name in map(str.strip, ",".join(words).split(",")):
+        names = [] if name == "none" else [*names, name]
+    return tuple(dict.fromkeys(filter(None, names)))
 
 
 class Settings(BaseModel):
@@ -31,6 +50,17 @@ class Settings(BaseModel):
     data_settings: ClassVar[tuple[str, ...]] = ()
     """Fields that name files. Where the recipe's file is there, a bare command is the real job."""
 
+    free_on_resume: ClassVar[tuple[str, ...]] = (
+        *("output_dir", "resume_from_checkpoint", "stop_at_step"),
+        *("device", "nproc", "nnodes", "node_rank", "master_addr", "master_port"),
+        *("micro_batch_size", "save_steps", "eval_steps", "logging_steps", *_YIELDING),
+    )
+    """Fields that leave the maths alone, such as a layout. They are added to the base classes'.
+
+    Once a class lists some, a resume that changes any other of its fields is refused. Until then
+    it is only warned of. List what names or reads the data too: `data_fingerprint` judges that.
+    """
+
     schedule_lag: ClassVar[int] = 0
     """Step n takes the rate after n - lag steps: 0 in Megatron, and 1 in transformers."""
 
@@ -39,6 +69,9 @@ class Settings(BaseModel):
     )
     resume_from_checkpoint: str | None = Field(
         None, min_length=1, description="A checkpoint, a run folder, or 'latest'."
+    )
+    resume_with_changes: bool = Field(
+        False, description="Resume although the data or the maths differ from the checkpoint's."
     )
 
     engine: Literal["torch"] = Field("torch", description="The framework that trains.")
@@ -79,12 +112,36 @@ class Settings(BaseModel):
     clip_grad: float = Field(1.0, ge=0, description="The largest gradient norm; 0 is no limit.")
 
     save_steps: int = Field(0, ge=0, description="Steps between checkpoints; 0 is at the end only.")
+    keep_checkpoints: int = Field(
+        0, ge=0, description="Keep only the last N checkpoints and the best; 0 keeps all."
+    )
+    background_saves: bool = Field(
+        True, description="Train on while a checkpoint is written, if memory has room for a copy."
+    )
     eval_steps: int = Field(
         0, ge=0, description="Steps between evaluations; 0 is at the start and the end only."
     )
     logging_steps: int = Field(1, ge=1, description="Steps between metrics events.")
-    report_to: tuple[str, ...] = Field(
-        (), description="Trackers that get the metrics: tensorboard, mlflow, wandb."
+    report_to: Annotated[tuple[str, ...], AfterValidator(_tracker_names)] = Field(
+        (), description="Trackers that get the metrics: tensorboard, mlflow, wandb, or none."
+    )
+
+    max_restarts: int = Field(0, ge=0, description="How many times to resume after a crash.")
+    hang_timeout: float = Field(
+        1800, ge=0, le=1e6, description="Seconds with no progress that end the run; 0 is no limit."
+    )
+
+    slurm: bool = Field(False, description="Submit the run to Slurm, on --nnodes nodes.")
+    slurm_partition: str | None = Field(None, min_length=1, description="The job's partition.")
+    slurm_time: str | None = Field(
+        None, min_length=1, description="Its time limit, such as 4:00:00. It requeues until done."
+    )
+    slurm_account: str | None = Field(None, min_length=1, description="The account to charge.")
+    slurm_option: tuple[str, ...] = Field(
+        (), description="More of sbatch's options, without their dashes: qos=high, exclusive."
+    )
+    slurm_save_seconds: int = Field(
+        300, ge=1, le=65535, description="How long before the time limit to save and requeue."
     )
 
     @property
@@ -99,3 +156,10 @@ class Settings(BaseModel):
     def data_parallel_size(self) -> int:
         """How many ways a global batch is split. Override it where workers share one model."""
         return self.world_size
+
+
+def core_view(settings: Settings) -> Settings:
+    """`settings` for core to read: where a recipe has taken over a name, core's default holds."""
+    later = (c for c in type(settings).__mro__ if c is not Settings)
+    taken = {name for c in later for name in inspect.get_annotations(c) if name in _YIELDING}
+    return settings.model_copy(update={n: Settings.model_fields[n].default for n in taken})

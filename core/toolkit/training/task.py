@@ -1,7 +1,7 @@
 """The contract between the loop, which owns time, and a task, which owns the maths."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -80,6 +80,16 @@ class Task(ABC):
     @abstractmethod
     def save(self, folder: Path) -> None:
         """Write all that an exact resume needs. The loop makes the folder appear atomically."""
+
+    def begin_background_save(self, folder: Path) -> Callable[[], None] | None:
+        """Like `save`, but copy the state and return the slow part, for a thread to call.
+
+        Training goes on meanwhile. On rank 0, the returned function must not end before every
+        worker's files are written. None means that all is written already. If a subclass overrides
+        `save` and not this too, the loop calls its `save`.
+        """
+        self.save(folder)
+        return None
 
     @abstractmethod
     def load(self, folder: Path) -> None:

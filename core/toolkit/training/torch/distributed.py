@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from toolkit.training.task import Worker
 
-_TIMEOUT = timedelta(minutes=30)  # Long enough for the slowest rank to load or save a large model.
+# Never the first to notice a hang: the driver has --hang-timeout, and collects every rank's stack.
+TIMEOUT = timedelta(days=14)
 
 
 @contextmanager
@@ -28,7 +29,7 @@ def process_group(worker: Worker, seed: int) -> Iterator[None]:
         store=dist.HashStore() if alone else None,
         rank=worker.rank,
         world_size=worker.world_size,
-        timeout=_TIMEOUT,
+        timeout=TIMEOUT,
     )
     torch.manual_seed(seed)
     yield

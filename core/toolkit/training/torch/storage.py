@@ -1,25 +1,105 @@
 """Training state on Distributed Checkpoint, and final weights as safetensors."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from toolkit.findings import UserError
+from toolkit.training.torch.distributed import TIMEOUT
 
 SHARD_BYTES = 4 * 10**9
 
+State = dict[str, Any]
+
 
 def save_state(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    dcp.save(_state(model, optimizer), checkpoint_id=folder)
+    write_state(folder, live_state(model, optimizer))
+
+
+def write_state(folder: Path, state: State) -> None:
+    _refuse_non_finite(state)
+    dcp.save(state, checkpoint_id=folder)
+
+
+def begin_writing_state(folder: Path, state: State, local_workers: int) -> Callable[[], Any] | None:
+    """Copy `state` to the host and return what writes it. With no room for that, write it now."""
+    needed = local_workers * sum(shard.nbytes for shard in _shards(state))
+    if _on_any_worker(2 * needed > _spare_bytes(local_workers)):
+        write_state(folder, state)
+        return None
+    _refuse_non_finite(state)
+    copy = tree_map_only(Tensor, _host_copy, state)
+    return partial(dcp.save, copy, checkpoint_id=folder, process_group=_writers(dist.group.WORLD))
+
+
+def _refuse_non_finite(state: State) -> None:
+    """Finite gradients can still overflow in the update, and the next loss would show it late."""
+    # What has no optimizer state is not trained: a mask, for one, may hold -inf on purpose.
+    names = {name.partition("@")[0] for name in state["optimizer"]}  # Or `name@rank`, by shard.
+    trained = {name: tensor for name, tensor in state["model"].items() if name in names}
+    shards = _shards({**state, "model": trained})
+    floats = (s for s in shards if s.is_floating_point() and s.element_size() > 1 and s.numel())
+    # The extremes, since `isfinite` would allocate a mask as large as each tensor.
+    if _on_any_worker(any(not torch.stack(shard.aminmax()).isfinite().all() for shard in floats)):
+        raise UserError(
+            "The weights or the optimizer's state are no longer finite, and were not saved.",
+            "Lower --learning-rate, and resume from the last checkpoint.",
+            code="non-finite",
+        )
+
+
+def _shards(state: State) -> list[Tensor]:
+    tensors = (leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor))
+    return [tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors]
+
+
+def _host_copy(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, DTensor):
+        return tensor.detach().to("cpu", copy=True)
+    # `from_local` would move the shard back to the mesh's device.
+    return DTensor(_host_copy(tensor.to_local()), tensor._spec, requires_grad=False)
+
+
+def _spare_bytes(local_workers: int) -> int:
+    """A container's or a job's limit is not in what the machine calls available."""
+    spare = [psutil.virtual_memory().available]
+    with suppress(OSError, ValueError, IndexError):
+        group = Path("/proc/self/cgroup").read_text().split("0::/")[1].strip()
+        held = local_workers * psutil.Process().memory_info().rss
+        for level in (Path(group), *Path(group).parents):
+            with suppress(OSError, ValueError):  # The file says "max" where there is no limit.
+                spare.append(int(Path("/sys/fs/cgroup", level, "memory.max").read_text()) - held)
+    return min(spare)
+
+
+def _on_any_worker(true_here: bool) -> bool:
+    votes = torch.tensor(int(true_here), device="cpu")
+    if dist.is_initialized():
+        dist.all_reduce(votes)
+    return bool(votes)
+
+
+@cache
+def _writers(_world: dist.ProcessGroup) -> dist.ProcessGroup:
+    """A group of their own, or the writers' collectives would interleave with training's."""
+    return dist.new_group(backend="gloo", timeout=TIMEOUT)
 
 
 def load_state(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    state = _state(model, optimizer)
+    state = live_state(model, optimizer)
     # A parameter that has never had a gradient has no optimizer state in the checkpoint.
     keys = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
     saved = {key.rpartition(".")[0] for key in keys}
@@ -30,7 +110,7 @@ def load_state(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer)
     dcp.load(state, checkpoint_id=folder)
 
 
-def _state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+def live_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> State:
     """The live tensors, by parameter name, so that they load in place under any layout.
 
     Hyperparameters are left out: they always come from the settings.
