@@ -1,0 +1,1 @@
+"""`make bench`: the toolkit beside the stock trainers."""

@@ -1,0 +1,41 @@
+"""A run's own task with no driver, torchrun or loop: `python -m benchmarks.speed.bare_loop RUN OUT`."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+from toolkit import Worker
+from toolkit.registry import Registry
+from toolkit.runs.run import RUN_FILE, read_run_file, restore_run
+from toolkit.training.loop import split_batch
+from toolkit.training.schedule import learning_rate
+from toolkit.training.torch.distributed import process_group
+
+
+def main(run_file: Path, folder: Path) -> None:
+    stored, registry = read_run_file(run_file), Registry.discover()
+    recipe = registry.find(stored["recipe"])
+    run, hooks = restore_run(run_file, stored, recipe.settings, 0), registry.hooks_for(recipe)
+    settings, lines = run.settings, []
+    worker = Worker(0, 1, 0, "cpu" if settings.device == "cpu" else "cuda:0")
+    with process_group(worker, settings.seed):
+        model = hooks.call.build_model(run=run, worker=worker)
+        task = hooks.call.build_task(run=run, worker=worker, model=model)
+        for step in range(1, settings.max_steps + 1):
+            batches = split_batch(task.train_samples(step), settings.micro_batch_size, 0, 1)
+            tally = task.backward(step, batches)
+            task.scale_gradients(1 / tally.targets)
+            task.update(learning_rate(settings, step))
+            lines.append(
+                {"time": time.time(), "tokens": tally.tokens, "loss": tally.loss / tally.targets}
+            )
+        common = {"event": "metrics", "peak_memory_bytes": task.peak_memory_bytes()}
+    folder.mkdir()
+    (folder / "events.jsonl").write_text(
+        "".join(json.dumps(common | line) + "\n" for line in lines)
+    )
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1], RUN_FILE), Path(sys.argv[2]))

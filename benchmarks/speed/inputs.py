@@ -1,0 +1,85 @@
+"""The models and the data of the benchmarks. All the data is generated here, from a seed."""
+
+import json
+import random
+from collections.abc import Iterable, Iterator
+from itertools import cycle, islice
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import transformers
+
+from toolkit_sft.data import triage
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Its tokenizer also serves the random models.
+Rows = Iterator[dict[str, str]]
+
+
+def qwen3_5(layers: int) -> Any:
+    """Qwen3.5-2B's text model, which has 24 layers."""
+    sizes: dict[str, Any] = {
+        "vocab_size": 248_320,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": layers,
+        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * (layers // 4),
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "tie_word_embeddings": True,
+    }
+    return transformers.Qwen3_5TextConfig(**sizes)
+
+
+def small_gemma2() -> Any:
+    return transformers.Gemma2Config(
+        vocab_size=256_000,
+        hidden_size=512,
+        intermediate_size=2048,
+        num_hidden_layers=4,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        head_dim=64,
+        query_pre_attn_scalar=64,
+    )
+
+
+def write_model(config: Any, folder: Path) -> Path:
+    """Random weights, in bf16 as models are published."""
+    if not folder.exists():
+        torch.manual_seed(0)
+        transformers.logging.disable_progress_bar()
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model.save_pretrained(folder)
+        transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    return folder
+
+
+def write_rows(rows: Iterable[dict[str, str]], count: int, path: Path) -> Path:
+    path.write_text("".join(json.dumps(row) + "\n" for row in islice(rows, count)))
+    return path
+
+
+def long_logs(lines: int) -> Rows:
+    """The local profile's logs, made longer, each with its short verdict. A line is 15 tokens."""
+    rows = list(triage.rows())
+    routine = cycle(line for row in rows for line in row["prompt"].splitlines() if "INFO" in line)
+    for row in cycle(rows):
+        own = row["prompt"].splitlines()
+        yield {**row, "prompt": "\n".join([*islice(routine, lines - len(own)), *own])}
+
+
+def long_answers() -> Rows:
+    """Prose cut to GSM8K's lengths: questions of about 60 tokens and answers of about 120."""
+    words, draw = cycle(" ".join(topics.values()).split()), random.Random(0)
+    while True:
+        counts = (round(mean * draw.lognormvariate(-0.1, 0.45)) for mean in (40, 80))
+        prompt, completion = (" ".join(islice(words, count)) for count in counts)
+        yield {"prompt": prompt, "completion": completion}

@@ -1,0 +1,67 @@
+"""Turns one of our finished runs into a peer's job: the same settings, tokens and order."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from toolkit_gemma2.samples import Samples
+from toolkit_gemma2.settings import Gemma2Settings
+from toolkit_sft.data.order import batch_of
+from toolkit_sft.data.store import PREPARED, Split
+from toolkit_sft.engine.model import build_on_meta, linear_layers
+from toolkit_sft.settings import SftSettings
+
+Job = dict[str, Any]
+
+
+def job_of(run: Path) -> Job:
+    stored = json.loads((run / "run.json").read_text())
+    job = _fine_tune(run, stored) if stored["plugin"] == "sft" else _pretraining(stored)
+    return {"settings": stored["settings"], **job}
+
+
+def _fine_tune(run: Path, stored: Job) -> Job:
+    settings = SftSettings(**stored["settings"])
+    train, dev = (Split(run / PREPARED, name) for name in ("train", "dev"))
+    steps = range(1, settings.max_steps + 1)
+    order = [at for step in steps for at in batch_of(step, len(train), settings)]
+    rows, held_out = (
+        [{"input_ids": ids.tolist(), "completion_mask": learnt.tolist()} for ids, learnt in chosen]
+        for chosen in ((train[at] for at in order), (dev[at] for at in range(len(dev))))
+    )
+    base = build_on_meta(settings)
+    last, config = {*base.get_decoder().layers[-1].modules()}, base.config
+    # Forward and backward, a frozen weight takes two products and an adapter's three.
+    everywhere, where_scored = 0, 4 * base.get_output_embeddings().weight.numel()
+    for name, layer in linear_layers(base).items():
+        cost = 4 * layer.weight.numel() + 6 * settings.lora_r * sum(layer.weight.shape)
+        if layer in last and not name.endswith(("k_proj", "v_proj")):
+            where_scored += cost
+        else:
+            everywhere += cost
+    attending = sum(hasattr(layer, "self_attn") for layer in base.get_decoder().layers) - 1
+    per_key = _attention(config.num_attention_heads * config.head_dim, attending)
+    lengths = [len(row["input_ids"]) for row in rows]
+    scored = sum(sum(row["completion_mask"]) for row in rows)
+    flops = sum(n * (everywhere + per_key * n) for n in lengths) + scored * where_scored
+    return {"rows": rows, "held_out": held_out, "flops_per_token": flops / sum(lengths)}
+
+
+def _pretraining(stored: Job) -> Job:
+    settings = Gemma2Settings(**stored["settings"])
+    samples = Samples(stored["prepared"]["corpus"], settings)
+    inputs, labels = samples.batch(range(settings.max_steps * settings.global_batch_size), True)
+    rows = [
+        {"input_ids": ids, "labels": ids, "shift_labels": following}
+        for ids, following in zip(inputs.tolist(), labels.tolist(), strict=True)
+    ]
+    weights = sum(torch.Size(shape).numel() for shape in settings.weight_shapes().values())
+    per_key = _attention(settings.num_attention_heads * settings.kv_channels, settings.num_layers)
+    return {"rows": rows, "flops_per_token": 6 * weights + per_key * settings.seq_length}
+
+
+def _attention(width: int, layers: int) -> int:
+    """Two products forward and four backward, over the half of the keys that a query sees."""
+    return 6 * width * layers

@@ -1,0 +1,76 @@
+"""What is compared: each work as the flags of a `toolkit recipe` command, and its peers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.speed import inputs
+
+
+@dataclass(frozen=True)
+class Work:
+    title: str
+    peers: tuple[str, ...]
+    steps: int
+    command: Callable[[Path], list[str]]
+    """Writes its inputs to a folder."""
+
+
+PEERS = {
+    "defaults": "TRL, defaults",
+    "fastest": "TRL, fastest",
+    "compiled": "TRL, compiled",
+    "liger": "TRL with Liger",
+    "unsloth": "Unsloth",
+    "trainer": "transformers' Trainer",
+    "bare": "the task in a bare loop",
+}
+_FINE_TUNE = [
+    *("qwen-lora-sft", "--profile=local", "--optim=adamw_torch_fused", "--learning-rate=2e-4"),
+    *("--dev-fraction=0", "--lr-warmup-fraction=0"),
+]
+
+
+def _fine_tune(model: object, rows: Path, batch: int) -> list[str]:
+    sizes = [f"--micro-batch-size={batch}", f"--global-batch-size={batch}"]
+    return [*_FINE_TUNE, f"--model-name={model}", f"--train-file={rows}", *sizes]
+
+
+def _prompts(folder: Path, count: int = 200) -> list[str]:
+    rows = inputs.write_rows(inputs.long_logs(82), count, folder / f"logs-{count}.jsonl")
+    return _fine_tune(inputs.SMOL, rows, 1)
+
+
+def _answers(folder: Path) -> list[str]:
+    rows = inputs.write_rows(inputs.long_answers(), 800, folder / "answers.jsonl")
+    return _fine_tune(inputs.SMOL, rows, 8)
+
+
+def _qwen(folder: Path) -> list[str]:
+    model = inputs.write_model(inputs.qwen3_5(layers=4), folder / "qwen")
+    rows = inputs.write_rows(inputs.long_logs(160), 50, folder / "longer.jsonl")
+    return [*_fine_tune(model, rows, 1), "--max-length=2048"]
+
+
+def _gemma2(folder: Path) -> list[str]:
+    model = inputs.write_model(inputs.small_gemma2(), folder / "gemma2")
+    return [
+        *("gemma2-9b", f"--load={model}", f"--tokenizer-name-or-path={model}"),
+        *("--data-path=builtin:python-reference", "--seq-length=1024", "--global-batch-size=1"),
+        *("--nproc=1", "--tensor-model-parallel-size=1", "--learning-rate=1e-4"),
+        *("--lr-decay-style=constant", "--lr-warmup-fraction=0"),
+    ]
+
+
+def _small_steps(_: Path) -> list[str]:
+    one_worker = ["--nproc=1", "--tensor-model-parallel-size=1"]
+    return ["gemma2-9b", "--profile=local", *one_worker, "--eval-iters=0"]
+
+
+WORKS = {
+    "prompts": Work("SmolLM2-135M, long prompts", ("defaults", "fastest"), 4, _prompts),
+    "answers": Work("SmolLM2-135M, long answers, batch 8", ("fastest",), 3, _answers),
+    "qwen": Work("Qwen3.5's widths, 4 layers", ("fastest",), 3, _qwen),
+    "gemma2": Work("Gemma2, vocabulary 256,000", ("trainer",), 3, _gemma2),
+    "driver": Work("Gemma2's local profile, one worker", ("bare",), 40, _small_steps),
+}
