@@ -1,36 +1,104 @@
+import os
 import re
+import runpy
+import subprocess
+import sysconfig
+import venv
 from pathlib import Path
 
 import pytest
 
-import toolkit as api
-from tests.support import ROOT, codes, plan, series, toolkit
-from toolkit import data, hookspecs
-from toolkit.training import torch as torch_api
+from tests.support import ROOT, codes, events, plan, series, toolkit
+from toolkit.registry import Registry
+from toolkit.settings.resolve import resolve
 
-PAGE = (ROOT / "docs/plugins.md").read_text(encoding="utf-8")
-EXTENDING, OWN_MODEL = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+TUTORIAL, _, REST = (ROOT / "docs/plugins.md").read_text("utf-8").partition("## Extending")
 
 
-def test_the_extending_example_plans_with_its_value_and_its_check(plugin):
-    plugin("acme", EXTENDING)
-    planned = plan("recipe", "acme-gemma", "--seed", 1)
+def test_the_references_are_as_the_code_generates_them():
+    pages = runpy.run_path(str(ROOT / "docs/reference.py"))["pages"]()
+    stale = [path.name for path, text in pages.items() if path.read_text("utf-8") != text]
+    assert not stale, "run `make docs`"
+
+
+def test_the_extending_example_plans_with_its_value_its_flag_and_its_check(plugin):
+    plugin("acme", re.search(r"```python\n(.*?)```", REST, re.S)[1])
+    planned = plan("recipe", "acme-gemma", "--longest-gap", 1999)
     assert planned["settings"]["learning_rate"] == 3e-6
     assert "rare-saves" in codes(planned, "warning")
 
 
+def test_the_example_recipe_file_is_valid():
+    page = (ROOT / "docs/recipe-files.md").read_text("utf-8")
+    Path("my.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
+    recipe = Registry.discover().find_or_read("my.yaml")
+    resolved = resolve(recipe.settings, recipe.layers("short"))
+    assert (resolved.findings, resolved.settings.lora_r, resolved.settings.max_steps) == (
+        [],
+        32,
+        20,
+    )
+
+
+@pytest.fixture
+def shell(tmp_path_factory):
+    """Runs a line in a new environment that borrows this one's packages. pip stays offline."""
+    root = tmp_path_factory.mktemp("env")
+    venv.create(root, symlinks=True)
+    (site,) = root.glob("lib/python*/site-packages")
+    borrowed = sysconfig.get_path("purelib")
+    (site / "borrowed.pth").write_text(f"import site; site.addsitedir({borrowed!r})\n")
+    for name in ("pip", "pytest", "toolkit"):
+        (root / "bin" / name).write_text(f'#!/bin/sh\nexec "{root}/bin/python" -P -m {name} "$@"\n')
+        (root / "bin" / name).chmod(0o755)
+    env = {**os.environ, "PATH": f"{root}/bin{os.pathsep}{os.environ['PATH']}"}
+    # pip reads the second as the value of its option "build isolation".
+    env |= {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}
+
+    def run(line):
+        done = subprocess.run(line, shell=True, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
+        return done.stdout
+
+    return run
+
+
 @pytest.mark.slow
-def test_the_own_model_example_learns_on_two_workers(plugin):
-    plugin("acme", OWN_MODEL)
-    toolkit("recipe", "parity", "--nproc", 2, "--learning-rate", 0.05, "--output-dir", "run")
-    losses = series("run", "loss")
-    assert losses[20] < losses[1] / 10
-    assert Path("run/final/model.safetensors").exists()
+def test_the_tutorial_works_as_it_is_written(shell):
+    shown = {}
+    for target, kind, block in re.findall(
+        r"(?:Append to `(\S+)`:\n\n)?```(\w+)\n(.*?)```", TUTORIAL, re.S
+    ):
+        if kind == "sh":
+            shown |= {line: shell(line) for line in block.splitlines()}
+        elif target:
+            Path(target).write_text(f"{Path(target).read_text()}\n\n{block}")
+        else:
+            assert block in Path("demo/pyproject.toml").read_text()
+
+    assert re.search(r"^demo +Predicts the next byte", shown["toolkit list"], re.M)
+    assert events("outputs/demo", "start")[0]["world_size"] == 2
+    held_out = series("outputs/demo", "loss", "eval")
+    assert held_out[100] < held_out[0] / 2
+    assert Path("outputs/demo/report.html").exists()
+    assert "to match --context: width=64" in shown["toolkit recipe demo --context 4 --dry-run"]
+    assert f"20 {Path.cwd()}/outputs/short/checkpoints" in Path("saved.txt").read_text()
+    assert "2 passed" in shown["pytest demo"]
+    assert "demo" not in shell("toolkit list")
 
 
-def test_every_hook_and_public_name_is_documented():
-    hooks = [name for name, value in vars(hookspecs).items() if hasattr(value, "toolkit_spec")]
-    assert sorted(re.findall(r"^\| `(\w+)\(", PAGE, re.M)) == sorted(hooks)
-    for module in (api, data, torch_api):
-        row = re.search(rf"^\| `{module.__name__}` \|(.*)", PAGE, re.M)[1]
-        assert sorted(re.findall(r"`(\w+)`", row)) == sorted(module.__all__)
+def test_a_new_plugin_is_under_80_lines():
+    toolkit("new-plugin", "My-recipe_2")
+    sources = list(Path("My-recipe_2/src/toolkit_my_recipe_2").glob("*.py"))
+    assert 0 < sum(len(path.read_text().splitlines()) for path in sources) < 80
+
+
+@pytest.mark.parametrize(
+    ("name", "problem"),
+    [("../up", "cannot name"), ("full", "not an empty folder"), ("gemma2-9b", "is installed")],
+)
+def test_a_new_plugin_replaces_nothing(name, problem):
+    Path("full").mkdir()
+    Path("full/mine").touch()
+    assert problem in toolkit("new-plugin", name, expect=2).stderr
+    assert sorted(map(str, Path().rglob("*"))) == ["full", "full/mine"]

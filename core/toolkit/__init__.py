@@ -1,6 +1,7 @@
 """The plugin author's API. Importing it imports no ML framework.
 
-Two more modules are public: `toolkit.data` and, inside workers, `toolkit.training.torch`.
+Three more modules are public: `toolkit.data`, `toolkit.testing` and, inside workers,
+`toolkit.training.torch`.
 """
 
 from toolkit.export import Export
@@ -15,6 +16,7 @@ from toolkit.runs.checkpoints import Checkpoint
 from toolkit.runs.events import Metrics, Outcome
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
+from toolkit.trained.model import Generation, SavedModel
 from toolkit.training.task import Tally, Task, Worker
 from toolkit.units import size as size_text
 
@@ -24,12 +26,14 @@ __all__ = [
     "Description",
     "Export",
     "Finding",
+    "Generation",
     "Launch",
     "Machine",
     "Metrics",
     "Outcome",
     "Recipe",
     "Run",
+    "SavedModel",
     "Settings",
     "Tally",
     "Task",

@@ -41,7 +41,7 @@ class Registry:
             if plugin.name in {CORE, *(other.name for other in plugins)}:
                 plugin = replace(plugin, name=f"{plugin.name}@{plugin.distribution}")
             off = plugin.name in disabled
-            plugins.append(replace(plugin, disabled=True) if off else _load(plugin, point))
+            plugins.append(replace(plugin, disabled=True) if off else load_plugin(plugin, point))
         return cls(plugins)
 
     def find(self, name: str) -> InstalledRecipe:
@@ -122,7 +122,7 @@ def _spellings(qualified_name: str) -> tuple[str, str]:
     return qualified_name, qualified_name.rpartition(":")[2]
 
 
-def _load(plugin: Plugin, point: EntryPoint) -> Plugin:
+def load_plugin(plugin: Plugin, point: EntryPoint) -> Plugin:
     try:
         # What a plugin prints must not land in the middle of our JSON.
         with redirect_stdout(sys.stderr):

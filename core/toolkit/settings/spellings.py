@@ -7,6 +7,15 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from toolkit.settings.common import Settings
 
+# Every recipe takes sbatch's own spellings, unless it has a field or an alias of that name.
+_SBATCH = {
+    "--partition": "slurm_partition",
+    "--time": "slurm_time",
+    "--account": "slurm_account",
+    "--nodes": "nnodes",
+    "--slurm-nodes": "nnodes",
+}
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
@@ -19,7 +28,12 @@ def key(spelling: str) -> str:
 
 def aliases(settings: type[Settings]) -> dict[str, str | tuple[str, Any]]:
     """The aliases of the class and of all its bases."""
-    merged: dict[str, str | tuple[str, Any]] = {}
+    fields = settings.model_fields
+    merged: dict[str, str | tuple[str, Any]] = {
+        spelling: name
+        for spelling, name in _SBATCH.items()
+        if key(spelling) not in fields and name in fields
+    }
     for base in reversed(settings.__mro__):
         merged.update(vars(base).get("aliases", {}))
     return merged
