@@ -17,12 +17,14 @@ if TYPE_CHECKING:
         Description,
         Export,
         Finding,
+        Generation,
         Launch,
         Machine,
         Metrics,
         Outcome,
         Recipe,
         Run,
+        SavedModel,
         Task,
         Worker,
     )
@@ -45,6 +47,14 @@ def register_recipes() -> list[Recipe] | None:
 @hookspec
 def register_data_commands() -> Mapping[str, Callable[..., None]] | None:
     """Subcommands of `toolkit data` by name, each a function with Typer's annotations."""
+
+
+@hookspec
+def register_trackers() -> list[str] | None:
+    """The names in `--report-to` that this add-on serves. A name that none serves is refused.
+
+    The add-on's observers act when `run.trackers` holds one of them.
+    """
 
 
 @hookspec
@@ -82,11 +92,6 @@ def prepare(run: Run[Any], say: Callable[[str], None]) -> Mapping[str, Any] | No
     """
 
 
-@hookspec(firstresult=True)
-def export_model(export: Export) -> bool | None:
-    """For `toolkit export`: write the model and return True, or None to leave it to the next."""
-
-
 # In each worker.
 
 
@@ -122,3 +127,45 @@ def on_checkpoint(run: Run[Any], checkpoint: Checkpoint) -> None:
 @hookspec
 def on_finish(run: Run[Any], outcome: Outcome) -> None:
     """The run completed, stopped or failed."""
+
+
+# After training. All are optional, and the first result wins.
+
+
+@hookspec(firstresult=True)
+def export_model(export: Export) -> bool | None:
+    """For `toolkit export`: write the model and return True, or None to leave it to the next.
+
+    The format "merged" is a whole model that transformers opens. Core adds the model card to it,
+    and makes GGUF from it.
+    """
+
+
+@hookspec(firstresult=True)
+def generate_text(saved: SavedModel, generation: Generation) -> bool | None:
+    """For `toolkit generate`: write the text and return True, or None to leave it to the next.
+
+    It may import a framework.
+    """
+
+
+@hookspec(firstresult=True)
+def prepare_evaluation(
+    saved: SavedModel, run: Run[Any], data: str | None, say: Callable[[str], None]
+) -> Run[Any] | None:
+    """For `toolkit eval`: `run`, changed to suit one worker and, if it is given, `--data`.
+
+    `run` has one worker and an empty scratch folder. The result goes to `build_model` and
+    `build_task`, after `prepare` if its `prepared` has no `data_fingerprint`, and the task loads
+    its `resume` if it has one. With no result, `prepare` is called and `--data` is refused.
+    """
+
+
+@hookspec(firstresult=True)
+def score_answers(
+    saved: SavedModel, run: Run[Any], count: int, say: Callable[[str], None]
+) -> Mapping[str, float] | None:
+    """For `toolkit eval`: figures from generating for at most `count` held-out samples.
+
+    It is called with the run that was just evaluated, in the same process.
+    """

@@ -3,6 +3,7 @@
 import json
 import os
 import pkgutil
+import signal
 import subprocess
 import sys
 from dataclasses import asdict
@@ -17,14 +18,28 @@ def run_probe(function: str, *arguments: Any, timeout: float | None = None) -> A
 
     Its arguments and result are JSON values. Whatever it raises is raised here as a `UserError`.
     """
+    return _ask(function, arguments, timeout, subprocess.PIPE)
+
+
+def run_aloud(function: str, *arguments: Any) -> Any:
+    """`run_probe` for long work, whose progress on standard error the user sees."""
+    return _ask(function, arguments, None, None)
+
+
+def _ask(function: str, arguments: Any, timeout: float | None, stderr: int | None) -> Any:
     argv = [sys.executable, "-P", "-c", f"from {__name__} import _answer; _answer()"]
     question = json.dumps([function, arguments]).encode()
     try:
-        done = subprocess.run(argv, input=question, capture_output=True, timeout=timeout)
+        done = subprocess.run(
+            argv, input=question, stdout=subprocess.PIPE, stderr=stderr, timeout=timeout
+        )
     except subprocess.TimeoutExpired:
         raise UserError(f"no answer within {timeout} s", code="probe") from None
     if done.returncode != 0:
-        lines = done.stderr.decode(errors="replace").strip().splitlines()
+        if done.returncode == -signal.SIGKILL:
+            message = "The process was killed, as one is when the machine runs out of memory."
+            raise UserError(message, "Free some memory, or use a larger machine.", code="probe")
+        lines = (done.stderr or b"").decode(errors="replace").strip().splitlines()
         problem = lines[-1] if lines else f"exit status {done.returncode}"
         raise UserError(redact(problem), code="probe")
     answer = json.loads(done.stdout)
@@ -43,5 +58,8 @@ def _answer() -> None:
             masked = [{**asdict(f), "message": redact(f.message)} for f in error.findings]
             answer = {"findings": masked}
         except Exception as error:
-            sys.exit(" ".join(summarize(error).split()))
+            problem = redact(" ".join(summarize(error).split()))
+            answer = {"findings": [asdict(Finding("error", "probe", problem))]}
+        except KeyboardInterrupt:  # The driver has had it too.
+            sys.exit(128 + signal.SIGINT)
         json.dump(answer, channel)

@@ -4,9 +4,21 @@ import os
 from collections.abc import Callable, Generator
 from dataclasses import replace
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
-from toolkit import Description, Finding, Launch, Recipe, Run, Task, Worker, hookimpl
+from toolkit import (
+    Description,
+    Finding,
+    Generation,
+    Launch,
+    Recipe,
+    Run,
+    SavedModel,
+    Task,
+    Worker,
+    hookimpl,
+)
 from toolkit_bit.settings import BitSettings
 
 TOOLKIT_API_VERSION = 1
@@ -67,6 +79,10 @@ def prepare(run: Run[BitSettings], say: Callable[[str], None]) -> dict[str, Any]
 def build_model(run: Run[BitSettings]) -> Any:
     from toolkit_bit.engine.model import BitTransformer
 
+    if "evaluated_weights" in run.prepared:
+        from toolkit_bit.engine.generate import load_model
+
+        return load_model(Path(run.prepared["evaluated_weights"]))[0]
     return BitTransformer(run.settings)
 
 
@@ -75,3 +91,25 @@ def build_task(run: Run[BitSettings], worker: Worker, model: Any) -> Task:
     from toolkit_bit.engine.task import BitTask
 
     return BitTask(run, worker, model)
+
+
+@hookimpl
+def prepare_evaluation(
+    saved: SavedModel, run: Run[BitSettings], data: str | None, say: Callable[[str], None]
+) -> Run[BitSettings]:
+    from toolkit_bit.evaluation import prepare_evaluation
+
+    return prepare_evaluation(saved, run, data, say)
+
+
+@hookimpl
+def generate_text(saved: SavedModel, generation: Generation) -> bool | None:
+    from toolkit_bit.config import CONFIG_FILE, MODEL_TYPE
+
+    config = saved.path / CONFIG_FILE
+    if not (saved.run or (config.is_file() and MODEL_TYPE.encode() in config.read_bytes())):
+        return None
+    from toolkit_bit.engine.generate import continue_text
+
+    continue_text(saved, generation)
+    return True

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from toolkit import Export, Run
+from toolkit import Export, Run, SavedModel
 from toolkit.data import Tokenizer
 from toolkit_gemma2.settings import Gemma2Settings, load_recipe
 from toolkit_gemma2.weights.conversion import convert, copy_companions, write_config
@@ -16,9 +16,21 @@ def write_model_files(run: Run[Gemma2Settings], folder: Path, dtype: str = "floa
     write_config(run.settings, folder, initializer_range=run.settings.init_method_std, dtype=dtype)
 
 
+def pretrained_source(saved: SavedModel) -> Source | None:
+    """Outside a run, another family or a model that chats is left to the other plugins."""
+    source = Source.find(saved.path)
+    if source and source.kind == "hf" and not saved.run:
+        is_gemma2 = b'"gemma2"' in (saved.path / "config.json").read_bytes()
+        return source if is_gemma2 and not any(saved.path.glob("chat_template.*")) else None
+    return source
+
+
 def export_weights(export: Export) -> bool | None:
+    """With no adapter, "merged" is the same as "hf"."""
     source = Source.find(export.source)
-    if source is None or export.format not in ("hf", "megatron"):
+    if export.format == "merged" and export.saved:
+        source = pretrained_source(export.saved)
+    if source is None or export.format not in ("hf", "merged", "megatron"):
         return None
     model = source.model(load_recipe().values)
     layout = (export.tensor_parallel, export.pipeline_parallel)

@@ -9,10 +9,12 @@ from toolkit import (
     Description,
     Export,
     Finding,
+    Generation,
     Launch,
     Machine,
     Recipe,
     Run,
+    SavedModel,
     Task,
     Worker,
     hookimpl,
@@ -112,3 +114,24 @@ def build_task(run: Run[Gemma2Settings], worker: Worker, model: Any) -> Task:
     from toolkit_gemma2.engines.torch.task import Gemma2Task
 
     return Gemma2Task(run, worker, model)
+
+
+@hookimpl
+def prepare_evaluation(
+    saved: SavedModel, run: Run[Gemma2Settings], data: str | None, say: Callable[[str], None]
+) -> Run[Gemma2Settings]:
+    from toolkit_gemma2.evaluation import prepare_evaluation
+
+    return prepare_evaluation(saved, run, data, say)
+
+
+@hookimpl
+def generate_text(saved: SavedModel, generation: Generation) -> bool | None:
+    from toolkit_gemma2.export import pretrained_source
+
+    if not (source := pretrained_source(saved)):
+        return None
+    from toolkit_gemma2.engines.torch.sampling import continue_text
+
+    continue_text(source, generation)
+    return True

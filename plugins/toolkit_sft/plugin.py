@@ -2,9 +2,23 @@
 
 from collections.abc import Callable, Generator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from toolkit import Description, Finding, Launch, Machine, Recipe, Run, Task, Worker, hookimpl
+from toolkit import (
+    Description,
+    Export,
+    Finding,
+    Generation,
+    Launch,
+    Machine,
+    Recipe,
+    Run,
+    SavedModel,
+    Task,
+    Worker,
+    hookimpl,
+)
 from toolkit_sft import data_check
 from toolkit_sft.environment import worker_environment
 from toolkit_sft.settings import SftSettings, load_recipe
@@ -60,7 +74,12 @@ def prepare(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, Any]
 def build_model(run: Run[SftSettings], worker: Worker) -> Any:
     from toolkit_sft.engine.model import load_model
 
-    return load_model(run.settings, run.prepared["weights"], worker.device)
+    model = load_model(run.settings, run.prepared["weights"], worker.device)
+    if "evaluated_adapter" in run.prepared:
+        from toolkit_sft.engine.trained import load_adapter
+
+        load_adapter(model, Path(run.prepared["evaluated_adapter"]))
+    return model
 
 
 @hookimpl
@@ -68,3 +87,45 @@ def build_task(run: Run[SftSettings], worker: Worker, model: Any) -> Task:
     from toolkit_sft.engine.task import SftTask
 
     return SftTask(run, worker, model)
+
+
+@hookimpl
+def prepare_evaluation(
+    saved: SavedModel, run: Run[SftSettings], data: str | None, say: Callable[[str], None]
+) -> Run[SftSettings]:
+    from toolkit_sft.engine.evaluation import prepare_evaluation
+
+    return prepare_evaluation(saved, run, data, say)
+
+
+@hookimpl
+def score_answers(
+    saved: SavedModel, run: Run[SftSettings], count: int, say: Callable[[str], None]
+) -> dict[str, float]:
+    from toolkit_sft.engine.grading import score_answers
+
+    return score_answers(saved, run, count, say)
+
+
+@hookimpl
+def generate_text(saved: SavedModel, generation: Generation) -> bool | None:
+    from toolkit_sft.saved import is_fine_tune
+
+    if not is_fine_tune(saved):
+        return None
+    from toolkit_sft.engine.answer import generate
+
+    generate(saved, generation)
+    return True
+
+
+@hookimpl
+def export_model(export: Export) -> bool | None:
+    from toolkit_sft.saved import is_fine_tune
+
+    if not (export.format in ("hf", "merged") and export.saved and is_fine_tune(export.saved)):
+        return None
+    from toolkit_sft.engine.merge import export_merged
+
+    export_merged(export)
+    return True

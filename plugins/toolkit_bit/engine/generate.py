@@ -20,8 +20,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from toolkit import UserError
+from toolkit import Checkpoint, Generation, SavedModel, UserError
 from toolkit.data import user_path
+from toolkit.training.torch.weights import read_weights
 from toolkit_bit.bits import decode
 from toolkit_bit.config import Config
 from toolkit_bit.engine.model import BitTransformer
@@ -55,6 +56,13 @@ def load_model(folder: Path, device: str = "cpu") -> tuple[BitTransformer, Confi
     return model.eval(), config
 
 
+def _load_checkpoint(folder: Path, device: str) -> tuple[BitTransformer, Config]:
+    config = Config.model_validate(Checkpoint(0, folder).settings)
+    model = BitTransformer(config)
+    read_weights(folder, model.state_dict())
+    return model.to(device).eval(), config
+
+
 def generate(sampler: Sampler, gate: Gate, size: int) -> Iterator[Stretch]:
     for done in range(0, size, SAMPLE_BYTES):
         sample = sampler.take(SAMPLE_BYTES)  # The last stretch too: the floors suit this length.
@@ -63,43 +71,63 @@ def generate(sampler: Sampler, gate: Gate, size: int) -> Iterator[Stretch]:
         yield Stretch(data.tobytes(), int(wrong.sum()), gate.fault())
 
 
+def continue_text(saved: SavedModel, generation: Generation) -> None:
+    """For `toolkit generate`, which is for looking at any checkpoint: the gate only warns."""
+    if generation.system:
+        raise UserError("A BitTransformer has no system message.", "Drop --system.")
+    load = _load_checkpoint if saved.is_checkpoint else load_model
+    if fault := _sample(*load(saved.path, generation.device), generation, "warn"):
+        generation.say(f"warning  The gate tripped: {fault}.")
+
+
+def _sample(
+    model: BitTransformer, config: Config, generation: Generation, action: Action
+) -> str | None:
+    """Writes the text, says its telemetry, and returns what the gate found wrong."""
+    prompt, gate = os.fsencode(generation.prompt or ""), Gate(config)
+    temperature = 1.0 if generation.temperature is None else generation.temperature
+    sampler = partial(Sampler, model, prompt, seed=generation.seed, temperature=temperature)
+    if action != "off":  # The burn-in: one stretch alone is too little to judge by.
+        gate.observe(measure(sampler(count=SAMPLE_COUNT).take(SAMPLE_BYTES)))
+    text = codecs.getincrementaldecoder("utf-8")("replace")
+    count, errors, fault = 0, 0, None
+    generation.write(text.decode(prompt))
+    for stretch in generate(sampler(), gate, generation.max_tokens):
+        fault = fault or (stretch.fault if action != "off" else None)
+        if fault and action == "stop":
+            break
+        count, errors = count + len(stretch.data), errors + stretch.parity_errors
+        generation.write(text.decode(stretch.data))
+    generation.write(text.decode(b"", final=True) + "\n")
+
+    assert gate.average
+    generation.say(
+        f"{count:,} bytes, parity errors: {errors:,} ({errors / max(count, 1):.2%}); "
+        f"K {gate.average.negentropy:.2f}, C {gate.average.lz_complexity:.2f}, "
+        f"S {gate.average.symbiosis:.2f}"
+    )
+    return fault
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    options, say = _parser().parse_args(argv), partial(print, file=sys.stderr)
     try:
         if options.device == "cuda" and not torch.cuda.is_available():
             raise UserError("--device cuda: this machine has no GPU.", "Pass --device cpu.")
         model, config = load_model(user_path(options.run), options.device)
     except UserError as error:
-        print(f"error  {error}\n       {error.findings[0].fix}", file=sys.stderr)
+        say(f"error  {error}\n       {error.findings[0].fix}")
         return 2
-    prompt, gate = os.fsencode(options.prompt), Gate(config)
-    sampler = partial(Sampler, model, prompt, seed=options.seed, temperature=options.temperature)
-    if options.gate != "off":  # The burn-in: one stretch alone is too little to judge by.
-        gate.observe(measure(sampler(count=SAMPLE_COUNT).take(SAMPLE_BYTES)))
-    text = codecs.getincrementaldecoder("utf-8")("replace")
-    count, errors, fault = 0, 0, None
-    _show(text.decode(prompt))
-    for stretch in generate(sampler(), gate, options.max_bytes):
-        fault = fault or (stretch.fault if options.gate != "off" else None)
-        if fault and options.gate == "stop":
-            break
-        count, errors = count + len(stretch.data), errors + stretch.parity_errors
-        _show(text.decode(stretch.data))
-    _show(text.decode(b"", final=True) + "\n")
-
-    assert gate.average
-    print(
-        f"{count:,} bytes, parity errors: {errors:,} ({errors / max(count, 1):.2%}); "
-        f"K {gate.average.negentropy:.2f}, C {gate.average.lz_complexity:.2f}, "
-        f"S {gate.average.symbiosis:.2f}",
-        file=sys.stderr,
+    generation = Generation(
+        options.prompt, _show, say, options.max_bytes, options.temperature, options.seed
     )
+    fault = _sample(model, config, generation, options.gate)
     if fault and options.gate == "stop":
         fix = "Train for longer, try a --temperature near 1, or pass --gate warn to see the rest."
-        print(f"error  The gate stopped generation: {fault}.\n       {fix}", file=sys.stderr)
+        say(f"error  The gate stopped generation: {fault}.\n       {fix}")
         return 1
     if fault:
-        print(f"warning  The gate tripped: {fault}.", file=sys.stderr)
+        say(f"warning  The gate tripped: {fault}.")
     return 0
 
 

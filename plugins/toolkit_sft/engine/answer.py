@@ -1,17 +1,60 @@
-"""The plan's last line: a finished run answers its first held-out prompt, or one that you give."""
+"""A finished run answers its first held-out prompt, or one that you give."""
 
 import argparse
+import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import peft
 import torch
-import transformers
 
+from toolkit import Generation, SavedModel, UserError
+from toolkit.training.torch.sampling import stream_tokens
+from toolkit_sft.data.conversation import BadRow, Message
 from toolkit_sft.data.store import PREPARED, Split
-from toolkit_sft.engine.model import auto_class
+from toolkit_sft.data.template import Template
+from toolkit_sft.engine.trained import load_trained
 
-_MOST_TOKENS = 256
+
+def generate(saved: SavedModel, generation: Generation) -> None:
+    prepared = saved.run.folder / PREPARED if saved.run else None
+    _answer(saved, generation, prepared, whole=not generation.prompt)
+
+
+def _answer(saved: SavedModel, generation: Generation, prepared: Path | None, whole: bool) -> None:
+    """`whole` shows all that the model sees, with the template's marks, and not only the answer."""
+    model, tokenizer = load_trained(saved, generation.device)
+    if generation.prompt:
+        prompt = _asked(tokenizer, generation.prompt, generation.system)
+    elif generation.system or not (prepared and prepared.is_dir()):
+        raise UserError("There is no prompt to answer.", "Give one with --prompt.")
+    else:
+        splits = (Split(prepared, name) for name in ("dev", "train"))
+        tokens, supervised = next(split for split in splits if len(split))[0]
+        prompt = tokens[: supervised.argmax()].tolist()
+    if whole:
+        generation.write(tokenizer.decode(prompt))
+    last = stream_tokens(model, tokenizer, prompt, generation)[-1]
+    if whole and last in stop_tokens(model):
+        generation.write(tokenizer.decode(last))
+
+
+def stop_tokens(model: Any) -> list[int]:
+    stops = model.generation_config.eos_token_id
+    return stops if isinstance(stops, list) else [stops]
+
+
+def _asked(tokenizer: Any, prompt: str, system: str | None) -> list[int]:
+    """The tokens that training would have put before the answer."""
+    if not tokenizer.chat_template:
+        message = "The model has no chat template, so it cannot be asked."
+        raise UserError(message, "Give a fine-tune, or an instruction-tuned model.")
+    messages = [*([Message("system", system)] if system else []), Message("user", prompt)]
+    try:
+        text, _ = Template(tokenizer).split(messages, Message("assistant", "Yes"), ())
+    except BadRow as error:
+        raise UserError(f"The prompt cannot be used: {error.problem}.", error.fix) from None
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
 def main() -> None:
@@ -22,37 +65,17 @@ def main() -> None:
     final = arguments.run / "final"
     if not final.is_dir():
         parser.error(f"{final} does not exist. Give the folder of a run that has completed.")
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()  # Its notes would land in the middle of the text.
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(final, trust_remote_code=False)
-    if arguments.prompt:
-        asked = [{"role": "user", "content": arguments.prompt}]
-        ids = tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
-    else:
-        splits = (Split(arguments.run / PREPARED, name) for name in ("dev", "train"))
-        tokens, supervised = next(split for split in splits if len(split))[0]
-        ids = tokens[: supervised.argmax()].tolist()
-    prompt = torch.tensor([ids], device="cuda" if torch.cuda.is_available() else "cpu")
-    model = _load(final, str(prompt.device))
-    print(tokenizer.decode(ids), end="", flush=True)
-    model.generate(
-        input_ids=prompt,
-        attention_mask=torch.ones_like(prompt),
-        generation_config=transformers.GenerationConfig.from_pretrained(
-            final, max_new_tokens=_MOST_TOKENS
-        ),
-        streamer=transformers.TextStreamer(tokenizer, skip_prompt=True),
+    generation = Generation(
+        arguments.prompt,
+        write=partial(print, end="", flush=True),
+        say=partial(print, file=sys.stderr),
+        device="cuda" if torch.cuda.is_available() else "cpu",
     )
-
-
-def _load(final: Path, device: str) -> Any:
-    is_adapter = (final / "adapter_config.json").exists()
-    base = (
-        peft.PeftConfig.from_pretrained(str(final)).base_model_name_or_path if is_adapter else final
-    )
-    config = transformers.AutoConfig.from_pretrained(str(base))
-    model = auto_class(config).from_pretrained(base, device_map={"": device})
-    return peft.PeftModel.from_pretrained(model, final) if is_adapter else model
+    try:
+        _answer(SavedModel(final), generation, arguments.run / PREPARED, whole=True)
+    except UserError as error:
+        parser.error(f"{error} {error.findings[0].fix}")
+    print()
 
 
 if __name__ == "__main__":

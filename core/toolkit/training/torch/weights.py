@@ -1,0 +1,47 @@
+"""A checkpoint's weights, without the optimizer state that would triple the memory."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from pickle import UnpicklingError
+
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from toolkit.findings import UserError
+from toolkit.training.task import Task
+from toolkit.training.torch.task import TorchTask
+
+
+def read_weights(checkpoint: Path, weights: Mapping[str, Tensor]) -> None:
+    """In one process, fill `weights` with what a task saved as its "model", under any layout."""
+    with _explained(checkpoint):
+        keys = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+        saved = {key.removeprefix("model.") for key in keys if key.startswith("model.")}
+        if others := saved - {*weights}:
+            message = f"{checkpoint} holds weights that the model lacks, such as {min(others)}."
+            raise UserError(message, "If a plugin added them, use the run's final/.", code="load")
+        dcp.load({"model": dict(weights)}, checkpoint_id=checkpoint, no_dist=True)
+
+
+def load_for_evaluation(task: Task, checkpoint: Path) -> None:
+    """A task that saves in its own way loads in its own way."""
+    with _explained(checkpoint):
+        if isinstance(task, TorchTask) and type(task).load is TorchTask.load:
+            dcp.load({"model": task.model.state_dict()}, checkpoint_id=checkpoint)
+        else:
+            task.load(checkpoint)
+
+
+@contextmanager
+def _explained(checkpoint: Path) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield
+    except (dcp.CheckpointException, OSError, EOFError, UnpicklingError) as error:
+        is_ranks = isinstance(error, dcp.CheckpointException)  # Which is not an Exception.
+        cause = next(iter(error.failures.values()))[0] if is_ranks else error  # type: ignore[union-attr]
+        message = f"{checkpoint} cannot be loaded: {' '.join(str(cause).split())[:300]}"
+        raise UserError(message, "Copy it again, or name another.", code="load") from None
