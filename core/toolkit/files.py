@@ -15,6 +15,11 @@ def user_path(text: str | Path) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
+def default_cache() -> Path:
+    """The user's folder for what can be made again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "training-toolkit")
+
+
 def partial_path(path: Path) -> Path:
     """A hidden, unique name beside `path`, to write under before renaming."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
@@ -74,6 +79,19 @@ def publish_folder(partial: Path, target: Path) -> None:
     partial.rename(target)
     sync(target.parent)
     shutil.rmtree(replaced, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """It loses its name first, so that no reader finds half of it."""
+    shutil.rmtree(path.rename(partial_path(path)), ignore_errors=True)
+
+
+def is_disk_full(path: Path) -> bool:
+    """Whether too little is left for the smallest of a run's files."""
+    try:
+        return shutil.disk_usage(path).free < 2**16
+    except OSError:
+        return False
 
 
 def nearest_existing(path: Path) -> Path:

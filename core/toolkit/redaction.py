@@ -2,19 +2,21 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
 
 MASK = "<redacted>"
 _SECRET_NAME = re.compile(
     r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API|ACCESS)_?KEY)(_|$)"
 )
 _SHORTEST_SECRET = 8  # Shorter values, such as "1" or "true", occur in ordinary text.
+_BLOCK_BYTES = 2**20
 
 
 def redact(text: str, extra_env: Mapping[str, str] | None = None) -> str:
-    for name, value in {**os.environ, **(extra_env or {})}.items():
-        if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name.upper()):
-            text = text.replace(value, MASK)
+    for secret in _secrets(extra_env):
+        text = text.replace(secret, MASK)
     return text
 
 
@@ -23,3 +25,43 @@ def redact_env(env: Mapping[str, str]) -> dict[str, str]:
         name: MASK if _SECRET_NAME.search(name.upper()) else redact(value, env)
         for name, value in env.items()
     }
+
+
+class LogMask:
+    """Overwrites secrets in logs that other processes append to, such as a library's own prints."""
+
+    def __init__(self, extra_env: Mapping[str, str]) -> None:
+        self._secrets = [os.fsencode(secret) for secret in _secrets(extra_env)]
+        self._done: dict[Path, int] = {}
+
+    def apply(self, logs: Iterable[Path]) -> None:
+        for log in logs if self._secrets else ():
+            with suppress(OSError):
+                if log.stat().st_size != self._done.get(log):
+                    self._mask(log)
+
+    def _mask(self, log: Path) -> None:
+        overlap = len(self._secrets[0])  # One may have been half written, or lie across two blocks.
+        done = self._done.get(log, 0)
+        done = done if done < log.stat().st_size else 0  # msrun starts its logs afresh.
+        with log.open("r+b", buffering=0) as stream:
+            while True:
+                start = stream.seek(max(0, done - overlap))
+                block = stream.read(_BLOCK_BYTES + overlap)
+                if start + len(block) <= done:
+                    break
+                for secret in self._secrets:
+                    for match in re.finditer(re.escape(secret), block):
+                        os.pwrite(stream.fileno(), b"*" * len(secret), start + match.start())
+                done = start + len(block)
+        self._done[log] = done
+
+
+def _secrets(extra_env: Mapping[str, str] | None) -> list[str]:
+    """The longest first, since one may hold another."""
+    found = {
+        value
+        for name, value in {**os.environ, **(extra_env or {})}.items()
+        if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name.upper())
+    }
+    return sorted(found, key=len, reverse=True)

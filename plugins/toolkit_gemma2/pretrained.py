@@ -95,9 +95,13 @@ def prepare_weights(run: Run[Gemma2Settings], layout: Layout) -> Path:
     source = fetch_source(run.settings.load)
     if is_in_layout(source, layout):
         return source.folder
-    shutil.rmtree(folder := converted_folder(run), ignore_errors=True)
-    convert(source, run.settings, folder, layout)
-    return folder
+    folder = converted_folder(run)
+    # The source may be this very folder, as an earlier launch left it, or a part of it.
+    new = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(new, ignore_errors=True)
+    convert(source, run.settings, new, layout)
+    shutil.rmtree(folder, ignore_errors=True)
+    return new.rename(folder)
 
 
 def is_in_layout(source: Source, layout: Layout) -> bool:

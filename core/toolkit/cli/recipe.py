@@ -5,20 +5,21 @@ import os
 import shlex
 import sys
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TextIO, cast
 
 from toolkit.cli.output import Forgiving, short_path, show_findings, show_rows, terminal
 from toolkit.findings import UserError, has_errors
-from toolkit.launch.driver import drive
-from toolkit.launch.supervisor import Ending
+from toolkit.launch import slurm
+from toolkit.launch.ending import Ending
 from toolkit.preflight.defaults import DEFAULT, reserve_folder
 from toolkit.preflight.machine import detect_machine
 from toolkit.preflight.plan import Plan, Request, make_plan
 from toolkit.registry import InstalledRecipe, Registry
+from toolkit.report import REPORT_FILE
 from toolkit.runs.checkpoints import FINAL, list_checkpoints
 from toolkit.runs.run import Run
-from toolkit.settings.common import Settings
+from toolkit.settings.common import Settings, core_view
 from toolkit.settings.spellings import flag
 
 REFUSED = 2
@@ -43,12 +44,22 @@ def run_recipe(
     """Returns the exit code."""
     from toolkit.cli.plan_view import show_plan
     from toolkit.cli.progress import Progress
+    from toolkit.cli.submit import leave_to_the_job, submit
+    from toolkit.launch.driver import drive
 
     sys.stdout, sys.stderr = (cast(TextIO, Forgiving(s)) for s in (sys.stdout, sys.stderr))
     machine = detect_machine()
-    plan = make_plan(registry, recipe, request, machine)
-    while not dry_run and _lost_its_folder(plan):
+    request = replace(request, flags=(*request.flags, *slurm.job_values(request.flags)))
+    while True:
         plan = make_plan(registry, recipe, request, machine)
+        submits = plan.run and core_view(plan.run.settings).slurm and not slurm.own_job()
+        if submits:
+            leave_to_the_job(plan, typed.words)
+        if dry_run or not _lost_its_folder(plan):
+            break
+    if submits:
+        words = _command(plan, typed, ("--output-dir", "--dry-run", "--json"))
+        return submit(plan, words, typed.extra_args, dry_run, as_json)
     # With --json, standard output holds JSON alone and all else goes to standard error.
     console, machine_output = terminal(stderr=as_json), sys.stdout if as_json else None
     if as_json:
@@ -98,6 +109,8 @@ def _summary(
     if len(held_out) > 1:
         rows.append(("Held-out loss", f"{held_out[0]:.4f} -> {held_out[-1]:.4f}"))
     rows.append(("Run folder", short_path(run.folder)))
+    if (run.folder / REPORT_FILE).exists():
+        rows.append(("Report", short_path(run.folder / REPORT_FILE)))
     if saved := list_checkpoints(run.folder):
         rows.append(("Checkpoint", short_path(saved[-1].path)))
     if outcome.status == "completed":
@@ -111,8 +124,17 @@ def _summary(
 
 
 def _resume_command(plan: Plan, run: Run[Settings], typed: Invocation) -> str:
-    replaced = ("--output-dir", "--resume-from-checkpoint", "--stop-at-step", "--profile")
-    words = ["toolkit", "recipe", plan.recipe.name]
+    if slurm.own_job():
+        return shlex.join(["toolkit", "resume", short_path(run.folder)])
+    once = ("--output-dir", "--resume-from-checkpoint", "--resume-with-changes", "--stop-at-step")
+    words = ["toolkit", *_command(plan, typed, once)]
+    words += ["--output-dir", short_path(run.folder), "--resume-from-checkpoint", "latest"]
+    return shlex.join([*words, "--", *typed.extra_args] if typed.extra_args else words)
+
+
+def _command(plan: Plan, typed: Invocation, without: tuple[str, ...]) -> list[str]:
+    """The words after `toolkit` that ask for this plan again, from another shell."""
+    words = ["recipe", plan.recipe.name]
     words += ["--profile", plan.profile] if plan.profile else []
     # The next shell may not have the variables that this one had.
     from_variables = [
@@ -122,7 +144,6 @@ def _resume_command(plan: Plan, run: Run[Settings], typed: Invocation) -> str:
     ]
     for word in (*from_variables, *typed.words):
         name, equals, value = word.partition("=")
-        if name not in replaced:
-            words += [name, value] if equals and not value.startswith("--") else [word]
-    words += ["--output-dir", short_path(run.folder), "--resume-from-checkpoint", "latest"]
-    return shlex.join([*words, "--", *typed.extra_args] if typed.extra_args else words)
+        if name not in (*without, "--profile"):
+            words += [name, value] if equals and not value.startswith("-") else [word]
+    return words

@@ -1,7 +1,7 @@
 """Public: reading text and records, tokenizing, and the order of samples. No framework."""
 
 from toolkit.data.blends import parse_blend
-from toolkit.data.cache import cached_tokens, default_cache
+from toolkit.data.cache import cached_tokens
 from toolkit.data.documents import Text
 from toolkit.data.hub import HubDataset
 from toolkit.data.indexed import TokenFile
@@ -9,7 +9,7 @@ from toolkit.data.order import Blend, shuffled
 from toolkit.data.record import Record
 from toolkit.data.records import read_records
 from toolkit.data.tokenizer import Tokenizer
-from toolkit.files import user_path
+from toolkit.files import default_cache, user_path
 
 __all__ = [
     "Blend",

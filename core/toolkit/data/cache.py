@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from pathlib import Path
 from toolkit.data.documents import Piece, Text
 from toolkit.data.indexed import SUFFIX, TokenFile, write_tokens
 from toolkit.data.tokenizer import Tokenizer
+from toolkit.files import default_cache
 from toolkit.findings import UserError
 
 FORMAT_VERSION = 1  # Raise it when the same text and tokenizer would give other tokens.
@@ -18,11 +18,6 @@ _BATCH_CHARS, _BATCH_PIECES = 1 << 21, 4096
 _REPORT_SECONDS = 10
 
 Say = Callable[[str], None]
-
-
-def default_cache() -> Path:
-    """The user's folder for what can be made again."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "training-toolkit")
 
 
 def cached_tokens(

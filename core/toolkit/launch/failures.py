@@ -4,10 +4,15 @@ import re
 import signal
 from pathlib import Path
 
+from toolkit import files
 from toolkit.findings import Finding
 from toolkit.redaction import redact
 from toolkit.runs.control import Control, WorkerState, rank_log
 
+# The codes of the errors that another attempt may not meet again.
+CRASHES = ("worker", "launcher", "hang", "node-lost")
+KILLED = "killed"
+NOT_BEGUN = "not-begun"  # No error: a stop before the first step, with its reason as the message.
 # How torchrun and msrun tell the end of a worker.
 _EXIT_REPORTS = (
     r"exitcode *: (-?\d+).*\(pid: {pid}\)",
@@ -25,7 +30,7 @@ def casualties(workers: list[tuple[WorkerState, bool]], control: Control) -> lis
     if len(silent) > 1:  # msrun names the worker that died, and then kills the rest.
         logs = control.folder.glob("logs/launcher-*.log")
         said = "".join(log.read_text(errors="replace") for log in logs)
-        silent.sort(key=lambda state: _exit_status(state, said) is None)
+        silent.sort(key=lambda state: exit_status(state, said) is None)
     return silent + (control.failures() if workers else [])
 
 
@@ -33,11 +38,13 @@ def explain_worker(state: WorkerState, folder: Path, launcher_output: str) -> li
     log = rank_log(folder, state.rank)
     if state.errors:
         return [
-            Finding("error", "worker", f"Rank {state.rank}: {message}", fix or f"See {log}")
+            Finding("error", state.code, f"Rank {state.rank}: {message}", fix or f"See {log}")
             for message, fix in state.errors
         ]
+    if files.is_disk_full(folder):  # It could not even write its report.
+        return [disk_full(folder)]
     message, fix = f"Rank {state.rank} died without an error of its own.", f"See {log}"
-    if status := _exit_status(state, launcher_output):
+    if status := exit_status(state, launcher_output):
         if status == -signal.SIGKILL:
             message = f"Rank {state.rank} was killed (SIGKILL), often a sign of too little memory."
             fix = "If so, lower --micro-batch-size or train a smaller model."
@@ -47,6 +54,8 @@ def explain_worker(state: WorkerState, folder: Path, launcher_output: str) -> li
 
 
 def explain_launcher(status: int | None, log: Path, launcher_output: str) -> list[Finding]:
+    if files.is_disk_full(log.parent):
+        return [disk_full(log.parent.parent)]
     # torchrun ends with a report on its children; a child's own words come before it.
     own_words = re.split(r"^.*failed \(exitcode: ", launcher_output, maxsplit=1, flags=re.M)[0]
     last_lines = own_words.strip().splitlines()[-5:]
@@ -54,7 +63,13 @@ def explain_launcher(status: int | None, log: Path, launcher_output: str) -> lis
     return [Finding("error", "launcher", redact("\n".join([message, *last_lines])), f"See {log}")]
 
 
-def _exit_status(state: WorkerState, launcher_output: str) -> int | None:
+def disk_full(folder: Path) -> Finding:
+    message = f"The disk of {folder} is full. The earlier checkpoints are intact."
+    fix = "Free some space and resume. --keep-checkpoints N limits what a run holds."
+    return Finding("error", "disk-full", message, fix)
+
+
+def exit_status(state: WorkerState, launcher_output: str) -> int | None:
     """By its process id: what torchrun calls the root cause is often a peer that failed in turn."""
     matches = (re.search(report.format(pid=state.pid), launcher_output) for report in _EXIT_REPORTS)
     return next((int(match[1]) for match in matches if match), None)

@@ -19,6 +19,9 @@ class Launch:
     """For a trainer that writes no events: polled while it runs, and once after, for new ones."""
     stop: Callable[[int], None] | None = None
     """For a trainer that reads no stop request: given the command's process id at Ctrl+C."""
+    rendezvous_port: int | None = field(default=None, kw_only=True)
+    """If each node runs this command: its port on node 0. The drivers meet there first, to check
+    that they share the run folder and agree on the run, and then watch over each other."""
 
     def __post_init__(self) -> None:
         if isinstance(self.argv, str) or not self.argv:

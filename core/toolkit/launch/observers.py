@@ -8,16 +8,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from toolkit.findings import Finding
+from toolkit.findings import Finding, UserError
 from toolkit.hooks import Hooks
+from toolkit.redaction import redact
 from toolkit.runs.checkpoints import Checkpoint
 from toolkit.runs.events import Event, EventReader, Metrics, Outcome
+from toolkit.runs.retention import Retention
 from toolkit.runs.run import Run
-from toolkit.settings.common import Settings
+from toolkit.settings.common import Settings, core_view
 
 
 class Observers:
-    """`cursor` stores how far into `events.jsonl` they have seen. They go on from there."""
+    """`cursor` stores how far into `events.jsonl` they have seen. They go on from there.
+
+    Checkpoints are pruned here too, so none goes before every observer has returned from it.
+    """
 
     def __init__(
         self, hooks: Hooks, run: Run[Settings], cursor: Path, warn: Callable[[Finding], None]
@@ -25,6 +30,7 @@ class Observers:
         self._hooks, self._run, self._cursor, self._warn = hooks, run, cursor, warn
         self._queue: queue.SimpleQueue[tuple[Event, int] | None] = queue.SimpleQueue()
         self._warned: set[Finding] = set()
+        self._retention = Retention(run.folder, core_view(run.settings).keep_checkpoints)
         seen = 0
         with suppress(OSError, ValueError):
             seen = int(cursor.read_text())
@@ -52,12 +58,21 @@ class Observers:
                 self._deliver(f"on_{event['event']}", metrics=Metrics(event))
             elif event["event"] == "checkpoint":
                 checkpoint = Checkpoint(event["step"], self._run.folder / event["path"])
-                self._deliver("on_checkpoint", checkpoint=checkpoint)
+                if checkpoint.path.exists():  # Else it is of an abandoned course, or damaged.
+                    self._deliver("on_checkpoint", checkpoint=checkpoint)
             elif event["event"] == "finish":
                 self._deliver("on_finish", outcome=Outcome.of(event))
             if event["event"] != "metrics":
                 with suppress(OSError):  # A lost cursor means only that events are seen again.
                     self._cursor.write_text(str(end))
+            if event["event"] == "checkpoint":
+                self._prune(event["step"])
+
+    def _prune(self, seen: int) -> None:
+        try:
+            self._retention.prune(seen)
+        except (OSError, UserError) as error:
+            self._warn_once(Finding("warning", "prune", f"An old checkpoint stays: {error}"))
 
     def _deliver(self, hook: str, **arguments: Any) -> None:
         for plugin, observe in self._hooks.each(hook):
@@ -66,7 +81,11 @@ class Observers:
             except (Exception, SystemExit) as error:
                 problem = self._hooks.explain(hook, error, plugin)[0]
                 if problem.code != "plugin":
-                    problem = replace(problem, message=f"Plugin {plugin}: {problem.message}")
-                if problem not in self._warned:
-                    self._warned.add(problem)
-                    self._warn(replace(problem, severity="warning"))
+                    message = redact(f"Plugin {plugin}: {problem.message}")
+                    problem = replace(problem, message=message)
+                self._warn_once(replace(problem, severity="warning"))
+
+    def _warn_once(self, problem: Finding) -> None:
+        if problem not in self._warned:
+            self._warned.add(problem)
+            self._warn(problem)

@@ -37,6 +37,12 @@ class ProcessTree:
                 code="launcher",
             ) from None
 
+    def wait(self, seconds: float) -> bool:
+        """Whether the launcher has ended."""
+        with suppress(subprocess.TimeoutExpired):
+            self.launcher.wait(seconds)
+        return self.launcher.returncode is not None
+
     def members(self) -> list[psutil.Process]:
         """Workers have their own sessions and may lose their parent, so each carries a mark."""
         found = set()

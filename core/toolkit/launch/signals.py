@@ -12,21 +12,29 @@ _ECHO_SECONDS = 0.2
 
 
 class Signals:
-    """From its creation on, collects SIGINT, SIGTERM and SIGHUP in `received`."""
+    """From its creation on, collects SIGINT, SIGTERM and SIGHUP in `received`.
 
-    def __init__(self) -> None:
+    A `patient` one counts only the first: a scheduler repeats itself, and ends with SIGKILL.
+    """
+
+    def __init__(self, patient: bool = False) -> None:
         self.received: list[Stop] = []
         self._last = -_ECHO_SECONDS
-        signal.signal(signal.SIGINT, self._receive)
-        signal.signal(signal.SIGTERM, self._receive)
+        self._patient = patient
+        numbers = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Ignored under nohup.
-            signal.signal(signal.SIGHUP, self._receive)
+            numbers.append(signal.SIGHUP)
+        self._before = {number: signal.signal(number, self._receive) for number in numbers}
         # A forked child, such as a data loader, must still be able to be terminated.
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
+    def restore(self) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
 
     def _receive(self, number: int, _frame: FrameType | None) -> None:
         echo = time.monotonic() - self._last < _ECHO_SECONDS
         # A terminal that closes during a save is no request to abandon it.
-        if not self.received or not (echo or number == signal.SIGHUP):
+        if not self.received or not (self._patient or echo or number == signal.SIGHUP):
             self.received.append(Stop(number))
             self._last = time.monotonic()

@@ -1,21 +1,24 @@
-"""Starts the launcher and follows the run until no process of it is left."""
+"""Starts one launch, follows it, and leaves no process behind however it ends."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
-from subprocess import TimeoutExpired
-from typing import Protocol
+from dataclasses import asdict, replace
 
 from toolkit.findings import Finding
 from toolkit.hooks import Hooks
 from toolkit.launch import failures
+from toolkit.launch.ending import Display, Ending, judge
+from toolkit.launch.hangs import Hangs
 from toolkit.launch.launch import Launch
+from toolkit.launch.logs import Logs
 from toolkit.launch.observers import Observers
+from toolkit.launch.peers import Peers
 from toolkit.launch.processes import ProcessTree
 from toolkit.launch.signals import Signals
 from toolkit.redaction import redact
-from toolkit.runs.control import NODE_VARIABLE, Control, Stop
+from toolkit.runs import presence
+from toolkit.runs.control import NODE_VARIABLE, Control, Stop, WorkerState
 from toolkit.runs.events import (
     Event,
     EventReader,
@@ -26,119 +29,158 @@ from toolkit.runs.events import (
     last_finish,
 )
 from toolkit.runs.run import Run
-from toolkit.settings.common import Settings
+from toolkit.settings.common import Settings, core_view
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.2
 _FAILURE_GRACE_SECONDS = 8  # For the launcher to record how a worker died.
 _EXIT_GRACE_SECONDS = 60  # For the processes to exit after the finish event.
-
-
-class Display(Protocol):
-    def event(self, event: Event) -> None: ...
-    def finding(self, finding: Finding) -> None: ...
-    def say(self, text: str) -> None: ...
-
-
-@dataclass(frozen=True)
-class Ending:
-    outcome: Outcome
-    exit_code: int
-    errors: list[Finding] = field(default_factory=list)
+_PEER_GRACE_SECONDS = 3  # For other nodes to collect their stacks before our end breaks them.
 
 
 class Supervisor:
     """One node's driver. Node 0's also shows the events and delivers them to the observers."""
 
     def __init__(
-        self, run: Run[Settings], launch: Launch, hooks: Hooks, control: Control, display: Display
+        self,
+        run: Run[Settings],
+        launch: Launch,
+        hooks: Hooks,
+        control: Control,
+        display: Display,
+        signals: Signals,
     ) -> None:
         self._run, self._launch, self._hooks = run, launch, hooks
-        self._control, self._display = control, display
-        self._leads = run.settings.node_rank == 0
+        self._control, self._display, self._signals = control, display, signals
+        node = run.settings.node_rank
+        self._leads = node == 0
         self._step = run.resume.step if run.resume else 0
         self._outcome: Outcome | None = None
-        self._stopping = False
+        self._stopping: Stop | None = None
+        # A foreign trainer may have begun without our knowing.
+        self._begun = bool(launch.watch or launch.stop)
         self._objections: list[Finding] = []
         self._warned: set[Finding] = set()
         self._observers: Observers | None = None
-        self._log = run.folder / "logs" / f"launcher-{run.settings.node_rank}.log"
-        self._log.parent.mkdir(exist_ok=True)
-        self._log_start = self._log.stat().st_size if self._log.exists() else 0
+        self._logs = Logs(run, launch)
         self._events = EventReader(run.folder, drop_torn_event(run.folder) if self._leads else 0)
         self._earlier_finish = None if self._leads else last_finish(run.folder)
-        self._signals = Signals()
-        self._tree = ProcessTree(launch, {NODE_VARIABLE: str(run.settings.node_rank)}, self._log)
+        self._nodes = run.settings.nnodes if launch.rendezvous_port else 0
+        self._peers = Peers(control, node, self._nodes)
+        self._tree = ProcessTree(launch, {NODE_VARIABLE: str(node)}, self._logs.launcher)
+        self._hangs = Hangs(control, self._tree, core_view(run.settings).hang_timeout)
 
     def follow(self) -> Ending:
         if self._leads:
             cursor = self._control.path / "delivered"
             self._observers = Observers(self._hooks, self._run, cursor, self._display.finding)
         try:
-            errors = self._wait()
+            errors, certain = self._wait()
         except BaseException:
             self._request_stop(Stop.DRIVER_DIED)  # Never a kill: they can still save.
             raise
+        # A non-leading node knows of no finish event, so its launcher's end is no error in itself.
+        done = {state.state for state, _ in self._control.workers()} == {"done"}
+        failed = not (self._outcome or done or self._launch.watch)
+        self._peers.announce(errors if failed and certain else [])
+        if failed and errors[0].code == "hang" and self._nodes > 1:
+            time.sleep(_PEER_GRACE_SECONDS)
         self._tree.kill()
+        self._logs.mask_secrets()
+        if failed and not certain:
+            errors = self._peers.settle() or errors
         self._read_events()
-        if self._launch.watch and not self._leads:
-            self._await_node_0()
+        if not self._leads:
+            self._hear_from_node_0(done)
         ending = self._conclude(errors)
         if self._observers:
             self._drain(self._observers)
         return ending
 
-    def _wait(self) -> list[Finding]:
-        """Returns when the run is over, with what would explain a missing finish event."""
+    def _wait(self) -> tuple[list[Finding], bool]:
+        """Returns when the run is over, with what would explain a missing finish event.
+
+        The flag is false if that may be only the effect of something on another node.
+        """
         finished_at = None
         while True:
             status = self._tree.launcher.poll()
             self._read_events()
+            self._logs.mask_secrets()
             workers = self._control.workers()
+            self._begun = self._begun or self._control.progress() > 0
             if len(self._signals.received) > 1:
                 message = f"Killed by a second {self._signals.received[-1].name}, with no save."
-                return [Finding("error", "killed", message)]
+                return [Finding("error", failures.KILLED, message)], True
+            if why := next(iter(self._signals.received), self._control.written_stop()):
+                self._request_stop(why)
+                if not self._begun:  # There is nothing to save.
+                    return [Finding("error", failures.NOT_BEGUN, why.reason)], True
             if lost := failures.casualties(workers, self._control):
-                if not lost[0].errors:
-                    with suppress(TimeoutExpired):
-                        self._tree.launcher.wait(_FAILURE_GRACE_SECONDS)
-                return failures.explain_worker(lost[0], self._run.folder, self._launcher_output())
+                return self._explain(lost[0]), not lost[0].errors
             if status is not None:
-                training = any(state.state == "running" for state, _ in workers)
+                training = self._begun and any(state.state == "running" for state, _ in workers)
                 if self._launch.watch and self._launch.stop and self._leads and not self._outcome:
                     training = training or status < 0  # Killed, and a foreign trainer lives on.
                 if not (training and self._tree.members()):
-                    return failures.explain_launcher(status, self._log, self._launcher_output())
+                    log, said = self._logs.launcher, self._logs.launcher_output()
+                    return failures.explain_launcher(status, log, said), self._begun or status < 0
                 self._request_stop(Stop.LAUNCHER_DIED)
-            if self._signals.received:
-                self._request_stop(self._signals.received[0])
             if self._outcome:
                 finished_at = finished_at or time.monotonic()
                 grace = 0 if self._outcome.status == "failed" else _EXIT_GRACE_SECONDS
                 if time.monotonic() - finished_at >= grace:
-                    return []
-            time.sleep(_POLL_SECONDS)
+                    return [], True
+            elif errors := self._peers.check():
+                self._hangs.collect_stacks()
+                return errors, True
+            elif errors := self._hangs.check(sum(alive for _, alive in workers)):
+                return errors, True
+            self._tree.wait(_POLL_SECONDS) if status is None else time.sleep(_POLL_SECONDS)
+
+    def _explain(self, casualty: WorkerState) -> list[Finding]:
+        if casualty.code == "worker":  # It may be a collective's own timeout.
+            self._hangs.collect_stacks()
+        deadline = time.monotonic() + (0 if casualty.errors else _FAILURE_GRACE_SECONDS)
+        while time.monotonic() < deadline and not self._tree.wait(_POLL_SECONDS):
+            if failures.exit_status(casualty, self._logs.launcher_output()):
+                break
+        return failures.explain_worker(casualty, self._run.folder, self._logs.launcher_output())
+
+    def _hear_from_node_0(self, done: bool) -> None:
+        if self._launch.watch:
+            return self._await_node_0()
+        for event, _ in self._events.read():  # From the file's start: the last launch stands.
+            if done or event["event"] == "metrics":
+                self._note(event)
+        return None
 
     def _await_node_0(self) -> None:
         """Only its watcher knows how a foreign trainer ended."""
         self._display.say("This node's workers have ended. Waiting for node 0; Ctrl+C skips that.")
         node_0, signals = Control(self._run.folder, 0), len(self._signals.received)
         while len(self._signals.received) == signals < 2:
-            live = node_0.is_live()
+            live = presence.is_alive(node_0)
             if (finish := last_finish(self._run.folder)) and finish != self._earlier_finish:
                 return self._note(finish)
             if not live:
                 return None
-            time.sleep(10 * _POLL_SECONDS)
+            time.sleep(1)
 
     def _request_stop(self, why: Stop) -> None:
         if self._stopping:
             return
-        self._stopping = True
-        self._control.request_stop(why)
-        self._display.say(
-            f"Stopping ({why.reason}): the workers save after this step. "
-            "A second Ctrl+C kills them without saving."
-        )
+        self._stopping = why
+        if self._control.written_stop() is None:
+            try:
+                self._control.request_stop(why)
+            except OSError:  # The disk is full, and the workers will fail at their next write.
+                self._stopping = None
+                return
+        if self._begun:
+            self._display.say(
+                f"Stopping ({why.reason}): the workers save after this step. "
+                "A second Ctrl+C kills them without saving."
+            )
         if self._launch.stop:
             with self._plugin_code():
                 self._launch.stop(self._tree.launcher.pid)
@@ -159,7 +201,10 @@ class Supervisor:
             self._observers.poll()
 
     def _note(self, event: Event) -> None:
-        self._step = event.get("step", self._step)
+        self._begun = True
+        # A checkpoint that was written in the background is behind the steps.
+        earliest = self._step if event["event"] == "checkpoint" else 0
+        self._step = max(earliest, event.get("step", self._step))
         if event["event"] == "start":
             self._objections = []
         elif event["event"] == "finding" and event["severity"] == "error":
@@ -169,30 +214,21 @@ class Supervisor:
 
     def _conclude(self, errors: list[Finding]) -> Ending:
         """Success is known from the finish event, never from the launcher's exit status."""
-        states = [state.state for state, _ in self._control.workers()]
-        if not self._leads and set(states) == {"done"}:
-            for event, _ in self._events.read():  # From the file's start: the last launch stands.
-                self._note(event)
-        outcome, killed = self._outcome, any(error.code == "killed" for error in errors)
+        outcome = self._outcome
         if outcome is None:
-            outcome = Outcome("failed", self._step, errors[0].message)
+            stopped = errors[0].code == failures.NOT_BEGUN
+            outcome = Outcome("stopped" if stopped else "failed", self._step, errors[0].message)
             if self._leads:
                 with suppress(OSError):  # The disk may be what failed.
                     drop_torn_event(self._run.folder)
                     append_event(self._run.folder, "finish", **asdict(outcome))
                 self._read_events()
-        elif outcome.status == "failed" and not killed:
+        elif outcome.status == "failed" and failures.KILLED not in (e.code for e in errors):
             errors = [Finding("error", "worker", outcome.reason)]
-        if outcome.status == "failed":
-            return Ending(outcome, self._signals.received[0].exit_code if killed else 1, errors)
-        if outcome.status == "stopped":
-            if self._objections:
-                return Ending(outcome, 1, self._objections)
-            # By our own signal, or else by one that reached a worker or another node.
-            theirs = (stop for stop in Stop if stop.reason == outcome.reason)
-            if causes := [*self._signals.received, *theirs]:
-                return Ending(outcome, causes[0].exit_code)
-        return Ending(outcome, 0)
+        stops = self._signals.received[:1]
+        if self._control.written_stop() is Stop.TOOLKIT_STOP:
+            stops.insert(0, Stop.TOOLKIT_STOP)
+        return judge(outcome, errors if outcome.status == "failed" else self._objections, stops)
 
     def _drain(self, observers: Observers) -> None:
         observers.close()
@@ -202,11 +238,6 @@ class Supervisor:
         self._display.say("Training is over. Waiting for plugins to see it; Ctrl+C skips that.")
         while not observers.wait(_POLL_SECONDS) and len(self._signals.received) == signals:
             pass
-
-    def _launcher_output(self) -> str:
-        with self._log.open("rb") as stream:
-            stream.seek(max(self._log_start, self._log.stat().st_size - 2**16))
-            return stream.read().decode(errors="replace")
 
     @contextmanager
     def _plugin_code(self) -> Iterator[None]:

@@ -24,6 +24,7 @@ def torchrun(run: Run[Settings], machine: Machine) -> Launch:
         )
     # torchrun's own default of one thread would leave a CPU run's other cores idle.
     env = {"OMP_NUM_THREADS": str(max(1, machine.cpu_count // settings.nproc))}
+    port = None
     if settings.nnodes == 1:
         # Port 0 lets the kernel choose, so two runs cannot race for one port.
         rendezvous = [
@@ -35,10 +36,11 @@ def torchrun(run: Run[Settings], machine: Machine) -> Launch:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         env |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     else:
+        port = settings.master_port or _DEFAULT_PORT
         rendezvous = [
             f"--node-rank={settings.node_rank}",
             f"--master-addr={settings.master_addr}",
-            f"--master-port={settings.master_port or _DEFAULT_PORT}",
+            f"--master-port={port}",
         ]
     argv = [
         *(sys.executable, "-P", "-m", "torch.distributed.run"),
@@ -50,4 +52,5 @@ def torchrun(run: Run[Settings], machine: Machine) -> Launch:
         "--no-python",
         *run.worker_argv,
     ]
-    return Launch(argv, {name: os.environ.get(name, value) for name, value in env.items()})
+    env = {name: os.environ.get(name, value) for name, value in env.items()}
+    return Launch(argv, env, rendezvous_port=port)

@@ -5,21 +5,17 @@ import socket
 from collections.abc import Iterator
 
 from toolkit import files, units
+from toolkit.files import user_path
 from toolkit.findings import Finding, UserError
+from toolkit.launch.slurm import check_job
 from toolkit.preflight.machine import Machine
-from toolkit.runs.checkpoints import FINAL, SUPERSEDED, list_checkpoints, read_manifest
+from toolkit.runs.changes import changed_settings
+from toolkit.runs.checkpoints import FINAL, SUPERSEDED, find_damage, list_checkpoints, read_manifest
 from toolkit.runs.control import Control
 from toolkit.runs.run import Run
-from toolkit.settings.common import Settings
-from toolkit.settings.spellings import flag
+from toolkit.settings.common import Settings, core_view
 
 _DEVICE_NAMES = {"cuda": ("CUDA device", "GPUs"), "npu": ("Ascend NPU", "NPUs")}
-# Settings that may differ on a resume without changing what is computed.
-_FREE_ON_RESUME = frozenset(
-    {"output_dir", "resume_from_checkpoint", "stop_at_step"}
-    | {"node_rank", "master_addr", "master_port"}
-    | {"save_steps", "eval_steps", "logging_steps", "report_to"}
-)
 
 
 def check_run(run: Run[Settings], machine: Machine) -> list[Finding]:
@@ -29,6 +25,8 @@ def check_run(run: Run[Settings], machine: Machine) -> list[Finding]:
         *_nodes(run.settings),
         *check_folder(run),
         *_resume(run),
+        *_retention(run.settings),
+        *check_job(run),
     ]
 
 
@@ -46,7 +44,8 @@ def check_folder(run: Run[Settings]) -> Iterator[Finding]:
         return
     saved = list_checkpoints(run.folder)
     if run.resume and run.resume.path.resolve().parent.parent == run.folder.resolve():
-        if saved and saved[-1].step > run.resume.step:
+        named = user_path(run.settings.resume_from_checkpoint or "").absolute() == run.resume.path
+        if named and saved and saved[-1].step > run.resume.step:
             message = (
                 f"Going back to step {run.resume.step} moves the later checkpoints, up to step "
                 f"{saved[-1].step}, and any final/ to {run.folder / SUPERSEDED}."
@@ -131,12 +130,24 @@ def _resume(run: Run[Settings]) -> Iterator[Finding]:
     if settings.stop_at_step and settings.stop_at_step <= step < settings.max_steps:
         message = f"The checkpoint is at step {step}, so --stop-at-step has been passed."
         yield Finding("info", "resume", message, "The run goes on to its end.")
-    now, then = settings.model_dump(mode="json"), manifest["settings"]
-    changes = [
-        f"{flag(name)} was {then[name]} and is {now[name]}"
-        for name in now
-        if name in then and name not in _FREE_ON_RESUME and now[name] != then[name]
-    ]
-    if changes:
-        message = f"Settings differ from the checkpoint's: {'; '.join(changes)}."
-        yield Finding("warning", "resume-differs", message, "An exact resume needs the same ones.")
+    yield from changed_settings(run, manifest["settings"])
+    yield from skipped_checkpoints(run)
+
+
+def skipped_checkpoints(run: Run[Settings]) -> Iterator[Finding]:
+    """The damaged ones that a resume from a run folder has passed over."""
+    wanted = run.settings.resume_from_checkpoint
+    if run.resume is None or user_path(wanted or "").absolute() == run.resume.path:
+        return
+    for later in sorted(run.resume.path.parent.glob("step-*")):
+        skipped = later.name[5:].isdecimal() and int(later.name[5:]) > run.resume.step
+        if skipped and (damage := find_damage(later, run.settings.node_rank == 0)):
+            message = f"The checkpoint {later} is damaged: {damage}."
+            yield Finding("warning", "damaged", message, f"Step {run.resume.step} is used instead.")
+
+
+def _retention(settings: Settings) -> Iterator[Finding]:
+    saves, evals = settings.save_steps, settings.eval_steps
+    if core_view(settings).keep_checkpoints and saves and (not evals or saves % evals):
+        message = "Only a checkpoint whose step is evaluated can be kept as the best."
+        yield Finding("info", "best", message, f"--eval-steps {saves} evaluates each.")

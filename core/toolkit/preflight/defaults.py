@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.files import user_path
+from toolkit.launch.slurm import time_limit_seconds
 from toolkit.runs.checkpoints import MANIFEST, list_checkpoints
 from toolkit.runs.run import RUN_FILE, Run
-from toolkit.settings.common import Settings
+from toolkit.settings.common import Settings, core_view
 
 DEFAULT = "default"  # The source of a run folder that nobody named.
 
@@ -24,6 +25,9 @@ def derive_defaults(run: Run[Settings]) -> dict[str, tuple[Any, str]]:
         derived["micro_batch_size"] = (fitting, "to divide the global batch")
     if settings.min_lr > settings.learning_rate:
         derived["min_lr"] = (settings.learning_rate, "to stay within --learning-rate")
+    job = core_view(settings)
+    if (limit := time_limit_seconds(job.slurm_time)) and limit // 4 < job.slurm_save_seconds:
+        derived["slurm_save_seconds"] = (limit // 4, "a quarter of --slurm-time")
     return derived
 
 

@@ -1,8 +1,10 @@
 """Naming, finding and describing checkpoints. What is inside one belongs to the task."""
 
+import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 FINAL = "final"
 SUPERSEDED = "superseded"
+_READERS = 16
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,10 @@ def list_checkpoints(folder: Path) -> list[Checkpoint]:
 
 
 def write_manifest(path: Path, step: int, facts: Mapping[str, Any]) -> None:
-    sizes = {str(f.relative_to(path)): f.stat().st_size for f in path.rglob("*") if f.is_file()}
+    contents = (f for f in sorted(path.rglob("*")) if f.is_file() and f != path / MANIFEST)
+    sizes = {str(file.relative_to(path)): file.stat().st_size for file in contents}
     manifest = {"format_version": FORMAT_VERSION, "step": step, **facts, "files": sizes}
-    files.write_json(path / MANIFEST, manifest)
+    files.write_json(path / MANIFEST, {**manifest, "sha256": _checksums(path, sizes)})
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
@@ -54,28 +58,66 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return files.read_versioned(path / MANIFEST, FORMAT_VERSION, keys)
 
 
-def find_checkpoint(wanted: str, folder: Path) -> Checkpoint:
-    """What `--resume-from-checkpoint` names: `latest` in `folder`, a run folder or a checkpoint."""
+def find_checkpoint(wanted: str, folder: Path, checksums: bool = True) -> Checkpoint:
+    """What `--resume-from-checkpoint` names: `latest` in `folder`, a run folder or a checkpoint.
+
+    In a run folder, that is the newest one that is not damaged.
+    """
     path = folder if wanted == "latest" else user_path(wanted).absolute()
-    if not (path / MANIFEST).is_file():
-        found = list_checkpoints(path)
-        if not found:
-            state = "holds no complete checkpoint" if path.exists() else "does not exist"
-            known = ", ".join(checkpoint.path.name for checkpoint in list_checkpoints(folder))
-            raise UserError(
-                f"--resume-from-checkpoint {wanted}: {path} {state}.",
-                f"{folder / 'checkpoints'} has {known}."
-                if known
-                else "Check the path and --output-dir, or drop the flag to start afresh.",
-                code="resume",
-            )
-        path = found[-1].path
-    manifest = read_manifest(path)
-    for name, size in manifest["files"].items():
-        if not (path / name).is_file() or (path / name).stat().st_size != size:
-            raise UserError(
-                f"The checkpoint {path} is damaged: {name} is missing or has changed size.",
-                "Copy it again, or give --resume-from-checkpoint an earlier one.",
-                code="resume",
-            )
-    return Checkpoint(manifest["step"], path)
+    candidates = [path] if (path / MANIFEST).is_file() else [c.path for c in list_checkpoints(path)]
+    if not candidates:
+        state = "holds no complete checkpoint" if path.exists() else "does not exist"
+        known = ", ".join(checkpoint.path.name for checkpoint in list_checkpoints(folder))
+        raise UserError(
+            f"--resume-from-checkpoint {wanted}: {path} {state}.",
+            f"{folder / 'checkpoints'} has {known}."
+            if known
+            else "Check the path and --output-dir, or drop the flag to start afresh.",
+            code="resume",
+        )
+    problems = []
+    for candidate in reversed(candidates):
+        if not (damage := find_damage(candidate, checksums)):
+            return Checkpoint(read_manifest(candidate)["step"], candidate)
+        problems.append(f"The checkpoint {candidate} is damaged: {damage}.")
+    other = "an earlier one" if candidates == [path] else "a copy"
+    fix = f"Copy it again, or give --resume-from-checkpoint {other}."
+    raise UserError("\n".join(problems), fix, code="resume")
+
+
+def find_damage(path: Path, checksums: bool = True) -> str | None:
+    """What is wrong with a checkpoint. One from before there were checksums is judged by size."""
+    try:
+        manifest = read_manifest(path)
+        for name, size in manifest["files"].items():
+            if not (path / name).is_file() or (path / name).stat().st_size != size:
+                return f"{name} is missing or has changed size"
+        expected = dict(manifest.get("sha256", {})) if checksums else {}
+    except (UserError, AttributeError, TypeError, ValueError) as error:
+        if isinstance(error, UserError) and error.findings[0].code != "damaged":
+            raise  # A later release's checkpoint is no reason to go back to an earlier one.
+        return f"{MANIFEST} cannot be read"
+    try:
+        found = _checksums(path, expected)
+    except OSError as error:
+        return f"{Path(error.filename or path).name} cannot be read ({error.strerror})"
+    changed = [name for name in expected if found[name] != expected[name]]
+    return f"{changed[0]} does not match its checksum" if changed else None
+
+
+def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
+    from concurrent.futures import ThreadPoolExecutor
+
+    def checksum(name: str) -> str:
+        stat = (folder / name).stat()
+        return _sha256(folder / name, (stat.st_ino, stat.st_size, stat.st_ctime_ns))
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        return dict(zip(names, pool.map(checksum, names), strict=True))
+
+
+@lru_cache(maxsize=2**14)
+def _sha256(path: Path, _version: tuple[int, ...]) -> str:
+    """The plan, its checks and pruning all ask, and a file may take a minute to read."""
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -9,6 +9,7 @@ import json
 import os
 import signal
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from pathlib import Path
@@ -28,6 +29,7 @@ class Stop(IntEnum):
     SIGTERM = signal.SIGTERM
     DRIVER_DIED = 100
     LAUNCHER_DIED = 101
+    TOOLKIT_STOP = 102
 
     @property
     def reason(self) -> str:
@@ -35,6 +37,8 @@ class Stop(IntEnum):
 
     @property
     def exit_code(self) -> int:
+        if self is Stop.TOOLKIT_STOP:  # As for Ctrl+C. After SIGTERM's, a Slurm job requeues.
+            return Stop.SIGINT.exit_code
         return 128 + self if self.name.startswith("SIG") else 1
 
 
@@ -43,6 +47,7 @@ class WorkerState:
     rank: int
     state: Literal["running", "done", "failed"]
     errors: list[tuple[str, str]] = field(default_factory=list)  # Each a message and its fix.
+    code: str = "worker"  # Of the errors. This one stands for a crash.
     pid: int = field(default_factory=os.getpid)
     time: float = field(default_factory=time.time)
 
@@ -55,7 +60,7 @@ class Control:
     def __init__(self, folder: Path, node_rank: int) -> None:
         self.folder = folder
         self.path = folder / ".control" / f"node-{node_rank}"
-        self._failures = folder / ".control" / "failures"  # Of all nodes, in one place to poll.
+        self.endings = folder / ".control" / "failures"  # Of all nodes, in one place to poll.
         self._leads = node_rank == 0
 
     def is_live(self) -> bool:
@@ -66,23 +71,45 @@ class Control:
             raise self._in_use()
 
     def claim(self) -> None:
-        """Become the folder's driver until this process ends, and clear the last launch's state."""
+        """Become the folder's driver until this process ends."""
         self.path.mkdir(parents=True, exist_ok=True)
         self.refuse_if_live()
         if not _lock(self.path / "driver.lock"):
             raise self._in_use()
-        self._failures.mkdir(exist_ok=True)
-        failures = self._failures.glob("*") if self._leads else ()
-        for stale in (*self.path.glob("rank-*"), self.path / "stop", *failures):
+        self.endings.mkdir(exist_ok=True)
+        (self.path / "stop").unlink(missing_ok=True)
+
+    def reset(self) -> None:
+        """Clear the last launch's state."""
+        endings = self.endings.glob("*") if self._leads else ()
+        for stale in (*self.path.glob("rank-*"), *endings):
             stale.unlink(missing_ok=True)
+        if self.written_stop() is not Stop.TOOLKIT_STOP:
+            (self.path / "stop").unlink(missing_ok=True)
 
     def request_stop(self, why: Stop) -> None:
         files.write_text(self.path / "stop", why.name)
 
-    def stop_request(self) -> Stop | None:
-        if (self.path / "stop").exists():
+    def written_stop(self) -> Stop | None:
+        try:
             return Stop[(self.path / "stop").read_text()]
-        return Stop.DRIVER_DIED if _is_locked(self.path / "driver.lock") is False else None
+        except (OSError, KeyError):
+            return None
+
+    def stop_request(self) -> Stop | None:
+        return self.written_stop() or (Stop.DRIVER_DIED if self.has_driver() is False else None)
+
+    def has_driver(self) -> bool | None:
+        """None where the file system cannot tell."""
+        return _is_locked(self.path / "driver.lock")
+
+    def mark_progress(self, rank: int) -> None:
+        with suppress(OSError):
+            (self.path / f"rank-{rank}.progress").touch()
+
+    def progress(self) -> int:
+        """A number that changes as the workers get on. It is 0 until training begins."""
+        return sum(path.stat().st_mtime_ns for path in self.path.glob("rank-*.progress"))
 
     def enrol(self, rank: int) -> None:
         """Announce this process as a worker."""
@@ -92,12 +119,12 @@ class Control:
     def report(self, state: WorkerState) -> None:
         name = f"rank-{state.rank}.json"
         if state.state == "failed":
-            files.write_json(self._failures / name, asdict(state))
+            files.write_json(self.endings / name, asdict(state))
         files.write_json(self.path / name, asdict(state))
 
     def failures(self) -> list[WorkerState]:
         """Of every node, earliest first. They are this launch's once a worker has enrolled."""
-        paths = self._failures.glob("rank-*.json")
+        paths = self.endings.glob("rank-*.json")
         found = [WorkerState(**json.loads(path.read_bytes())) for path in paths]
         return sorted(found, key=lambda state: state.time)
 

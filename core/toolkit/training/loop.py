@@ -4,16 +4,15 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from toolkit import files
 from toolkit.findings import Finding, UserError
-from toolkit.runs.checkpoints import FINAL, checkpoint_path
+from toolkit.redaction import redact
 from toolkit.runs.control import Stop
 from toolkit.runs.events import Outcome, append_event
-from toolkit.runs.run import Run, seal_checkpoint
-from toolkit.settings.common import Settings
+from toolkit.runs.run import Run
+from toolkit.settings.common import Settings, core_view
+from toolkit.training.saver import Saver
 from toolkit.training.schedule import learning_rate
 from toolkit.training.task import MicroBatches, Tally, Task, Worker
 
@@ -33,16 +32,26 @@ class Loop:
         worker: Worker,
         task: Task,
         stop_request: Callable[[], Stop | None],
+        progressed: Callable[[], None] = lambda: None,
     ) -> None:
         self._run, self._settings, self._worker, self._task = run, run.settings, worker, task
-        self._stop_request = stop_request
+        self._stop_request, self._progressed = stop_request, progressed
+        self._saver = Saver(run, worker, task)
         self._first_step = run.resume.step if run.resume else 0
         self._step = self._saved_step = self._first_step
 
     def train(self) -> None:
-        settings = self._settings
+        try:
+            self._train()
+        except Exception:
+            self._saver.salvage()
+            raise
+
+    def _train(self) -> None:
+        settings, background = self._settings, core_view(self._settings).background_saves
         if self._run.resume:
             self._task.load(self._run.resume.path)
+        self._progressed()
         self._emit("start", world_size=self._worker.world_size, max_steps=settings.max_steps)
         while self._step < settings.max_steps:
             if reason := self._reason_to_stop():
@@ -54,13 +63,15 @@ class Loop:
             if objection := self._train_step():
                 self._checkpoint()
                 return self._finish(Outcome("stopped", self._step, objection.code))
+            self._progressed()
+            self._saver.raise_if_failed()
             if self._due(settings.save_steps):
-                self._checkpoint()
+                self._checkpoint(background and self._step < settings.max_steps)
             if self._due(settings.eval_steps) and self._step < settings.max_steps:
                 self._evaluate()
         self._checkpoint()
         self._evaluate()
-        self._publish(self._run.folder / FINAL, self._task.export)
+        self._saver.final()
         return self._finish(Outcome("completed", self._step, "max_steps"))
 
     def _train_step(self) -> Finding | None:
@@ -95,41 +106,27 @@ class Loop:
                 **task.metrics("metrics", loss),
             )
         for finding in findings:
-            self._emit("finding", **asdict(finding))
+            self._emit("finding", **{**asdict(finding), "message": redact(finding.message)})
         return next((finding for finding in findings if finding.severity == "error"), None)
 
     def _evaluate(self) -> None:
         samples, size = self._task.eval_samples(), self._settings.global_batch_size
-        totals = [
-            self._sum(self._task.evaluate(self._split(samples[start : start + size])))
-            for start in range(0, len(samples), size)
-        ]
+        totals = []
+        for start in range(0, len(samples), size):
+            batch = self._split(samples[start : start + size])
+            totals.append(self._sum(self._task.evaluate(batch)))
+            self._progressed()
         if targets := sum(total.targets for total in totals):
             loss = sum(total.loss for total in totals) / targets
             self._emit("eval", loss=loss, **self._task.metrics("eval", loss))
 
-    def _checkpoint(self) -> None:
-        if self._saved_step == self._step:
-            return
-        path = checkpoint_path(self._run.folder, self._step)
-        self._publish(
-            path, self._task.save, lambda done: seal_checkpoint(self._run, self._step, done)
-        )
-        self._saved_step = self._step
-        self._emit("checkpoint", path=str(path.relative_to(self._run.folder)))
-
-    def _publish(
-        self, path: Path, write: Callable[[Path], None], seal: Callable[[Path], None] | None = None
-    ) -> None:
-        """All workers write under a hidden name; when the last is done, rank 0 renames it."""
-        partial = path.with_name(f".{path.name}.partial")
-        partial.mkdir(parents=True, exist_ok=True)
-        write(partial)
-        self._task.exchange([0])
-        if self._worker.rank == 0:
-            if seal:
-                seal(partial)
-            files.publish_folder(partial, path)
+    def _checkpoint(self, background: bool = False) -> None:
+        self._saver.wait()
+        if self._saved_step != self._step:
+            self._progressed()
+            self._saver.checkpoint(self._step, background)
+            self._saved_step = self._step
+            self._progressed()
 
     def _reason_to_stop(self) -> str | None:
         """The same answer on every worker, whichever of them was asked to stop."""

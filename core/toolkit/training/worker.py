@@ -5,21 +5,25 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
-from toolkit.findings import UserError, summarize
+from toolkit.findings import UserError
+from toolkit.launch.hangs import STACK_SIGNAL
 from toolkit.launch.signals import Signals
 from toolkit.redaction import redact
 from toolkit.registry import Registry
 from toolkit.runs.control import NODE_VARIABLE, Control, WorkerState, rank_log
+from toolkit.runs.presence import Pulse
 from toolkit.runs.run import Run, read_run_file, restore_run
-from toolkit.settings.common import Settings
+from toolkit.settings.common import Settings, core_view
+from toolkit.training.diagnosis import diagnose
 from toolkit.training.loop import Loop
 from toolkit.training.task import Task, Worker
 
 _REPORT_SECONDS = 3  # For the driver to see a failure.
+_PROGRESS_SECONDS = 0.2  # The least time between two marks of progress.
 
 
 def main(run_file: Path) -> None:
@@ -30,11 +34,13 @@ def main(run_file: Path) -> None:
     node_rank = int(os.environ.get(NODE_VARIABLE, 0))
     control = Control(run_file.parent, node_rank)
     control.enrol(rank)
-    with _reporting_failure(control, rank):
+    settings = None
+    with _reporting_failure(control, rank, lambda: settings):
         stored, registry = read_run_file(run_file), Registry.discover()
         recipe = registry.find(f"{stored['plugin']}:{stored['recipe'].rpartition(':')[2]}")
         run = restore_run(run_file, stored, recipe.settings, node_rank)
-        hooks = registry.hooks_for(recipe)
+        settings, hooks = run.settings, registry.hooks_for(recipe)
+        Pulse(control, _orphan_timer(control, core_view(settings).hang_timeout))
         worker = _identify(run.settings, rank)
         with _engine(run, worker):
             model = hooks.call.build_model(run=run, worker=worker)
@@ -44,8 +50,15 @@ def main(run_file: Path) -> None:
                     f"No plugin's build_task returned a toolkit.Task for {run.recipe}.",
                     "Implement build_task, or make the recipe extend one that does.",
                 )
+            # Again, since an engine may have installed its own handlers meanwhile.
+            faulthandler.unregister(STACK_SIGNAL)
+            faulthandler.register(STACK_SIGNAL)
             Loop(
-                run, worker, task, lambda: next(iter(signals.received), control.stop_request())
+                run,
+                worker,
+                task,
+                lambda: next(iter(signals.received), control.stop_request()),
+                _progress_marker(control, rank),
             ).train()
             control.report(WorkerState(rank, "done"))
 
@@ -70,6 +83,31 @@ def _engine(run: Run[Settings], worker: Worker) -> AbstractContextManager[None]:
     return process_group(worker, run.settings.seed)
 
 
+def _progress_marker(control: Control, rank: int) -> Callable[[], None]:
+    due = 0.0
+
+    def mark() -> None:
+        nonlocal due
+        if (now := time.monotonic()) >= due:
+            due = now + _PROGRESS_SECONDS
+            control.mark_progress(rank)
+
+    return mark
+
+
+def _orphan_timer(control: Control, seconds: float) -> Callable[[], None]:
+    """With its driver dead, nobody else would end a worker that hangs instead of saving."""
+    armed_at = None
+
+    def check() -> None:
+        nonlocal armed_at
+        if seconds and control.has_driver() is False and armed_at != control.progress():
+            armed_at = control.progress()
+            faulthandler.dump_traceback_later(seconds, exit=True)
+
+    return check
+
+
 def _log_to(log: Path) -> None:
     """Redirect the descriptors themselves, to catch what NCCL and other native code print."""
     log.parent.mkdir(exist_ok=True)
@@ -78,20 +116,22 @@ def _log_to(log: Path) -> None:
         os.dup2(stream.fileno(), 2)
     sys.stdout = sys.stderr  # Line-buffered, so that a kill loses nothing.
     faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL)
 
 
 @contextmanager
-def _reporting_failure(control: Control, rank: int) -> Iterator[None]:
+def _reporting_failure(
+    control: Control, rank: int, settings: Callable[[], Settings | None]
+) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
         try:
-            errors = [(redact(summarize(error)), "")]
-            if isinstance(error, UserError):
-                errors = [(redact(finding.message), finding.fix) for finding in error.findings]
+            findings = diagnose(error, control.folder, settings())
+            errors = [(redact(finding.message), redact(finding.fix)) for finding in findings]
             # The log comes first: the driver kills every worker as soon as it sees the report.
             print(redact(traceback.format_exc()), flush=True)
-            control.report(WorkerState(rank, "failed", errors))
+            control.report(WorkerState(rank, "failed", errors, findings[0].code))
             # A launcher may answer this exit by killing the peers, which would look like the cause.
             time.sleep(_REPORT_SECONDS)
         finally:

@@ -75,7 +75,8 @@ def msrun(
     ours = {"PATH": path}
     if settings.master_addr in ("localhost", "127.0.0.1"):
         ours["MS_WORKER_IP"] = "127.0.0.1"
-    return Launch(argv, {**ours, **(env or {})})
+    port = settings.master_port if settings.nnodes > 1 else None
+    return Launch(argv, {**ours, **(env or {})}, rendezvous_port=port)
 
 
 def free_port(preferred: int = 0) -> int:

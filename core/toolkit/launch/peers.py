@@ -1,0 +1,69 @@
+"""How each node's driver learns, through the run folder, what has become of the others."""
+
+import json
+import time
+from contextlib import suppress
+from dataclasses import asdict
+
+from toolkit import files
+from toolkit.findings import Finding
+from toolkit.launch.hangs import Stopwatch
+from toolkit.runs import presence
+from toolkit.runs.control import Control
+
+_SUSPECT_SECONDS = 8  # The silence that is enough once a worker has failed.
+_SETTLE_SECONDS = 25
+
+
+class Peers:
+    """With no `nodes`, as on one machine, it does nothing."""
+
+    def __init__(self, control: Control, node: int, nodes: int) -> None:
+        self._control, self._node = control, node
+        self._silence = {other: Stopwatch() for other in range(nodes) if other != node}
+        self._hosts: dict[int, str] = {}
+        self._next_check = 0.0
+
+    def check(self) -> list[Finding]:
+        """Why another node cannot go on, if one cannot."""
+        if not self._silence or time.monotonic() < self._next_check:
+            return []
+        self._next_check = time.monotonic() + presence.PULSE_SECONDS
+        return self._look(presence.LOST_SECONDS)[0]
+
+    def announce(self, causes: list[Finding]) -> None:
+        """This node's part is over. `causes` are the errors that only its driver can know of."""
+        if self._silence:
+            with suppress(OSError):
+                ending = self._control.endings / f"node-{self._node}.json"
+                files.write_json(ending, [asdict(cause) for cause in causes])
+
+    def settle(self) -> list[Finding]:
+        """A worker's exception may be no more than a lost connection. Returns the cause, if so."""
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while True:
+            causes, undecided = self._look(_SUSPECT_SECONDS)
+            if causes or not undecided or time.monotonic() > deadline:
+                return causes
+            time.sleep(0.1)
+
+    def _look(self, patience: float) -> tuple[list[Finding], int]:
+        ended = {path.name: path for path in self._control.endings.glob("node-*.json")}
+        undecided = 0
+        for node, silence in self._silence.items():
+            if ending := ended.get(f"node-{node}.json"):
+                with suppress(OSError):  # Node 0 may have cleared it for the next attempt.
+                    if causes := json.loads(ending.read_bytes()):
+                        return [Finding(**cause) for cause in causes], 0
+                continue
+            if seen := presence.last_seen(Control(self._control.folder, node)):
+                self._hosts[node] = seen[0].host
+            if (seconds := silence.unchanged_for(seen)) > patience:
+                message = (
+                    f"Node {node} ({self._hosts.get(node, 'host unknown')}) is lost: "
+                    f"it has given no sign of life for {seconds:.0f} seconds."
+                )
+                fix = "Once it is back or replaced, resume on every node."
+                return [Finding("error", "node-lost", message, fix)], 0
+            undecided += 1
+        return [], undecided

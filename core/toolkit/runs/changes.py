@@ -1,0 +1,73 @@
+"""What a resume changes, and whether that changes the maths."""
+
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from toolkit.findings import Finding
+from toolkit.runs.checkpoints import read_manifest
+from toolkit.runs.run import Run
+from toolkit.settings.common import Settings, core_view
+from toolkit.settings.spellings import flag
+
+_CODE = "resume-differs"
+
+
+def free_settings(settings: type[Settings]) -> frozenset[str]:
+    """The fields that leave the maths alone."""
+    listed = (vars(base).get("free_on_resume", ()) for base in settings.__mro__)
+    return frozenset(name for names in listed for name in names)
+
+
+def changed_settings(run: Run[Settings], then: Mapping[str, Any]) -> Iterator[Finding]:
+    kind, now = type(run.settings), run.settings.model_dump(mode="json")
+    free = free_settings(kind)
+    changed = [name for name in now if name not in free and now[name] != then.get(name, now[name])]
+    # Whoever gives another length means it, and a forgotten flag is still caught.
+    if "max_steps" in changed and run.given & {"max_steps", "num_train_epochs"}:
+        changed.remove("max_steps")
+        if run.settings.lr_decay_style != "constant" or run.settings.lr_warmup_fraction:
+            message = f"{_listed(['max_steps'], then, now)}, so the schedule differs."
+            fix = "The learning rate goes on as if the run had always been this long."
+            yield Finding("warning", _CODE, message, fix)
+    # A class that has listed no free fields has not said which of the others matter.
+    judges = [base for base in kind.__mro__ if "free_on_resume" in vars(base)]
+    judged = {n for judge in judges for c in judge.__mro__ for n in inspect.get_annotations(c)}
+    message = f"Settings differ from the checkpoint's: {_listed(changed, then, now)}."
+    if judged.intersection(changed):
+        yield _objection(run, message, "Give the same ones, as `toolkit resume` does")
+    elif changed:
+        yield Finding("warning", _CODE, message, "An exact resume needs the same ones.")
+
+
+def changed_data(run: Run[Settings]) -> Iterator[Finding]:
+    """Known only once the data has been prepared."""
+    if run.resume is None:
+        return
+    manifest = read_manifest(run.resume.path)
+    if manifest["data_fingerprint"] == run.prepared.get("data_fingerprint"):
+        return
+    then, now = manifest["settings"], run.settings.model_dump(mode="json")
+    own = [name for name in now if name not in Settings.model_fields]
+    if changed := [name for name in own if now[name] != then.get(name, now[name])]:
+        how = f"Of the recipe's settings, {_listed(changed, then, now)}."
+    else:
+        how = "The recipe's settings are the same, so what they name has changed."
+    message = f"The data differs from what the checkpoint was trained on. {how}"
+    yield _objection(run, message, "Restore the data and the tokenizer")
+
+
+def _objection(run: Run[Settings], message: str, fix: str) -> Finding:
+    if core_view(run.settings).resume_with_changes:
+        return Finding("warning", _CODE, message)
+    return Finding("error", _CODE, message, f"{fix}, or pass --resume-with-changes.")
+
+
+def _listed(names: Iterable[str], then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    return "; ".join(f"{flag(n)} was {as_typed(then[n])} and is {as_typed(now[n])}" for n in names)
+
+
+def as_typed(value: object) -> str:
+    if value is None or value == []:
+        return "unset"
+    return " ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -1,0 +1,100 @@
+"""The state of a run, as any terminal can read it from the folder."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from toolkit.findings import UserError
+from toolkit.launch import slurm
+from toolkit.runs import presence
+from toolkit.runs.checkpoints import list_checkpoints
+from toolkit.runs.control import Control
+from toolkit.runs.events import EVENTS_FILE, Event, EventReader
+from toolkit.runs.run import RUN_FILE, read_run_file
+
+State = Literal[
+    "queued", "starting", "running", "stopping", "completed", "stopped", "failed", "dead"
+]
+_TAIL_BYTES = 2**17
+
+
+@dataclass(frozen=True)
+class Status:
+    """What `toolkit status --json` prints. What is not known is None."""
+
+    folder: str
+    state: State
+    live: bool
+    reason: str | None
+    recipe: str | None
+    step: int | None
+    max_steps: int | None
+    loss: float | None
+    checkpoint_step: int | None
+    updated: float
+    host: str | None
+    pid: int | None
+    slurm_job: str | None
+
+
+def node_controls(folder: Path) -> list[Control]:
+    numbers = (path.name.removeprefix("node-") for path in folder.glob(".control/node-*"))
+    return [Control(folder, int(number)) for number in sorted(numbers) if number.isdecimal()]
+
+
+def read_status(folder: Path) -> Status:
+    # First who is alive, and then the events, so that a run that ends just now is not dead.
+    alive = [control for control in node_controls(folder) if presence.is_alive(control)]
+    driver, _ = presence.last_seen(alive[0] if alive else Control(folder, 0)) or (None, 0)
+    events = _last_events(folder)
+    since = driver.since if driver else 0
+    current = [event for event in events if event.get("time", 0) >= since]
+    finish = current[-1] if current and current[-1]["event"] == "finish" else None
+    job = slurm.live_job(folder)
+
+    state: State
+    reason = None
+    if alive:
+        stops = [stop for control in alive if (stop := control.written_stop())]
+        begun = any(event["event"] != "finish" for event in current) and not finish
+        state = "stopping" if stops else "running" if begun else "starting"
+        if finish and finish["status"] != "failed":  # Its observers are catching up.
+            state = "stopping"
+        reason = stops[0].reason if stops else None
+    elif job:
+        state, reason = "starting" if job.state == "RUNNING" else "queued", job.reason
+    elif finish:
+        state, reason = finish["status"], finish.get("reason")
+    else:
+        state, reason = "dead", "no process is left, and none recorded an end"
+
+    stored: dict[str, Any] = {}
+    with suppress(UserError):
+        stored = read_run_file(folder / RUN_FILE)
+    metrics = [event for event in events if event["event"] == "metrics"]
+    steps = [e["step"] for e in events if "step" in e and e["event"] != "checkpoint"]
+    saved = list_checkpoints(folder)
+    return Status(
+        folder=str(folder),
+        state=state,
+        live=bool(alive or job),
+        reason=reason,
+        recipe=stored.get("recipe"),
+        step=steps[-1] if steps else None,
+        max_steps=stored.get("settings", {}).get("max_steps"),
+        loss=metrics[-1].get("loss") if metrics else None,
+        checkpoint_step=saved[-1].step if saved else None,
+        updated=max(since, events[-1].get("time", 0) if events else folder.stat().st_mtime),
+        host=driver.host if driver else None,
+        pid=driver.pid if driver and alive else None,
+        slurm_job=job.id if job else None,
+    )
+
+
+def _last_events(folder: Path) -> list[Event]:
+    try:
+        start = max(0, (folder / EVENTS_FILE).stat().st_size - _TAIL_BYTES)
+        return [event for event, _ in EventReader(folder, start).read()]
+    except OSError:
+        return []

@@ -1,0 +1,55 @@
+"""Turns a worker's exception into what the user can do about it."""
+
+import errno
+import os
+import re
+from pathlib import Path
+
+from toolkit import files
+from toolkit.findings import Finding, UserError, summarize
+from toolkit.launch.failures import disk_full
+from toolkit.settings.common import Settings
+from toolkit.settings.spellings import flag
+
+# Python's, torch's on a GPU and on the CPU, and MindSpore's. Only the text is common to them.
+_OUT_OF_MEMORY = re.compile(
+    r"MemoryError|out of memory|can(no|')t allocate memory|std::bad_alloc|_ALLOC_FAILED"
+    r"|memory (is ?n[o']t|not) enough",
+    re.IGNORECASE,
+)
+# What recipes call them.
+_RECOMPUTATION = ("activation_checkpointing", "gradient_checkpointing")
+_LENGTH = ("seq_length", "max_length")
+
+
+def diagnose(error: BaseException, folder: Path, settings: Settings | None) -> list[Finding]:
+    if isinstance(error, UserError):
+        return error.findings
+    if means_disk_full(error, folder):
+        return [disk_full(folder)]
+    summary = summarize(error)
+    if settings and _OUT_OF_MEMORY.search(summary):
+        message = f"Out of memory. {summary.splitlines()[0]}"
+        return [Finding("error", "out-of-memory", message, _less_memory(settings))]
+    return [Finding("error", "worker", summary)]
+
+
+def means_disk_full(error: BaseException, folder: Path) -> bool:
+    """Libraries wrap the system's error, or lose it."""
+    said = any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
+    return said or (files.is_disk_full(folder) and not isinstance(error, UserError))
+
+
+def _less_memory(settings: Settings) -> str:
+    """The first remedy that is left, those that keep the maths first."""
+    if (micro := settings.micro_batch_size) > 1:
+        smaller = max(size for size in range(1, micro) if micro % size == 0)
+        return (
+            f"Lower --micro-batch-size from {micro} to {smaller}, "
+            f"and keep --global-batch-size {settings.global_batch_size}."
+        )
+    for name in _RECOMPUTATION:
+        if getattr(settings, name, None) is False:
+            return f"--micro-batch-size is 1 already. Pass {flag(name)}."
+    shorter = [f"Lower {flag(name)}, or use" for name in _LENGTH if hasattr(settings, name)]
+    return f"--micro-batch-size is 1 already. {(shorter or ['Use'])[0]} more or larger devices."

@@ -1,0 +1,104 @@
+"""Makes checkpoints and `final/` appear whole or not at all, on a thread where the task allows."""
+
+import shutil
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from toolkit import files
+from toolkit.findings import UserError
+from toolkit.launch.failures import disk_full
+from toolkit.runs.checkpoints import FINAL, checkpoint_path
+from toolkit.runs.events import append_event
+from toolkit.runs.run import Run, seal_checkpoint
+from toolkit.settings.common import Settings
+from toolkit.training.diagnosis import means_disk_full
+from toolkit.training.task import Task, Worker
+
+_SALVAGE_SECONDS = 600
+
+
+class Saver:
+    """All workers write under a hidden name; when the last is done, rank 0 renames it."""
+
+    def __init__(self, run: Run[Settings], worker: Worker, task: Task) -> None:
+        self._run, self._task, self._leads = run, task, worker.rank == 0
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    def checkpoint(self, step: int, background: bool) -> None:
+        """`wait` first: there is room for one at a time."""
+        path = checkpoint_path(self._run.folder, step)
+        with self._writing(path) as partial:
+            if background and _saves_in_background(self._task):
+                rest = self._task.begin_background_save(partial)
+            else:
+                rest = None
+                self._task.save(partial)
+            self._task.exchange([0])
+            if rest is None:
+                return self._publish(step, partial)
+        # A daemon, and not an executor's thread, so that nothing waits for it after a failure.
+        self._thread = threading.Thread(
+            target=self._finish, args=(step, rest), name="checkpoint", daemon=True
+        )
+        self._thread.start()
+
+    def final(self) -> None:
+        with self._writing(self._run.folder / FINAL) as partial:
+            self._task.export(partial)
+            self._task.exchange([0])
+            if self._leads:
+                files.publish_folder(partial, self._run.folder / FINAL)
+
+    def wait(self) -> None:
+        if self._thread:
+            self._thread.join()
+        self.raise_if_failed()
+
+    def raise_if_failed(self) -> None:
+        if self._error:
+            raise self._error
+
+    def salvage(self) -> None:
+        """A step has failed, but the checkpoint that is being written is from before it."""
+        if self._thread:
+            self._thread.join(_SALVAGE_SECONDS)
+
+    def _finish(self, step: int, rest: Callable[[], None]) -> None:
+        try:
+            with self._writing(checkpoint_path(self._run.folder, step)) as partial:
+                rest()
+                self._publish(step, partial)
+        except BaseException as error:  # Distributed Checkpoint's is no Exception.
+            self._error = error
+
+    def _publish(self, step: int, partial: Path) -> None:
+        if self._leads:
+            folder, path = self._run.folder, checkpoint_path(self._run.folder, step)
+            seal_checkpoint(self._run, step, partial)
+            files.publish_folder(partial, path)
+            append_event(folder, "checkpoint", step=step, path=str(path.relative_to(folder)))
+
+    @contextmanager
+    def _writing(self, path: Path) -> Iterator[Path]:
+        partial = path.with_name(f".{path.name}.partial")
+        try:
+            partial.mkdir(parents=True, exist_ok=True)
+            yield partial
+        except BaseException as error:
+            if not means_disk_full(error, self._run.folder):
+                raise
+            shutil.rmtree(partial, ignore_errors=True)  # That makes room for the report.
+            raise UserError.of([disk_full(self._run.folder)]) from error
+
+
+def _saves_in_background(task: Task) -> bool:
+    """Not if whoever last replaced `save` knew nothing of that, since their part would be lost."""
+    for names in (getattr(task, "__dict__", {}), *map(vars, type(task).__mro__)):
+        if "begin_background_save" in names:
+            return True
+        if "save" in names:
+            break
+    return False
