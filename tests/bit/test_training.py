@@ -98,7 +98,7 @@ def test_a_run_that_collapses_is_saved_and_stopped(unbroken):
     Path("cycle").write_bytes(b"ab" * 5000)
     run = [*RUN, "--data-path", "cycle", "--output-dir", "run", "--precision", "bf16"]
     run += ["--max-steps", 600, "--telemetry-steps", 10, "--resume-from-checkpoint", unbroken[0]]
-    said = toolkit(*run, expect=1).output
+    said = toolkit(*run, "--resume-with-changes", expect=1).output
     (finish,) = events("run", "finish")
     assert (finish["status"], finish["reason"]) == ("stopped", "gate")
     assert f"tripped at step {finish['step']}: the samples have collapsed" in said

@@ -29,6 +29,10 @@ LAYOUTS = {
         "--activation-checkpointing --no-sequence-parallel"
     ),
 }
+RESUMED_AS = {
+    "TP2": [LAYOUTS["FSDP2 x 2"]],
+    "FSDP2 x 2": ["--nproc 1", "--nproc 4 --tensor-model-parallel-size 1"],
+}
 
 
 @pytest.fixture(scope="module")
@@ -48,10 +52,14 @@ def assert_same_run(folder, reference, after=0):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_trains_as_one_process_does(one_process, layout):
+def test_every_layout_trains_and_resumes_as_one_process_does(one_process, layout):
     toolkit(*FP32, *LAYOUTS[layout].split(), "--output-dir", "run")
     assert min(series(one_process, "grad_norm").values()) > 0.5, "the test must clip"
     assert_same_run("run", one_process)
+    for number, other in enumerate(RESUMED_AS.get(layout, ())):
+        resume = ["--resume-from-checkpoint", "run/checkpoints/step-000003"]
+        toolkit(*FP32, *resume, *other.split(), "--output-dir", f"resumed-{number}")
+        assert_same_run(f"resumed-{number}", one_process, after=4)
 
 
 def test_a_checkpoint_resumes_under_another_layout(one_process):

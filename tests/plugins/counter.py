@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from pathlib import Path
 from typing import ClassVar, Literal
 
 from toolkit import Finding, Launch, Recipe, Settings, Tally, Task, hookimpl
@@ -10,6 +11,10 @@ from toolkit import Finding, Launch, Recipe, Settings, Tally, Task, hookimpl
 
 class CounterSettings(Settings):
     aliases: ClassVar = {"COUNTER_NOTE": "note"}
+    free_on_resume = (
+        *("step_seconds", "save_seconds", "data"),
+        *("nan_at", "raise_at", "warn_at", "object_at"),
+    )
 
     engine: Literal["plain"] = "plain"
     step_seconds: float = 0
@@ -19,6 +24,7 @@ class CounterSettings(Settings):
     warn_at: int = 0
     object_at: int = 0
     note: str = ""
+    data: str = ""
 
 
 class Counter(Task):
@@ -86,7 +92,16 @@ def register_recipes():
 
 @hookimpl
 def build_launcher(run):
-    return Launch(run.worker_argv)
+    return Launch(run.worker_argv, rendezvous_port=run.settings.master_port)
+
+
+@hookimpl
+def prepare(run):
+    if run.settings.data:
+        text = Path(run.settings.data).read_text()
+        (run.folder / "prepared").mkdir(exist_ok=True)
+        (run.folder / "prepared" / "data").write_text(text)
+        return {"data_fingerprint": text}
 
 
 @hookimpl

@@ -4,7 +4,6 @@ import re
 import signal
 from pathlib import Path
 
-from toolkit import files
 from toolkit.findings import Finding
 from toolkit.redaction import redact
 from toolkit.runs.control import Control, WorkerState, rank_log
@@ -41,7 +40,7 @@ def explain_worker(state: WorkerState, folder: Path, launcher_output: str) -> li
             Finding("error", state.code, f"Rank {state.rank}: {message}", fix or f"See {log}")
             for message, fix in state.errors
         ]
-    if files.is_disk_full(folder):  # It could not even write its report.
+    if Control(folder, 0).met_full_disk():
         return [disk_full(folder)]
     message, fix = f"Rank {state.rank} died without an error of its own.", f"See {log}"
     if status := exit_status(state, launcher_output):
@@ -54,8 +53,8 @@ def explain_worker(state: WorkerState, folder: Path, launcher_output: str) -> li
 
 
 def explain_launcher(status: int | None, log: Path, launcher_output: str) -> list[Finding]:
-    if files.is_disk_full(log.parent):
-        return [disk_full(log.parent.parent)]
+    if Control(folder := log.parent.parent, 0).met_full_disk():
+        return [disk_full(folder)]
     # torchrun ends with a report on its children; a child's own words come before it.
     own_words = re.split(r"^.*failed \(exitcode: ", launcher_output, maxsplit=1, flags=re.M)[0]
     last_lines = own_words.strip().splitlines()[-5:]

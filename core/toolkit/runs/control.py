@@ -122,6 +122,15 @@ class Control:
             files.write_json(self.endings / name, asdict(state))
         files.write_json(self.path / name, asdict(state))
 
+    def note_full_disk(self) -> None:
+        """With an empty file, which needs no space. A report may be more than the disk takes."""
+        with suppress(OSError):
+            (self.endings / "disk-full").touch()
+
+    def met_full_disk(self) -> bool:
+        """Whether this launch has, on any node, even if some space has come free since."""
+        return (self.endings / "disk-full").exists() or files.is_disk_full(self.folder)
+
     def failures(self) -> list[WorkerState]:
         """Of every node, earliest first. They are this launch's once a worker has enrolled."""
         paths = self.endings.glob("rank-*.json")

@@ -5,9 +5,9 @@ import os
 import re
 from pathlib import Path
 
-from toolkit import files
 from toolkit.findings import Finding, UserError, summarize
 from toolkit.launch.failures import disk_full
+from toolkit.runs.control import Control
 from toolkit.settings.common import Settings
 from toolkit.settings.spellings import flag
 
@@ -35,9 +35,12 @@ def diagnose(error: BaseException, folder: Path, settings: Settings | None) -> l
 
 
 def means_disk_full(error: BaseException, folder: Path) -> bool:
-    """Libraries wrap the system's error, or lose it."""
+    """Libraries wrap the system's error, or lose it. The other workers are told, too."""
     said = any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
-    return said or (files.is_disk_full(folder) and not isinstance(error, UserError))
+    control = Control(folder, 0)
+    if full := said or (control.met_full_disk() and not isinstance(error, UserError)):
+        control.note_full_disk()
+    return full
 
 
 def _less_memory(settings: Settings) -> str:

@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from toolkit.findings import UserError
@@ -130,7 +130,8 @@ def _reporting_failure(
             findings = diagnose(error, control.folder, settings())
             errors = [(redact(finding.message), redact(finding.fix)) for finding in findings]
             # The log comes first: the driver kills every worker as soon as it sees the report.
-            print(redact(traceback.format_exc()), flush=True)
+            with suppress(OSError):
+                print(redact(traceback.format_exc()), flush=True)
             control.report(WorkerState(rank, "failed", errors, findings[0].code))
             # A launcher may answer this exit by killing the peers, which would look like the cause.
             time.sleep(_REPORT_SECONDS)

@@ -84,10 +84,21 @@ def test_a_mistyped_checkpoint_is_an_error_before_launch(wanted):
     assert not Path("run").exists()
 
 
-def test_a_truncated_checkpoint_is_named():
-    toolkit(*COUNTER, "--stop-at-step", 3)
-    Path("run/checkpoints/step-000003/weight.json").write_text("2")
-    assert "weight.json is missing or has changed" in errors(plan(*COUNTER, *LATEST))[0]["message"]
+def test_damaged_checkpoints_are_named_and_skipped_for_the_one_before():
+    toolkit(*COUNTER, "--stop-at-step", 4, "--save-steps", 1)
+    Path("run/checkpoints/step-000004/weight.json").write_text("2")
+    Path("run/checkpoints/step-000003/weight.json").write_text("999")
+    Path("run/checkpoints/step-000002/checkpoint.json").write_text('{"format_')
+    by_name = plan(*COUNTER, "--resume-from-checkpoint", "run/checkpoints/step-000004")
+    assert "weight.json is missing or has changed size" in errors(by_name)[0]["message"]
+
+    said = toolkit(*COUNTER, *LATEST).output
+    assert "step-000004 is damaged: weight.json is missing or has changed size" in said
+    assert "step-000003 is damaged: weight.json does not match its checksum" in said
+    assert "step-000002 is damaged: checkpoint.json cannot be read" in said
+    assert [event["step"] for event in events("run", "start")] == [0, 1]
+    assert final_weight() == sum(range(6 * 8))
+    assert len(list(Path("run/superseded").glob("*/checkpoints/step-*"))) == 3
 
 
 def test_a_checkpoint_of_a_later_format_is_refused():
@@ -96,11 +107,22 @@ def test_a_checkpoint_of_a_later_format_is_refused():
     assert codes(plan(*COUNTER, *LATEST)) == {"format-version"}
 
 
-def test_a_resume_names_the_settings_that_differ():
-    toolkit(*COUNTER, "--stop-at-step", 3)
-    assert plan(*COUNTER, *LATEST, "--save-steps", 1)["findings"] == []
-    (finding,) = plan(*COUNTER, *LATEST, "--seed", 4)["findings"]
+def test_a_resume_that_changes_the_maths_or_the_data_goes_on_only_when_told_to():
+    Path("data").write_text("as it was")
+    run = [*COUNTER, "--data", "data"]
+    toolkit(*run, "--stop-at-step", 3)
+    assert plan(*run, *LATEST, "--save-steps", 1, "--micro-batch-size", 2)["findings"] == []
+    (finding,) = errors(plan(*run, *LATEST, "--seed", 4))
     assert "--seed was 0 and is 4" in finding["message"]
+
+    Path("data").write_text("as it is")
+    before = events("run")
+    assert "The data differs" in toolkit(*run, *LATEST, expect=2).output
+    assert (events("run"), Path("run/prepared/data").read_text()) == (before, "as it was")
+
+    said = toolkit(*run, *LATEST, "--seed", 4, "--resume-with-changes").output
+    assert "warning  The data differs" in said
+    assert "warning  Settings differ" in said
 
 
 def test_a_torn_last_event_does_not_spoil_the_next():

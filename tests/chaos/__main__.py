@@ -1,0 +1,82 @@
+"""`python -m tests.chaos`: breaks real runs at seeded moments, and resumes each to the same bits."""
+
+import argparse
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from tests.chaos.faults import Deck
+from tests.chaos.ordeal import Ordeal
+from tests.support import TINY, install_plugin
+
+BIT = shlex.split(
+    "recipe bit-transformer --profile local --num-layers 1 --d-model 32 --dim-feedforward 32 "
+    "--seq-length 36 --global-batch-size 4 --dropout 0.1 --eval-bytes 20 --logging-steps 1 "
+    "--telemetry-steps 1000 --eval-steps 30"
+)
+GEMMA2 = [*TINY, "--precision", "fp32", "--eval-steps", 30, "--logging-steps", 1]
+SFT = shlex.split(
+    "recipe qwen-lora-sft --profile local --model-name model --train-file rows.jsonl "
+    "--lora-r 32 --lora-dropout 0.2 --logging-steps 1"
+)
+# Each with its workers and its share of the faults. The fine-tune is the slowest to start.
+JOBS = {
+    "bit": (BIT, 1, 30),
+    "bit-fsdp2": (BIT, 2, 20),
+    "gemma2-tp2": ([*GEMMA2, "--tensor-model-parallel-size", 2], 2, 20),
+    "gemma2-fsdp2": ([*GEMMA2, "--tensor-model-parallel-size", 1], 2, 20),
+    "sft": (SFT, 2, 10),
+}
+OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.scratch is None:
+        # Again in a mount namespace, where a small disk can be made and filled with no harm done.
+        with tempfile.TemporaryDirectory(prefix="chaos-") as scratch:
+            again = [sys.executable, "-m", "tests.chaos", *sys.argv[1:], "--scratch", scratch]
+            sys.exit(subprocess.run([*OWN_MOUNTS, *again]).returncode)
+
+    set_the_stage(options.scratch, options.jobs)
+    deck, injected = Deck(options.seed), []
+    shares = sum(JOBS[name][2] for name in options.jobs)
+    for name in options.jobs:
+        command, workers, share = JOBS[name]
+        print(name, flush=True)
+        faults = -(-options.faults * share // shares)
+        injected += Ordeal(command, workers, faults, deck, options.scratch / "disk").run()
+        print("  the final weights and every loss are the unbroken run's", flush=True)
+    for fault, count in sorted(Counter(injected).items()):
+        print(f"{count:4}  {fault}")
+    print(f"{len(injected)} faults, no bit changed, no process left")
+
+
+def set_the_stage(scratch, jobs):
+    (scratch / "disk").mkdir()
+    subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", scratch / "disk"], check=True
+    )
+    install_plugin(scratch / "site", "saboteur")
+    path = os.pathsep.join(filter(None, [str(scratch / "site"), os.environ.get("PYTHONPATH")]))
+    os.environ.update(PYTHONPATH=path, XDG_CACHE_HOME=str(scratch), CUDA_VISIBLE_DEVICES="")
+    os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
+    if "sft" in jobs:
+        from tests.sft import tiny
+
+        tiny.save_model("llama", scratch / "model")
+        tiny.write_rows(scratch / "rows.jsonl")
+    os.chdir(scratch)
+
+
+if __name__ == "__main__":
+    main()

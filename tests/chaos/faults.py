@@ -1,0 +1,51 @@
+"""The faults, in a seeded order. One that ends a launch carries the moment at which it strikes."""
+
+import random
+from dataclasses import dataclass
+from itertools import product
+
+SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGKILL")
+TARGETS = ("driver", "launcher", "worker")
+MOMENTS = ("step", "save")
+FULL_DISK = "full disk"
+# These end no launch: they are done to the folder before one, or happen all through it.
+TRUNCATED, FLIPPED = "truncated shard", "flipped byte"
+TORN, OBSERVER = "torn last event", "raising observer"
+
+
+@dataclass(frozen=True)
+class Blow:
+    kind: str
+    target: str
+    moment: str
+    after_steps: int
+    rank: int
+    point: int  # Which of a step's phases, or of a save's operations on files.
+    delay: float
+
+    def __str__(self):
+        return f"{self.kind}{f' to the {self.target}' * bool(self.target)} in a {self.moment}"
+
+
+class Deck:
+    """Deals every kind once before any twice."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        disk = [(FULL_DISK, "", moment) for moment in MOMENTS]
+        self._blows = self._shuffled([*product(SIGNALS, TARGETS, MOMENTS), *disk, *disk])
+        self._others = self._shuffled([TRUNCATED, FLIPPED, TORN, OBSERVER])
+
+    def blow(self, workers):
+        kind, target, moment = next(self._blows)
+        rank = self.random.randrange(workers)
+        points = 3 if moment == "step" or rank else 18  # Rank 0 also seals, syncs and renames.
+        steps, point = self.random.randint(4, 9), self.random.randrange(points)
+        return Blow(kind, target, moment, steps, rank, point, self.random.uniform(0, 0.005))
+
+    def other(self):
+        return next(self._others)
+
+    def _shuffled(self, cards):
+        while True:
+            yield from self.random.sample(cards, len(cards))

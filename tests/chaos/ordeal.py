@@ -1,0 +1,124 @@
+"""One run that is broken again and again, resumed each time, and compared with an unbroken one."""
+
+import json
+import os
+import shutil
+import signal
+import uuid
+from dataclasses import asdict
+from pathlib import Path
+
+import psutil
+
+from tests.chaos.faults import FLIPPED, FULL_DISK, OBSERVER, TORN, TRUNCATED
+from tests.support import events, series, toolkit, wait_until
+from toolkit.runs.checkpoints import find_damage, list_checkpoints
+
+STEPS_PER_FAULT = 14
+
+
+class Ordeal:
+    """`disk` is a small file system that holds nothing but the run."""
+
+    def __init__(self, command, workers, faults, deck, disk):
+        self.workers, self.faults, self.deck = workers, faults, deck
+        self.folder, self.filler = disk / "run", disk / "filler"
+        self.command = [*command, "--nproc", workers, "--max-steps", 5 + STEPS_PER_FAULT * faults]
+        self.injected = []
+
+    def run(self):
+        unbroken = Path(f"unbroken-{uuid.uuid4().hex}")
+        toolkit(*self.command, "--output-dir", unbroken)
+        command = [*self.command, "--output-dir", self.folder]
+        command += ["--save-steps", 3, "--keep-checkpoints", 3]
+        while True:
+            others = []
+            if 0 < len(self.injected) < self.faults and len(self.saved()) > 1:
+                last = len(self.injected) == self.faults - 1
+                others = [self.deck.other()] if last or self.deck.random.random() < 0.7 else []
+            ends_early = len(self.injected) + len(others) < self.faults
+            blow = self.deck.blow(self.workers) if ends_early else None
+            self.launch(command, blow, others)
+            if blow is None:
+                break
+            command = ["resume", self.folder]
+
+        weights = list(Path(unbroken, "final").glob("*.safetensors"))
+        assert weights
+        for path in weights:
+            assert (self.folder / "final" / path.name).read_bytes() == path.read_bytes(), path.name
+        for field in ("loss", "grad_norm"):
+            assert series(self.folder, field) == series(unbroken, field), field
+        assert not list(self.folder.rglob("*.partial"))
+        shutil.rmtree(self.folder)
+        return self.injected
+
+    def launch(self, command, blow, others):
+        names = [*others, *([str(blow)] if blow else [])]
+        start, expected = self.harm_the_folder(others)
+        print(f"  from step {start:3}: {'; '.join(names) or 'no fault'}", flush=True)
+        receipt = Path(f"struck-{uuid.uuid4().hex}").absolute()
+        orders = {"blow": blow and asdict(blow), "observer_raises": OBSERVER in others}
+        orders = json.dumps({**orders, "receipt": str(receipt)})
+
+        done = toolkit(*command, expect=None, env={"CHAOS": orders})
+        if blow and (blow.kind, blow.target) == ("SIGKILL", "driver"):
+            wait_until(lambda: not survivors(orders))  # They save first.
+        assert not survivors(orders), survivors(orders)
+        self.filler.unlink(missing_ok=True)
+
+        assert receipt.exists() == bool(blow), done.output
+        assert done.returncode == exit_code(blow), f"exit {done.returncode}\n{done.output}"
+        assert events(self.folder, "start")[-1]["step"] == start, done.output
+        assert not any(find_damage(checkpoint.path) for checkpoint in self.saved())
+        if (
+            OBSERVER in others
+            and f"saved checkpoints/step-{self.saved()[-1].step:06}" in done.output
+        ):
+            expected += ["Plugin saboteur failed in on_checkpoint"] * (done.returncode >= 0)
+        if blow and blow.kind == FULL_DISK:
+            expected.append("is full. The earlier checkpoints are intact")
+            assert start == 0 or self.saved()[-1].step >= start
+        elif blow and (blow.kind, blow.target) == ("SIGKILL", "worker"):
+            expected.append(f"Rank {blow.rank} was killed (SIGKILL)")
+        else:  # Not one step is lost.
+            assert self.saved()[-1].step == max(series(self.folder, "loss")), done.output
+        for text in expected:
+            assert text in done.output, f"{text!r} is not in\n{done.output}"
+        self.injected += names
+
+    def harm_the_folder(self, faults):
+        """Returns the step that the next launch must start from, and what it must say."""
+        saved, said = self.saved(), []
+        if TORN in faults:
+            line = (self.folder / "events.jsonl").read_bytes().splitlines()[-1]
+            with (self.folder / "events.jsonl").open("ab") as stream:
+                stream.write(line[: self.deck.random.randrange(1, len(line))])
+        if TRUNCATED in faults or FLIPPED in faults:
+            shard = self.deck.random.choice(sorted(saved.pop().path.glob("*.distcp")))
+            at = self.deck.random.randrange(shard.stat().st_size)
+            if TRUNCATED in faults:
+                os.truncate(shard, at)
+            else:
+                content = bytearray(shard.read_bytes())
+                content[at] ^= 1
+                shard.write_bytes(content)
+            said.append(f"{shard.parent} is damaged: {shard.name}")
+        return saved[-1].step if saved else 0, said
+
+    def saved(self):
+        return list_checkpoints(self.folder)
+
+
+def exit_code(blow):
+    if blow is None:
+        return 0
+    if (blow.kind, blow.target) == ("SIGKILL", "driver"):
+        return -signal.SIGKILL
+    return 1 if blow.kind in ("SIGKILL", FULL_DISK) else 128 + signal.Signals[blow.kind]
+
+
+def survivors(orders):
+    """Every process of a launch has inherited its orders."""
+    everyone = psutil.process_iter(["environ", "cmdline"])
+    return [p.info["cmdline"] for p in everyone if (p.info["environ"] or {}).get("CHAOS") == orders]
