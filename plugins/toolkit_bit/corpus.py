@@ -28,7 +28,7 @@ Say = Callable[[str], None]
 
 
 def prepare_corpus(settings: BitSettings, say: Say) -> dict[str, Any]:
-    corpus = [_prepare(source, settings, say) for source in find_sources(settings)]
+    corpus = [prepare_source(source, settings, say) for source in find_sources(settings)]
     samples = Samples(corpus, settings)
     say(
         f"{size_text(samples.train_bytes)} to train on (epochs: {samples.epochs:.3g}), "
@@ -37,7 +37,7 @@ def prepare_corpus(settings: BitSettings, say: Say) -> dict[str, Any]:
     return {"corpus": list(map(asdict, corpus)), "data_fingerprint": samples.fingerprint()}
 
 
-def _prepare(source: Source, settings: BitSettings, say: Say) -> ByteFile:
+def prepare_source(source: Source, settings: BitSettings, say: Say) -> ByteFile:
     content, held_out = source.content, None
     gather = partial(_gather, source.name, settings, say)
     if isinstance(content, Text):

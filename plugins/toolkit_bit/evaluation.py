@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from toolkit import Run, SavedModel
-from toolkit_bit.corpus import _prepare as prepare_source
+from toolkit_bit.corpus import prepare_source
 from toolkit_bit.samples import ByteFile, Samples
 from toolkit_bit.settings import BitSettings
 from toolkit_bit.sources import find_sources

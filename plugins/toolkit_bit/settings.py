@@ -54,3 +54,8 @@ class _Telemetry(Settings):
 class BitSettings(Limits, _Telemetry, Architecture, _Job):
     model_config = Settings.model_config
     aliases = _ALIASES
+    free_on_resume = (
+        *("data_path", "json_key", "raw_bytes", "data_cache_path", "gradient_accumulation_steps"),
+        *("workers", "telemetry_steps", "gate", "gate_burn_in"),
+        *Limits.model_fields,
+    )

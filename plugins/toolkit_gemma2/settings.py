@@ -72,6 +72,14 @@ class _Job(_Engine):
 class Gemma2Settings(NoEffectOnTorch, AlwaysSo, Architecture, _Job):
     model_config = Settings.model_config
     aliases = ALIASES
+    free_on_resume = (
+        *("engine_python", "mindspeed_dir", "load", "init_method_std", "eval_iters"),
+        *("data_path", "json_key", "data_cache_path", "tokenizer_name_or_path", "train_tokenizer"),
+        *("tensor_model_parallel_size", "pipeline_model_parallel_size", "sequence_parallel"),
+        "activation_checkpointing",
+        *AlwaysSo.model_fields,
+        *NoEffectOnTorch.model_fields,
+    )
 
     @property
     def model_parallel_size(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from toolkit import Run
 from toolkit_sft.base_model import fetch_weights
-from toolkit_sft.data.store import PREPARED
+from toolkit_sft.data.store import PREPARED, TOKENIZER
 from toolkit_sft.settings import SftSettings
 from toolkit_sft.study import study_run
 
@@ -20,6 +20,11 @@ def prepare_run(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, 
         target = run.folder / PREPARED
         for made in Path(study.scratch.name).iterdir():
             shutil.rmtree(target / made.name, ignore_errors=True)
+            (target / made.name).unlink(missing_ok=True)  # The driver keeps a link to the old file.
             target.mkdir(exist_ok=True)
             (shutil.copytree if made.is_dir() else shutil.copyfile)(made, target / made.name)
-    return {"weights": str(weights), "data_fingerprint": study.survey.fingerprint}
+    return {
+        "weights": str(weights),
+        "tokenizer": f"{PREPARED}/{TOKENIZER}",
+        "data_fingerprint": study.survey.fingerprint,
+    }

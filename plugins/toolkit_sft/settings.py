@@ -93,6 +93,12 @@ class SftSettings(_Training, Model, Data):
     model_config = Settings.model_config
     data_settings = ("train_file", "dev_file")
     schedule_lag = 1
+    free_on_resume = (
+        *("train_file", "dev_file", "prompt_field", "completion_field", "skip_invalid"),
+        *("chat_template", "trust_remote_code", "attn_implementation", "gradient_checkpointing"),
+        *("fsdp", "gpu_count", "gradient_accumulation_steps", "per_device_eval_batch_size"),
+        *("num_train_epochs", "fast_path", "torch_compile"),
+    )
     aliases: ClassVar = {
         "--per-device-train-batch-size": "micro_batch_size",
         "--warmup-ratio": "lr_warmup_fraction",

@@ -46,7 +46,8 @@ class _Commands(TyperGroup):
         if isinstance(found, typer.Typer):
             holder.add_typer(found, name=cmd_name)
         else:
-            holder.command(cmd_name)(found)
+            parsing = getattr(found, "context_settings", None)
+            holder.command(cmd_name, context_settings=parsing)(found)
         return typer.main.get_group(holder).commands[cmd_name]
 
 

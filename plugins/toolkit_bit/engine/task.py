@@ -1,7 +1,7 @@
 """BitTransformer pretraining as a task for the loop."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, replace
 from pathlib import Path
 
@@ -90,6 +90,11 @@ class BitTask(TorchTask):
         super().save(folder)
         if self.worker.rank == 0:
             self.monitor.save(folder)
+
+    def begin_background_save(self, folder: Path) -> Callable[[], None] | None:
+        if self.worker.rank == 0:
+            self.monitor.save(folder)
+        return super().begin_background_save(folder)
 
     def load(self, folder: Path) -> None:
         super().load(folder)

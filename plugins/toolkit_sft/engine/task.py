@@ -113,11 +113,8 @@ class SftTask(TorchTask):
         remarks, self._remarks = self._remarks, []
         return remarks
 
-    def save(self, folder: Path) -> None:
-        dcp.save(self._state(), checkpoint_id=folder)
-
     def load(self, folder: Path) -> None:
-        state = self._state()
+        state = self.state_to_save()
         dcp.load(state, checkpoint_id=folder)
         self._optimizer.restore_counters(state["optimizer"])
 
@@ -139,7 +136,7 @@ class SftTask(TorchTask):
     def _agreed(self, mine: bool) -> bool:
         return all(theirs for (theirs,) in self.exchange([mine]))
 
-    def _state(self) -> dict[str, Any]:
+    def state_to_save(self) -> dict[str, Any]:
         """What is trained, and no more: the base comes from `--model-name`."""
         weights = {name: parameter.detach() for name, parameter in self._trained.items()}
         return {"model": weights, "optimizer": self._optimizer.state()}

@@ -1,6 +1,9 @@
 """Public, for workers on the torch engine. Import it inside `build_model` or `build_task`."""
 
 from toolkit.training.torch.loss import ChunkedLoss
+from toolkit.training.torch.sampling import stream_tokens
+from toolkit.training.torch.storage import write_safetensors
 from toolkit.training.torch.task import Loss, TorchTask
+from toolkit.training.torch.weights import read_weights
 
-__all__ = ["ChunkedLoss", "Loss", "TorchTask"]
+__all__ = ["ChunkedLoss", "Loss", "TorchTask", "read_weights", "stream_tokens", "write_safetensors"]

@@ -5,7 +5,7 @@ import math
 import resource
 import sys
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
 from toolkit.training.task import MicroBatches, Tally, Task, Worker
 from toolkit.training.torch import storage
+
+_UNSHARDED_GRADIENTS = 1 << 27  # Elements: 512 MiB.
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,10 @@ class TorchTask(Task):
         """Run each micro-batch forward and, in training, backward."""
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         targets = tokens = 0
-        for samples in micro_batches:
+        patient = self._sharded_modules() if training and self._can_hold_gradients() else []
+        for count, samples in enumerate(micro_batches, start=1):
+            for module in patient:  # They are reduced once, after the step's last pass.
+                module.set_requires_gradient_sync(count == len(micro_batches), recurse=False)
             # A worker with nothing to do still joins the collectives, on a sample of no weight.
             loss = self.loss(samples if len(samples) else self._any_sample(training), training)
             if training:
@@ -139,8 +144,15 @@ class TorchTask(Task):
         self.optimizer.step()
         self.optimizer.zero_grad()
 
+    def state_to_save(self) -> dict[str, Any]:
+        """A checkpoint's live tensors, under "model" and "optimizer", each by parameter name."""
+        return storage.live_state(self.model, self.optimizer)
+
     def save(self, folder: Path) -> None:
-        storage.save_state(folder, self.model, self.optimizer)
+        storage.write_state(folder, self.state_to_save())
+
+    def begin_background_save(self, folder: Path) -> Callable[[], None] | None:
+        return storage.begin_writing_state(folder, self.state_to_save(), self.run.settings.nproc)
 
     def load(self, folder: Path) -> None:
         storage.load_state(folder, self.model, self.optimizer)
@@ -153,6 +165,8 @@ class TorchTask(Task):
             pass
 
     def exchange(self, values: Sequence[float]) -> list[list[float]]:
+        if self.worker.world_size == 1:
+            return [[*map(float, values)]]
         mine = torch.tensor(values, dtype=torch.float64, device="cpu")
         everyone = [torch.empty_like(mine) for _ in range(self.worker.world_size)]
         dist.all_gather(everyone, mine)
@@ -166,6 +180,11 @@ class TorchTask(Task):
 
     def _any_sample(self, training: bool) -> Sequence[int]:
         return (self.train_samples(1) if training else self.eval_samples())[:1]
+
+    def _can_hold_gradients(self) -> bool:
+        """Whether they are small enough to stay unsharded between passes, as an adapter's are."""
+        trained = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
+        return self.run.settings.data_parallel_size > 1 and trained <= _UNSHARDED_GRADIENTS
 
     def _sharded_modules(self) -> list[FSDPModule]:
         return [module for module in self.model.modules() if isinstance(module, FSDPModule)]
