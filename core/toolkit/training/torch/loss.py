@@ -11,7 +11,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-CHUNK_LOGITS = 1 << 25  # 128 MiB in fp32.
+CHUNK_LOGITS = 1 << 26  # Of 256,000 words, 262 rows: with fewer, the products wait on memory.
+_CACHED_LOGITS = 1 << 19
 IGNORED = -100
 
 
@@ -55,22 +56,18 @@ class _Loss(torch.autograd.Function):
             else None
             for tensor in (weight, bias)
         )
-        rows = max(1, CHUNK_LOGITS // len(weight))
-        for start in range(0, len(hidden), rows):
-            chunk = slice(start, start + rows)
-            logits = F.linear(hidden[chunk], weight, bias).float()  # [rows, V]
-            if how.scale != 1:
-                logits.mul_(how.scale)
-            loss, grad_logits = _cross_entropy(logits, labels[chunk], how.cap, how.group, training)
-            total += loss.sum(dtype=torch.float64)
-            if grad_logits is None or grad_hidden is None:
-                continue
+        for chunk in _even_slices(len(hidden), CHUNK_LOGITS // len(weight)):
+            logits = F.linear(hidden[chunk], weight, bias)  # [rows, V]
+            total += _score(logits, labels[chunk], how, training)
+            if grad_hidden is not None:
+                grad_hidden[chunk] = logits @ weight
             if grad_bias is not None:
-                grad_bias += grad_logits.sum(dim=0)
-            grad_logits = grad_logits.to(weight.dtype)
-            grad_hidden[chunk] = grad_logits @ weight
-            if grad_weight is not None:
-                grad_weight += grad_logits.T @ hidden[chunk]
+                grad_bias += logits.sum(dim=0, dtype=torch.float32)
+            if grad_weight is not None and logits.dtype == hidden.dtype == torch.float32:
+                grad_weight.addmm_(logits.T, hidden[chunk])
+            elif grad_weight is not None:
+                grad_weight += logits.T @ hidden[chunk]
+            del logits  # Before the next chunk's are made.
         grads = (grad_hidden, grad_weight, grad_bias)
         ctx.save_for_backward(*(None if g is None else g.to(weight.dtype) for g in grads))
         ctx.scale = how.scale
@@ -78,18 +75,43 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        factor = grad * ctx.scale
-        return *(None if g is None else g * factor for g in ctx.saved_tensors), None, None, None
+        grads, factor = ctx.saved_tensors, grad * ctx.scale
+        # It is nearly always 1. Asking spares a copy of the head, but would make a GPU's host wait.
+        if not (type(factor) is Tensor and factor.is_cpu and factor == 1):
+            grads = [None if g is None else g * factor for g in grads]
+        return *grads, None, None, None
+
+
+def _even_slices(count: int, most: int) -> list[slice]:
+    pieces = -(-count // max(1, most))
+    return [slice(count * at // pieces, count * (at + 1) // pieces) for at in range(pieces)]
+
+
+def _score(logits: Tensor, labels: Tensor, how: ChunkedLoss, training: bool) -> Tensor:
+    """The summed loss. In training, its gradient takes the place of `logits`."""
+    # A CPU takes a few rows through every pass while they are in its cache. Otherwise the pieces
+    # only bound the fp32 copies, and each costs kernel launches or collectives.
+    cached = type(logits) is Tensor and logits.is_cpu and not how.group
+    most = (_CACHED_LOGITS if cached else CHUNK_LOGITS // 2) // logits.shape[1]
+    losses = []
+    for rows in _even_slices(len(logits), most):
+        wide = logits[rows].float()
+        if how.scale != 1:
+            wide.mul_(how.scale)
+        losses.append(_cross_entropy(wide, labels[rows], how.cap, how.group, training))
+        if training and logits.dtype != wide.dtype:
+            logits[rows] = wide
+    return torch.cat(losses).sum(dtype=torch.float64)
 
 
 def _cross_entropy(
     logits: Tensor, labels: Tensor, cap: float, group: dist.ProcessGroup | None, training: bool
-) -> tuple[Tensor, Tensor | None]:
-    """Each row's loss, and its gradient by the uncapped logits. Overwrites `logits`."""
-    slope = None
+) -> Tensor:
+    """Each row's loss. In training, `logits` becomes its gradient by the uncapped logits."""
+    squared = None
     if cap:
         logits.div_(cap).tanh_()
-        slope = logits.square().neg_().add_(1) if training else None  # Of cap × tanh(x / cap).
+        squared = logits.square() if training else None
         logits.mul_(cap)
     peak = logits.amax(dim=1, keepdim=True)
     if group:
@@ -107,7 +129,8 @@ def _cross_entropy(
     target, normalizer = sums
     supervised = (labels != IGNORED)[:, None]
     loss = (normalizer.log() - target) * supervised
-    if not training:
-        return loss, None
-    grad = logits.mul_(supervised / normalizer).scatter_add_(1, column, -mine.float())
-    return loss, grad if slope is None else grad.mul_(slope)
+    if training:
+        logits.mul_(supervised / normalizer).scatter_add_(1, column, -mine.float())
+    if squared is not None:
+        logits.addcmul_(logits, squared, value=-1)  # The cap's slope is 1 - tanh².
+    return loss

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from toolkit.training.torch import ChunkedLoss
 from toolkit_gemma2.architecture import Architecture
 from toolkit_gemma2.engines.torch.attention import attend, soft_cap
+from toolkit_gemma2.engines.torch.embedding import look_up
 
 
 class RMSNorm(nn.Module):
@@ -103,17 +104,18 @@ class Gemma2(nn.Module):
         A model that lacks its first layer takes hidden states, and one that lacks its last
         returns them. Position i is trained to predict `labels[:, i]`.
         """
+        head = self.embed_tokens.weight if hasattr(self, "embed_tokens") else None
         if "0" in self.layers:
-            x = self.embed_tokens(x)
-            x = x * torch.tensor(
-                self.arch.hidden_size**0.5, dtype=x.dtype
-            )  # Rounded, as published.
+            x, head = look_up(self.embed_tokens, x)
+            # Rounded, as published.
+            x = x * torch.tensor(self.arch.hidden_size**0.5, dtype=x.dtype)
         for layer in self.layers.values():
             x = layer(x)
         if str(self.arch.num_layers - 1) not in self.layers:
             return x
+        assert head is not None
         x = self.norm(x)
         if labels is None:
-            logits = F.linear(x, self.embed_tokens.weight)
+            logits = F.linear(x, head)
             return soft_cap(logits, self.arch.output_logit_softcapping)
-        return self.loss(x, self.embed_tokens.weight, labels)
+        return self.loss(x, head, labels)

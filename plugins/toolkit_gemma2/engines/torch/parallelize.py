@@ -35,12 +35,12 @@ def parallelize(
     _keep_stage(model, settings.stage_layers(mesh.get_local_rank("pp")))
     if settings.tensor_model_parallel_size > 1:
         _split_tensors(model, mesh["tp"], settings.sequence_parallel)
-    # Even a lone data-parallel worker uses FSDP2: it keeps the fp32 masters and casts them.
-    for layer in model.layers.values():
-        if settings.activation_checkpointing:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        fully_shard(layer, mesh=mesh["dp"], mp_policy=policy)
-    fully_shard(model, mesh=mesh["dp"], mp_policy=policy)
+    for layer in model.layers.values() if settings.activation_checkpointing else ():
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    # Even a lone worker uses FSDP2 in bf16: it keeps the fp32 masters and casts them.
+    if mesh.size() > 1 or settings.precision != "fp32":
+        for module in (*model.layers.values(), model):
+            fully_shard(module, mesh=mesh["dp"], mp_policy=policy)
 
 
 def _keep_stage(model: Gemma2, layers: range) -> None:

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from toolkit import Export, Generation, UserError
-from toolkit.training.torch.sampling import stream_tokens
+from toolkit.training.torch import stream_tokens
 from toolkit_gemma2.export import export_weights
 from toolkit_gemma2.weights.source import Source
 
@@ -31,7 +31,6 @@ def continue_text(source: Source, generation: Generation) -> None:
             folder,
             dtype=torch.float32 if generation.device == "cpu" else "auto",
             device_map={"": generation.device},
-            attn_implementation="eager",  # sdpa would leave the cap out.
         )
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     model.generation_config.do_sample = True  # A pretrained model's greedy text goes in circles.

@@ -52,6 +52,7 @@ class Gemma2Task(TorchTask):
             )
         parallelize(self.model, self.settings, self.mesh, policy)
         if not any(empty):
+            self.model.to(self.device, torch.float32)
             return
         self.model.to_empty(device=self.device)
         if "weights" in self.run.prepared:

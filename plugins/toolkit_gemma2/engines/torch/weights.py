@@ -18,7 +18,10 @@ _BLOCK_ROWS = 128
 @torch.no_grad()
 def fill(model: nn.Module, source: Source) -> None:
     for name, parameter in model.named_parameters():
-        assert isinstance(parameter, DTensor)
+        if not isinstance(parameter, DTensor):
+            whole = tuple(slice(0, size) for size in parameter.shape)
+            parameter.copy_(source(name, parameter.shape, whole))
+            continue
         # How a DTensor tells Distributed Checkpoint where its local part lies.
         (chunk,) = parameter.__create_chunk_list__()
         region = tuple(slice(at, at + n) for at, n in zip(chunk.offsets, chunk.sizes, strict=True))
