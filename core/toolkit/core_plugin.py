@@ -9,6 +9,8 @@ from toolkit.launch.torchrun import torchrun
 from toolkit.preflight.checks import check_run
 from toolkit.preflight.defaults import derive_defaults
 from toolkit.preflight.machine import Machine
+from toolkit.preflight.trackers import check_trackers
+from toolkit.report import REPORT_FILE
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
 
@@ -20,9 +22,17 @@ def derive_settings(run: Run[Settings]) -> dict[str, tuple[Any, str]]:
 
 @hookimpl(trylast=True)
 def preflight(run: Run[Settings], machine: Machine) -> list[Finding]:
-    return check_run(run, machine)
+    return [*check_run(run, machine), *check_trackers(run.trackers)]
 
 
 @hookimpl(trylast=True)
 def build_launcher(run: Run[Settings], machine: Machine) -> Launch:
     return torchrun(run, machine)
+
+
+@hookimpl(trylast=True)
+def on_finish(run: Run[Settings]) -> None:
+    from toolkit.report.page import is_foreign, write_report
+
+    if not is_foreign(target := run.folder / REPORT_FILE):  # A plugin may have written its own.
+        write_report([run.folder], target)

@@ -1,0 +1,3 @@
+"""One offline HTML page about one run or several, made from `run.json` and `events.jsonl`."""
+
+REPORT_FILE = "report.html"

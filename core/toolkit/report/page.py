@@ -1,0 +1,107 @@
+"""Puts the charts, the tables and plotly.js into one HTML file."""
+
+import os
+import time
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from toolkit import files
+from toolkit.findings import UserError
+from toolkit.redaction import redact
+from toolkit.report import tables
+from toolkit.report.charts import charts
+from toolkit.report.history import History
+
+_SIGNATURE = b'<meta name="generator" content="training-toolkit">'
+# Told apart with the common colour blindnesses, on a light page and on a dark one.
+_COLOURS = ("#2f7ed8", "#e8710a", "#12a37f", "#c2549d", "#8a6fdf", "#b59b00", "#56b4e9", "#8c8c8c")
+_GOLDEN_ANGLE = 137.5
+
+
+def write_report(folders: Sequence[Path], target: Path) -> None:
+    page = _render([History.read(folder) for folder in folders])
+    page = page.encode(
+        errors="backslashreplace"
+    ).decode()  # A path may hold bytes that are no text.
+    # Past the template, which would copy these megabytes several times.
+    plotly = resources.files("plotly").joinpath("package_data/plotly.min.js").read_bytes().decode()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        files.write_text(target, page.replace("<!-- plotly.js -->", f"<script>{plotly}</script>"))
+    except OSError as error:
+        fix = "Free some space, or give `toolkit report` another --output."
+        raise UserError(f"Cannot write {target}: {error.strerror}.", fix) from None
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether something is at `path` that is not a report, and so not ours to replace."""
+    if not path.is_file():
+        return path.exists()
+    with path.open("rb") as stream:
+        head = stream.read(512)
+    return bool(head) and _SIGNATURE not in head
+
+
+def _render(histories: Sequence[History]) -> str:
+    curves = [(history.curves("metrics"), history.curves("eval")) for history in histories]
+    names = _names([history.folder for history in histories])
+    runs = [
+        {
+            "name": name,
+            "colour": _colour(number),
+            "history": history,
+            "summary": tables.summary(history, *curves[number]),
+            "notes": tables.notes(history),
+            "launches": tables.launches(history),
+        }
+        for number, (name, history) in enumerate(zip(names, histories, strict=True))
+    ]
+    marks = [
+        {
+            "name": redact(name),
+            "colour": _colour(number),
+            "checkpoints": history.checkpoints,
+            "restarts": history.restarts,
+        }
+        for number, (name, history) in enumerate(zip(names, histories, strict=True))
+    ]
+    own = resources.files(__package__)
+    templates = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_without_secrets,
+    )
+    return templates.from_string(own.joinpath("page.html").read_text("utf-8")).render(
+        runs=runs,
+        plots={"runs": marks, "charts": charts(curves)},
+        settings=tables.settings(histories),
+        environment=tables.environment(histories),
+        written=tables.moment(time.time()),
+        style=own.joinpath("page.css").read_text("utf-8"),
+        script=own.joinpath("page.js").read_text("utf-8"),
+    )
+
+
+def _without_secrets(value: Any) -> Any:
+    """Reports get passed around. The template's own markup is a subclass, and is left alone."""
+    return redact(value) if type(value) is str else value
+
+
+def _names(folders: Sequence[Path]) -> list[str]:
+    """Each folder's name, with as much of its path as tells the runs apart."""
+    if len({folder.name for folder in folders}) == len(folders):
+        return [folder.name for folder in folders]
+    shared = os.path.commonpath([folder.parent for folder in folders])
+    return [str(folder.relative_to(shared)) for folder in folders]
+
+
+def _colour(number: int) -> str:
+    if number < len(_COLOURS):
+        return _COLOURS[number]
+    return f"hsl({round(number * _GOLDEN_ANGLE) % 360}, 60%, 50%)"
