@@ -27,3 +27,9 @@ def test_a_wheel_installed_outside_the_checkout_runs_the_local_profile(tmp_path)
     toolkit("recipe", "gemma2-9b", *flags, command=[tmp_path / "env/bin/toolkit"])
     assert events("run", "start")[0]["world_size"] == 2
     assert Path("run/final/model.safetensors").exists()
+    assert "Plotly.react" in Path("run/report.html").read_text()
+    for package in ("toolkit", "toolkit_trackers"):
+        assert (site / package / "py.typed").exists()
+    scaffold = "toolkit/cli/scaffold"
+    shipped = {path.name for path in (site / scaffold).glob("*.in")}
+    assert shipped == {path.name for path in (ROOT / "core" / scaffold).glob("*.in")} != set()
