@@ -145,7 +145,8 @@ def export_model(export: Export) -> bool | None:
 def generate_text(saved: SavedModel, generation: Generation) -> bool | None:
     """For `toolkit generate`: write the text and return True, or None to leave it to the next.
 
-    It may import a framework.
+    It may import a framework. Like `export_model`, it is also asked about folders that belong to no
+    run (`saved.run` is None), which may be another plugin's.
     """
 
 

@@ -46,7 +46,8 @@ def evaluate(
     how = {"device": where, "precision": precision or settings.precision}
     with TemporaryDirectory(prefix="toolkit-") as scratch:
         worker = "toolkit.trained.evaluator:evaluate"
-        figures = run_aloud(worker, run, _from_anywhere(data), answers, how, scratch)
+        # By its own path, since a live run may save again meanwhile.
+        figures = run_aloud(worker, str(saved.path), _from_anywhere(data), answers, how, scratch)
     if as_json:
         about = {"recipe": saved.run.recipe, "path": str(saved.path), "step": saved.step}
         known = {name: None if _is_not_finite(value) else value for name, value in figures.items()}

@@ -4,7 +4,6 @@ import gc
 import os
 import sys
 import time
-import warnings
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +26,6 @@ def evaluate(
 ) -> dict[str, Any]:
     """The figures by name. The plugins are given `scratch` as the run folder."""
     os.environ.pop("MASTER_PORT", None)  # Else it would wait for peers, inside a scheduler's job.
-    warnings.simplefilter("ignore")  # They are about training, and a worker would only log them.
     opened = open_saved(name)
     alone = {"nproc": 1, "nnodes": 1, "node_rank": 0, "report_to": (), "output_dir": scratch}
     run = _prepare(opened, data, {**alone, **changes})

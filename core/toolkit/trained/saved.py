@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
@@ -39,8 +40,9 @@ class Opened:
     @contextmanager
     def blaming(self, hooks: Hooks, hook: str) -> Iterator[None]:
         """Plugins run where the run began. What they print stays out of the command's output."""
+        quiet = warnings.catch_warnings(action="ignore")  # A worker would only log the libraries'.
         try:
-            with chdir(self.working_directory), redirect_stdout(sys.stderr):
+            with chdir(self.working_directory), redirect_stdout(sys.stderr), quiet:
                 yield
         except Exception as error:
             if isinstance(error, OSError) and error.errno:  # Such as a full disk, or `| head`.

@@ -22,7 +22,7 @@ from safetensors.torch import load_file
 
 from toolkit import Checkpoint, Generation, SavedModel, UserError
 from toolkit.data import user_path
-from toolkit.training.torch.weights import read_weights
+from toolkit.training.torch import read_weights
 from toolkit_bit.bits import decode
 from toolkit_bit.config import Config
 from toolkit_bit.engine.model import BitTransformer

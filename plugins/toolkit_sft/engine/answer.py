@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from toolkit import Generation, SavedModel, UserError
-from toolkit.training.torch.sampling import stream_tokens
+from toolkit.training.torch import stream_tokens
 from toolkit_sft.data.conversation import BadRow, Message
 from toolkit_sft.data.store import PREPARED, Split
 from toolkit_sft.data.template import Template

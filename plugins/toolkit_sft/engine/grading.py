@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from toolkit import Generation, Run, SavedModel
-from toolkit.training.torch.sampling import stream_tokens
+from toolkit.training.torch import stream_tokens
 from toolkit_sft.data.store import PREPARED, Split
 from toolkit_sft.engine.answer import stop_tokens
 from toolkit_sft.engine.trained import load_base, load_trained

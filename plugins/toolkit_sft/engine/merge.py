@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from toolkit import Export, SavedModel, UserError
-from toolkit.training.torch.storage import write_safetensors
+from toolkit.training.torch import write_safetensors
 from toolkit_sft.base_model import check_weights, local_folder
 from toolkit_sft.engine.model import auto_class
 from toolkit_sft.engine.trained import final_folder, load_base, trusts_code, with_adapter

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from toolkit import SavedModel, UserError
-from toolkit.training.torch.weights import read_weights
+from toolkit.training.torch import read_weights
 from toolkit_sft.data.store import PREPARED, TOKENIZER
 from toolkit_sft.engine.export import write_final
 from toolkit_sft.engine.model import auto_class, build_on_meta, load_model, make_trainable
@@ -59,8 +59,10 @@ def load_adapter(model: Any, final: Path) -> None:
     if unmatched := shapes[0] ^ shapes[1]:
         message = f"The adapter in {final} does not fit its base model, at {min(unmatched)[0]}."
         raise UserError(message, "Put back the base model that it was trained on.")
-    on_meta = any(tensor.is_meta for tensor in places.values())
-    peft.set_peft_model_state_dict(model, weights, low_cpu_mem_usage=on_meta)
+    for name, module in model.named_modules():
+        if ".lora_" in name and any(p.is_meta for p in module.parameters(recurse=False)):
+            module.to_empty(device="cpu", recurse=False)  # A copy to the meta device does nothing.
+    peft.set_peft_model_state_dict(model, weights)
 
 
 def trusts_code(saved: SavedModel) -> bool:
@@ -80,15 +82,7 @@ def load_base(saved: SavedModel, folder: Path, device: str, precision: str | Non
     trust = {"trust_remote_code": trusts_code(saved)}
     config = transformers.AutoConfig.from_pretrained(folder, **trust)
     dtype = {"bf16": torch.bfloat16, "fp32": torch.float32, None: "auto"}[precision]
-    # sdpa would leave the cap out.
-    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    return auto_class(config).from_pretrained(
-        folder,
-        dtype=dtype,
-        device_map={"": device},
-        attn_implementation="eager" if capped else None,
-        **trust,
-    )
+    return auto_class(config).from_pretrained(folder, dtype=dtype, device_map={"": device}, **trust)
 
 
 def load_trained(saved: SavedModel, device: str, precision: str | None = None) -> tuple[Any, Any]:
