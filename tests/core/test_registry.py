@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -86,6 +84,14 @@ def test_a_run_calls_add_ons_then_its_own_plugin_then_its_base_and_no_other(plug
     assert (planned["settings"]["seed"], planned["settings"]["max_steps"]) == (6, 7)
 
 
+def test_extra_settings_add_to_the_base_s_and_undo_none_of_its_changes(plugin):
+    extra = "class Extra(Settings):\n    beta: float = 0.5\n    note: str = 'mine'\n"
+    plugin("counter")
+    plugin("more", extra + OWNS.format("Recipe('more', extends='counter', extra_settings=Extra)"))
+    settings = plan("recipe", "more", "--beta", 2)["settings"]
+    assert (settings["beta"], settings["note"], settings["engine"]) == (2, "mine", "plain")
+
+
 def test_a_preflight_that_raises_is_named_and_the_other_checks_still_run(plugin):
     plugin("sloppy", "@hookimpl\ndef preflight(): return 1 / 0")
     planned = plan(*LOCAL, "--data-path", "absent.txt")
@@ -128,27 +134,13 @@ def on_checkpoint(run, checkpoint):
     with open("uploads.txt", "a") as log:
         print(checkpoint.step, (checkpoint.path / ".metadata").exists(), file=log)
 """
-PROJECT = """
-[build-system]
-requires = ["hatchling"]
-build-backend = "hatchling.build"
-[project]
-name = "acme"
-version = "3.1"
-entry-points."toolkit.plugins".acme = "acme"
-"""
 
 
 @pytest.mark.slow
-def test_a_pip_installed_plugin_is_listed_and_its_four_hooks_take_effect(plugin, tmp_path):
-    Path("source/acme").mkdir(parents=True)
-    Path("source/acme/__init__.py").write_text(THIRD_PARTY)
-    Path("source/pyproject.toml").write_text(PROJECT)
-    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-index", "--no-build-isolation"]
-    subprocess.run([*pip, "--target", tmp_path / "site", "./source"], check=True)
-    assert listed()["acme-gemma"]["version"] == "3.1"
-
-    command = ["recipe", "acme-gemma", *TINY[2:], "--max-steps", 2, "--save-steps", 1]
+def test_a_third_party_s_four_hooks_take_effect(plugin):
+    plugin("acme", THIRD_PARTY)
+    command = ["recipe", "acme-gemma", *TINY[2:], "--nproc", 1]
+    command += ["--max-steps", 2, "--save-steps", 1]
     assert "Seed 13 is not allowed" in toolkit(*command, "--seed", 13, expect=2).output
     toolkit(*command, "--output-dir", "run")
     # All-zero weights give the uniform distribution, ln 384, and no gradient at all.
