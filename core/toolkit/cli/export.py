@@ -13,7 +13,7 @@ from toolkit.export import Export
 from toolkit.findings import UserError
 from toolkit.probe import run_probe
 from toolkit.trained.card import write_card
-from toolkit.trained.saved import Opened, open_saved
+from toolkit.trained.saved import Opened, open_saved, refuse_if_damaged
 
 _FOR_MEGATRON = "Of the megatron format."
 _WHOLE_MODEL = ("config.json", "tokenizer*", "model*.safetensors")
@@ -47,6 +47,9 @@ def export(
         raise UserError(f"--format {format} has no parallel layout.", "Drop the sizes.")
     if dtype and format != "gguf" and (format == "megatron" or dtype == "q8_0"):
         raise UserError(f"--format {format} does not take --dtype {dtype}.", "Drop the flag.")
+    if format in ("merged", "gguf") and opened.saved.is_checkpoint:
+        refuse_if_damaged(opened.saved.path)
+        terminal(stderr=True).print(f"From the checkpoint of step {opened.saved.step:,}.")
     partial, say = files.partial_path(target), terminal(stderr=True).print
     asked = Export(
         source, format, partial, *layout, opened.saved, dtype and _TORCH_NAMES[dtype], say

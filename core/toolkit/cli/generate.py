@@ -10,7 +10,7 @@ from toolkit.findings import UserError
 from toolkit.preflight.machine import detect_machine
 from toolkit.trained.device import choose_device
 from toolkit.trained.model import Generation
-from toolkit.trained.saved import open_saved
+from toolkit.trained.saved import open_saved, refuse_if_damaged
 
 
 def generate(
@@ -38,6 +38,7 @@ def generate(
     saved = opened.saved
     where = choose_device(saved, device, detect_machine(), screen.say)
     if saved.is_checkpoint:
+        refuse_if_damaged(saved.path)
         screen.say(f"From the checkpoint of step {saved.step:,}.")
     asked = Generation(
         prompt, screen.write, screen.say, max_tokens, temperature, seed, system, where

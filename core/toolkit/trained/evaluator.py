@@ -11,10 +11,10 @@ from typing import Any
 
 from toolkit.findings import UserError
 from toolkit.redaction import redact
-from toolkit.runs.checkpoints import find_checkpoint, read_manifest
+from toolkit.runs.checkpoints import read_manifest
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
-from toolkit.trained.saved import Opened, open_saved
+from toolkit.trained.saved import Opened, open_saved, refuse_if_damaged
 from toolkit.training.loop import split_batch
 from toolkit.training.task import Task, Worker
 
@@ -27,7 +27,7 @@ def evaluate(
     """The figures by name. The plugins are given `scratch` as the run folder."""
     os.environ.pop("MASTER_PORT", None)  # Else it would wait for peers, inside a scheduler's job.
     opened = open_saved(name)
-    alone = {"nproc": 1, "nnodes": 1, "node_rank": 0, "report_to": (), "output_dir": scratch}
+    alone = {"nproc": 1, "nnodes": 1, "node_rank": 0, "output_dir": scratch}
     run = _prepare(opened, data, {**alone, **changes})
     worker = Worker(0, 1, 0, "cpu" if run.settings.device == "cpu" else f"{run.settings.device}:0")
     with _engine(run, worker):
@@ -48,11 +48,11 @@ def _prepare(opened: Opened, data: str | None, changes: dict[str, Any]) -> Run[S
         fix = "Drop --data. A plugin offers it through the hook prepare_evaluation."
         raise UserError(f"{run.recipe} evaluates only on its own held-out data.", fix)
     if not (adapted or run.resume):
-        message = f"{run.recipe} is evaluated from a checkpoint, and that of {saved.path} is gone."
+        message = f"{run.recipe} is evaluated from a checkpoint, and {saved.path} has no whole one."
         raise UserError(message, "Name one under the run's checkpoints/.")
     run = adapted or replace(run, prepared={})
     if run.resume:
-        _check_whole(run.resume.path)
+        refuse_if_damaged(run.resume.path)
     if "data_fingerprint" not in run.prepared:
         for _, prepare in reversed(list(hooks.each("prepare"))):
             with opened.blaming(hooks, "prepare"):
@@ -64,13 +64,6 @@ def _prepare(opened: Opened, data: str | None, changes: dict[str, Any]) -> Run[S
     if not data and trained_on.get("data_fingerprint") != run.prepared.get("data_fingerprint"):
         _say("The data has changed since this model was saved, so the loss may not be the run's.")
     return run
-
-
-def _check_whole(checkpoint: Path) -> None:
-    try:
-        find_checkpoint(str(checkpoint), checkpoint)
-    except UserError as error:
-        raise UserError(str(error), "Copy it again, or name another.", code="damaged") from None
 
 
 def _engine(run: Run[Settings], worker: Worker) -> AbstractContextManager[None]:

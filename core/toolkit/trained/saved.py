@@ -15,7 +15,14 @@ from toolkit.files import user_path
 from toolkit.findings import UserError
 from toolkit.hooks import Hooks
 from toolkit.registry import Registry
-from toolkit.runs.checkpoints import FINAL, MANIFEST, Checkpoint, list_checkpoints, read_manifest
+from toolkit.runs.checkpoints import (
+    FINAL,
+    MANIFEST,
+    Checkpoint,
+    find_damage,
+    list_checkpoints,
+    read_manifest,
+)
 from toolkit.runs.events import EventReader
 from toolkit.runs.run import RUN_FILE, Run, read_run_file, restore_run
 from toolkit.trained.model import SavedModel
@@ -64,6 +71,13 @@ def open_saved(name: str) -> Opened:
     return Opened(SavedModel(path), everyone, Path.cwd())
 
 
+def refuse_if_damaged(path: Path) -> None:
+    """Only a checkpoint has checksums to go by."""
+    if (path / MANIFEST).is_file() and (damage := find_damage(path)):
+        message = f"The checkpoint {path} is damaged: {damage}."
+        raise UserError(message, "Copy it again, or name another.", code="damaged")
+
+
 def _run_folder(path: Path) -> Path | None:
     folder = path
     if (path / MANIFEST).is_file():
@@ -101,7 +115,8 @@ def _open_run(registry: Registry, folder: Path, path: Path) -> Opened:
         step: int | None = checkpoint.step
     else:
         step = _final_step(folder)
-        checkpoint = next((c for c in list_checkpoints(folder) if c.step == step), None)
+        twins = (saved for saved in list_checkpoints(folder) if saved.step == step)
+        checkpoint = next((c for c in twins if not find_damage(c.path, checksums=False)), None)
     began_in = Path(stored.get("working_directory", "."))
     return Opened(
         SavedModel(path, step, replace(run, resume=checkpoint)),

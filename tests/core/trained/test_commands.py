@@ -98,9 +98,9 @@ def test_a_recipe_without_the_hooks_says_what_it_cannot_do():
         assert said in toolkit(*command, expect=2).stderr
     assert not list(Path().glob("*out*"))
     Path("run/checkpoints/step-000006/weight.json").write_text("")
-    assert "is damaged" in toolkit("eval", "run", expect=2).stderr
-    shutil.rmtree("run/checkpoints")
+    assert "is damaged" in toolkit("generate", "run/checkpoints/step-000006", expect=2).stderr
     assert "is evaluated from a checkpoint" in toolkit("eval", "run", expect=2).stderr
+    shutil.rmtree("run/checkpoints")
     shutil.rmtree("run/final")
     assert "has no checkpoint and no final/" in toolkit("eval", "run", expect=2).stderr
 
