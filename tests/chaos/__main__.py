@@ -1,4 +1,4 @@
-"""`python -m tests.chaos`: breaks real runs at seeded moments, and resumes each to the same bits."""
+"""`python -m tests.chaos`: breaks real runs at seeded moments, and resumes each exactly."""
 
 import argparse
 import os
@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.chaos.faults import Deck
@@ -25,11 +26,11 @@ SFT = shlex.split(
 )
 # Each with its workers and its share of the faults. The fine-tune is the slowest to start.
 JOBS = {
-    "bit": (BIT, 1, 30),
-    "bit-fsdp2": (BIT, 2, 20),
-    "gemma2-tp2": ([*GEMMA2, "--tensor-model-parallel-size", 2], 2, 20),
-    "gemma2-fsdp2": ([*GEMMA2, "--tensor-model-parallel-size", 1], 2, 20),
     "sft": (SFT, 2, 10),
+    "bit": (BIT, 1, 45),
+    "gemma2-tp2": ([*GEMMA2, "--tensor-model-parallel-size", 2], 2, 15),
+    "gemma2-fsdp2": ([*GEMMA2, "--tensor-model-parallel-size", 1], 2, 15),
+    "bit-fsdp2": (BIT, 2, 15),
 }
 OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
 
@@ -39,6 +40,7 @@ def main():
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--parallel", type=int, default=2, help="how many jobs at a time")
     parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.scratch is None:
@@ -48,24 +50,23 @@ def main():
             sys.exit(subprocess.run([*OWN_MOUNTS, *again]).returncode)
 
     set_the_stage(options.scratch, options.jobs)
-    deck, injected = Deck(options.seed), []
-    shares = sum(JOBS[name][2] for name in options.jobs)
+    shares, dealt, ordeals = sum(JOBS[name][2] for name in options.jobs), 0, []
     for name in options.jobs:
         command, workers, share = JOBS[name]
-        print(name, flush=True)
         faults = -(-options.faults * share // shares)
-        injected += Ordeal(command, workers, faults, deck, options.scratch / "disk").run()
-        print("  the final weights and every loss are the unbroken run's", flush=True)
-    for fault, count in sorted(Counter(injected).items()):
+        ordeals.append(Ordeal(name, command, workers, faults, Deck(options.seed, dealt)))
+        dealt += faults
+    with ThreadPoolExecutor(options.parallel) as pool:
+        injected = Counter(fault for faults in pool.map(Ordeal.run, ordeals) for fault in faults)
+    for fault, count in sorted(injected.items()):
         print(f"{count:4}  {fault}")
-    print(f"{len(injected)} faults, no bit changed, no process left")
+    print(f"{injected.total()} faults, no bit changed, no process left")
 
 
 def set_the_stage(scratch, jobs):
-    (scratch / "disk").mkdir()
-    subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", scratch / "disk"], check=True
-    )
+    for name in jobs:
+        (scratch / name).mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", name, scratch / name], check=True)
     install_plugin(scratch / "site", "saboteur")
     path = os.pathsep.join(filter(None, [str(scratch / "site"), os.environ.get("PYTHONPATH")]))
     os.environ.update(PYTHONPATH=path, XDG_CACHE_HOME=str(scratch), CUDA_VISIBLE_DEVICES="")

@@ -28,13 +28,17 @@ class Blow:
 
 
 class Deck:
-    """Deals every kind once before any twice."""
+    """Deals every kind once before any twice, going on about where `dealt` faults have left it."""
 
-    def __init__(self, seed):
-        self.random = random.Random(seed)
+    def __init__(self, seed, dealt):
+        self._seed, self.random = seed, random.Random(f"{seed}/{dealt}")
         disk = [(FULL_DISK, "", moment) for moment in MOMENTS]
         self._blows = self._shuffled([*product(SIGNALS, TARGETS, MOMENTS), *disk, *disk])
         self._others = self._shuffled([TRUNCATED, FLIPPED, TORN, OBSERVER])
+        for _ in range(dealt * 3 // 5):
+            next(self._blows)
+        for _ in range(dealt * 2 // 5):
+            next(self._others)
 
     def blow(self, workers):
         kind, target, moment = next(self._blows)
@@ -47,5 +51,6 @@ class Deck:
         return next(self._others)
 
     def _shuffled(self, cards):
+        order = random.Random(self._seed)
         while True:
-            yield from self.random.sample(cards, len(cards))
+            yield from order.sample(cards, len(cards))

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import uuid
 from dataclasses import asdict
@@ -18,16 +17,27 @@ STEPS_PER_FAULT = 14
 
 
 class Ordeal:
-    """`disk` is a small file system that holds nothing but the run."""
+    """The folder `name` is a small file system that holds nothing but the run."""
 
-    def __init__(self, command, workers, faults, deck, disk):
-        self.workers, self.faults, self.deck = workers, faults, deck
+    def __init__(self, name, command, workers, faults, deck):
+        self.name, self.workers, self.faults, self.deck = name, workers, faults, deck
+        disk = Path(name).absolute()
         self.folder, self.filler = disk / "run", disk / "filler"
         self.command = [*command, "--nproc", workers, "--max-steps", 5 + STEPS_PER_FAULT * faults]
         self.injected = []
 
     def run(self):
-        unbroken = Path(f"unbroken-{uuid.uuid4().hex}")
+        try:
+            return self.break_and_compare()
+        except AssertionError as error:
+            self.say(f"FAILED: {error}")  # Now, and not when the other jobs have ended.
+            raise
+
+    def say(self, text):
+        print(f"{self.name:14}{text}\n", end="", flush=True)
+
+    def break_and_compare(self):
+        unbroken = Path(f"unbroken-{self.name}")
         toolkit(*self.command, "--output-dir", unbroken)
         command = [*self.command, "--output-dir", self.folder]
         command += ["--save-steps", 3, "--keep-checkpoints", 3]
@@ -50,13 +60,13 @@ class Ordeal:
         for field in ("loss", "grad_norm"):
             assert series(self.folder, field) == series(unbroken, field), field
         assert not list(self.folder.rglob("*.partial"))
-        shutil.rmtree(self.folder)
+        self.say("the final weights and every loss are the unbroken run's")
         return self.injected
 
     def launch(self, command, blow, others):
         names = [*others, *([str(blow)] if blow else [])]
         start, expected = self.harm_the_folder(others)
-        print(f"  from step {start:3}: {'; '.join(names) or 'no fault'}", flush=True)
+        self.say(f"from step {start:3}: {'; '.join(names) or 'no fault'}")
         receipt = Path(f"struck-{uuid.uuid4().hex}").absolute()
         orders = {"blow": blow and asdict(blow), "observer_raises": OBSERVER in others}
         orders = json.dumps({**orders, "receipt": str(receipt)})

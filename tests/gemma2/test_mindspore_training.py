@@ -16,6 +16,7 @@ from packaging.requirements import Requirement
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.core.launch.support import AWKWARD
 from tests.gemma2.reference import reference_model
 from tests.support import (
     LOCAL,
@@ -169,8 +170,9 @@ def test_a_checkpoint_resumes_on_workers_that_divide_no_weight(
     plugin("small", SMALL_MESSAGES)
     resume = ["--resume-from-checkpoint", on_two_workers / "checkpoints/step-000005"]
     layout = ["--nproc", 3, "--tensor-model-parallel-size", 1, "--micro-batch-size", 4]
-    toolkit(*job, *MINDSPORE, *resume, *layout, "--output-dir", "run")
-    assert_same_run("run", on_torch, first=6)
+    toolkit(*job, *MINDSPORE, *resume, *layout, "--output-dir", AWKWARD)
+    assert_same_run(AWKWARD, on_torch, first=6)
+    assert not list(Path().rglob("expanded"))
 
 
 def test_after_ctrl_c_a_resume_is_the_unbroken_run_bit_for_bit(job, on_two_workers, start, plugin):

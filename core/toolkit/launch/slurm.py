@@ -112,7 +112,7 @@ def time_limit_seconds(text: str | None) -> int | None:
 
 
 def submit_script(folder: Path, script: str) -> str:
-    """Returns the job's id. Its log's path is relative, since Slurm reads % and \\ in one."""
+    """Returns the job's id."""
     for name in ("logs", _JOB_FILE.parent):
         (folder / name).mkdir(parents=True, exist_ok=True)
     (folder / SCRIPT).write_bytes(os.fsencode(script))

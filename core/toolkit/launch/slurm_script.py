@@ -12,7 +12,7 @@ from toolkit.settings.common import Settings, core_view
 _CORES_PER_ACCELERATOR = 4
 
 _BODY = """\
-run={folder}
+run={folder}{redirection}
 cd {working_directory} || exit
 {master}=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export {master}
@@ -46,6 +46,7 @@ def batch_script(run: Run[Settings], words: Sequence[str]) -> str:
     """`words` follow `toolkit`. The script is submitted from the run folder."""
     settings = core_view(run.settings)
     workers, on_cpu = settings.nproc, settings.device == "cpu"
+    is_pattern = bool(set(str(run.folder)) & set("%\\"))  # Slurm would not find the log's folder.
     options = {
         "job-name": run.recipe,
         "partition": settings.slurm_partition,
@@ -57,7 +58,7 @@ def batch_script(run: Run[Settings], words: Sequence[str]) -> str:
         "gres": None if on_cpu else f"{settings.device.replace('cuda', 'gpu')}:{workers}",
         "signal": f"TERM@{settings.slurm_save_seconds}",
         "requeue": "",
-        "output": "logs/slurm-%j.log",
+        "output": "/dev/null" if is_pattern else "logs/slurm-%j.log",
         "open-mode": "append",
     }
     for option in settings.slurm_option:
@@ -68,6 +69,7 @@ def batch_script(run: Run[Settings], words: Sequence[str]) -> str:
     lines = [_directive(name, str(value)) for name, value in options.items() if value is not None]
     body = _BODY.format(
         folder=_quote(str(run.folder)),
+        redirection='\nexec >>"$run/logs/slurm-$SLURM_JOB_ID.log" 2>&1' * is_pattern,
         working_directory=_quote(str(Path.cwd())),
         master=MASTER_VARIABLE,
         command=" ".join(map(_quote, [sys.executable, "-P", "-m", "toolkit", *words])),

@@ -24,6 +24,9 @@ def torchrun(run: Run[Settings], machine: Machine) -> Launch:
         )
     # torchrun's own default of one thread would leave a CPU run's other cores idle.
     env = {"OMP_NUM_THREADS": str(max(1, machine.cpu_count // settings.nproc))}
+    if settings.device == "cpu":
+        # Huge pages for large tensors: a new one is otherwise mostly page faults.
+        env["THP_MEM_ALLOC_ENABLE"] = "1"
     port = None
     if settings.nnodes == 1:
         # Port 0 lets the kernel choose, so two runs cannot race for one port.

@@ -1,10 +1,12 @@
 """Joining the other workers: NCCL on CUDA, gloo on the CPU."""
 
 import os
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -24,6 +26,8 @@ def process_group(worker: Worker, seed: int) -> Iterator[None]:
         backend = "cpu:gloo,cuda:nccl"  # The loop's bookkeeping stays off the GPU's streams.
     # A lone worker that no torchrun started has nobody to meet.
     alone = worker.world_size == 1 and "MASTER_PORT" not in os.environ
+    if not alone and "GLOO_SOCKET_IFNAME" not in os.environ:
+        _choose_interface(os.environ.get("MASTER_ADDR", "localhost"))
     dist.init_process_group(
         backend,
         store=dist.HashStore() if alone else None,
@@ -35,3 +39,15 @@ def process_group(worker: Worker, seed: int) -> Iterator[None]:
     yield
     # Not on failure: peers would report a lost connection before this worker reports the cause.
     dist.destroy_process_group()
+
+
+def _choose_interface(node_0: str) -> None:
+    """gloo listens at the host name's address, and Debian, for one, maps that to loopback."""
+    with suppress(OSError):
+        if not socket.gethostbyname(socket.gethostname()).startswith("127."):
+            return
+    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as route:
+        route.connect((node_0, 1))  # It sends nothing, and only picks the way there.
+        for name, addresses in psutil.net_if_addrs().items():
+            if route.getsockname()[0] in (entry.address for entry in addresses):
+                os.environ["GLOO_SOCKET_IFNAME"] = name

@@ -25,6 +25,7 @@ class Saves:
     def __init__(self, run: Run[Gemma2Settings], step: int) -> None:
         self._run, self.step = run, step
         self.last: Checkpoint | None = run.resume
+        self._adopted: Path | None = None
 
     def adopt(self) -> Iterator[Checkpoint]:
         for saved in self._new_iterations():
@@ -33,6 +34,10 @@ class Saves:
             shutil.copytree(saved.folder, partial / folder_name(saved.step), copy_function=_link)
             (partial / TRACKER).write_text(str(saved.step))
             self.last, self.step = self._run.add_checkpoint(saved.step, partial), saved.step
+            # Else MindSpeed's own links would keep the space of pruned checkpoints taken.
+            if self._adopted:
+                shutil.rmtree(self._adopted, ignore_errors=True)
+            self._adopted = saved.folder
             yield self.last
 
     def _new_iterations(self) -> list[Iteration]:

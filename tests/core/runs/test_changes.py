@@ -1,0 +1,58 @@
+import pytest
+
+from toolkit import Run, Settings
+from toolkit.launch.slurm import check_job
+from toolkit.registry import Registry
+from toolkit.runs.changes import changed_settings, free_settings
+from toolkit.settings.common import core_view
+
+
+class Listing(Settings):
+    free_on_resume = ("shards",)
+    shards: int = 1
+    width: int = 1
+
+
+class Older(Listing):
+    """It says nothing of its fields, and has its own meaning for two of core's names."""
+
+    depth: int = 1
+    slurm: bool = False
+    keep_checkpoints: str = "some"
+
+
+@pytest.mark.parametrize(
+    ("change", "given", "severities"),
+    [
+        ({"shards": 2, "nproc": 2, "micro_batch_size": 2}, True, []),
+        ({"width": 2}, True, ["error"]),
+        ({"global_batch_size": 2}, True, ["error"]),
+        ({"width": 2, "resume_with_changes": True}, True, ["warning"]),
+        ({"depth": 2}, True, ["warning"]),
+        ({"max_steps": 200}, True, ["warning"]),
+        ({"max_steps": 200}, False, ["error"]),
+    ],
+)
+def test_which_changes_a_resume_may_make(change, given, severities):
+    run = Run("any", Older(**change), given=frozenset(change if given else ()))
+    found = changed_settings(run, Older().model_dump(mode="json"))
+    assert [finding.severity for finding in found] == severities
+
+
+def test_a_recipes_own_setting_keeps_its_name():
+    settings = Older(slurm=True, slurm_time="nonsense", max_restarts=2)
+    core = core_view(settings)
+    assert (core.slurm, core.keep_checkpoints, core.max_restarts) == (False, 0, 2)
+    assert list(check_job(Run("any", settings))) == []
+
+
+@pytest.mark.parametrize(
+    ("recipe", "free", "fixed"),
+    [
+        ("gemma2-9b", "tensor_model_parallel_size", "seq_length"),
+        ("qwen-lora-sft", "gradient_checkpointing", "lora_alpha"),
+        ("bit-transformer", "workers", "dropout"),
+    ],
+)
+def test_each_recipe_says_what_is_free(recipe, free, fixed):
+    assert {free, fixed} & free_settings(Registry.discover().find(recipe).settings) == {free}
