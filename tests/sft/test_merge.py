@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.sft import tiny
 from toolkit import Export, Run, SavedModel, UserError
-from toolkit.formats.safetensors_files import cast
+from toolkit.formats.casting import cast
 from toolkit_sft.engine.export import write_final
 from toolkit_sft.engine.merge import export_merged
 from toolkit_sft.engine.model import load_model

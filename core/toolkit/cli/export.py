@@ -10,7 +10,7 @@ import typer
 from toolkit import files
 from toolkit.cli.output import short_path, terminal
 from toolkit.export import Export
-from toolkit.findings import UserError
+from toolkit.findings import UserError, bad_path
 from toolkit.probe import run_probe
 from toolkit.trained.card import write_card
 from toolkit.trained.saved import Opened, open_saved, refuse_if_damaged
@@ -62,6 +62,8 @@ def export(
             _write_folder(opened, asked)
             files.publish_folder(partial, target)
     except OSError as error:
+        if error.filename and Path(error.filename).is_relative_to(opened.saved.path):
+            raise UserError.of([bad_path(error)]) from None
         message = f"Cannot write {output}: {error.strerror}."
         raise UserError(message, "Free some space, or choose another --output.") from None
     finally:
@@ -72,7 +74,7 @@ def export(
 def _write_folder(opened: Opened, export: Export) -> None:
     _ask_plugins(opened, export, export.format)
     if export.dtype:
-        run_probe("toolkit.formats.safetensors_files:cast", str(export.folder), export.dtype)
+        run_probe("toolkit.formats.casting:cast", str(export.folder), export.dtype)
     if export.format == "merged":
         write_card(opened.saved, export.folder)
 

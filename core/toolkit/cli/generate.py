@@ -34,6 +34,9 @@ def generate(
     """Stream text from a run's newest model, or from any checkpoint."""
     if temperature is not None and not math.isfinite(temperature):
         raise UserError(f"--temperature {temperature} is not a finite number.", "Try 0 or 1.")
+    for flag, text in (("--prompt", prompt), ("--system", system)):
+        if text and any("\ud800" <= character <= "\udfff" for character in text):
+            raise UserError(f"{flag} is not valid UTF-8.", "Convert it, as with iconv.")
     opened, screen = open_saved(run), _Screen(sys.stdout)
     saved = opened.saved
     where = choose_device(saved, device, detect_machine(), screen.say)

@@ -13,9 +13,10 @@ from gguf import LlamaFileType
 from torch import Tensor
 
 from toolkit.findings import UserError
+from toolkit.formats.casting import narrowed
 from toolkit.formats.gguf_families import Family, family_of
 from toolkit.formats.gguf_vocabulary import write_vocabulary
-from toolkit.formats.safetensors_files import narrowed, read_tensors
+from toolkit.training.torch.weights import read_safetensors
 
 _TYPES = {
     "fp32": (Kind.F32, LlamaFileType.ALL_F32),
@@ -34,7 +35,7 @@ def convert(source: str, target: str, name: str, dtype: str | None) -> None:
     if "token_embd.weight" not in shapes:
         raise UserError(f"{folder} has no embedding among its weights.", "Give a whole model.")
     if dtype is None:
-        stored = max((tensor for _, tensor in read_tensors(folder)), key=Tensor.numel).dtype
+        stored = max((tensor for _, tensor in read_safetensors(folder)), key=Tensor.numel).dtype
         dtype = _OWN_TYPES.get(stored, "fp32")
     wanted, file_type = _TYPES[dtype]
 
@@ -59,7 +60,7 @@ def convert(source: str, target: str, name: str, dtype: str | None) -> None:
 
 def _tensors(family: Family, folder: Path, device: str) -> Iterator[tuple[str, Tensor]]:
     yield from family.constants()
-    for key, tensor in read_tensors(folder):
+    for key, tensor in read_safetensors(folder):
         if name := family.name_of(key):
             yield name, family.adapt(name, tensor.to(device, torch.float32)).contiguous()
 

@@ -13,7 +13,10 @@ from toolkit.trained.model import SavedModel
 CARD = "README.md"
 _FRONT_MATTER = "---\nlibrary_name: transformers\npipeline_tag: text-generation\n---\n"
 # These describe one launch on one machine, and say nothing of the model.
-_PRIVATE = {"output_dir", "resume_from_checkpoint", "master_addr", "master_port", "node_rank"}
+_OF_THE_LAUNCH = re.compile(
+    r"(resume_|master_|slurm).*|output_dir|node_rank|report_to"
+    r"|keep_checkpoints|background_saves|max_restarts|hang_timeout"
+)
 
 
 def write_card(saved: SavedModel, folder: Path) -> None:
@@ -53,14 +56,16 @@ def _cell(value: object) -> str:
 
 
 def _settings(run: Run[Any]) -> str:
-    values = run.settings.model_dump(mode="json", exclude=_PRIVATE, exclude_none=True)
-    shown = {name: json.dumps(_public(value)) for name, value in values.items()}
-    shown |= redact_env({name: shown[name] for name in shown if isinstance(values[name], str)})
-    return "\n".join(f"{name}: {value}" for name, value in shown.items())
+    values = run.settings.model_dump(mode="json", exclude_none=True)
+    shown = _public({n: value for n, value in values.items() if not _OF_THE_LAUNCH.fullmatch(n)})
+    return "\n".join(f"{name}: {json.dumps(value)}" for name, value in shown.items())
 
 
 def _public(value: Any) -> Any:
     """A card is made to be uploaded, so a path keeps only its name, and a URL no credentials."""
+    if isinstance(value, dict):
+        masked = redact_env({name: text for name, text in value.items() if isinstance(text, str)})
+        return {name: _public(item) for name, item in {**value, **masked}.items()}
     if isinstance(value, list):
         return [_public(item) for item in value]
     if not isinstance(value, str):

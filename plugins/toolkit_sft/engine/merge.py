@@ -14,13 +14,13 @@ import peft
 import torch
 import transformers
 from peft.tuners import lora
-from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from toolkit import Export, SavedModel, UserError
 from toolkit.training.torch import write_safetensors
-from toolkit_sft.base_model import check_weights, local_folder
+from toolkit.training.torch.weights import read_safetensors
+from toolkit_sft.base_model import local_folder
 from toolkit_sft.engine.model import auto_class
 from toolkit_sft.engine.trained import final_folder, load_base, trusts_code, with_adapter
 from toolkit_sft.saved import base_folder, base_name, is_adapter
@@ -42,7 +42,6 @@ def export_merged(export: Export) -> None:
     assert saved
     with final_folder(saved, export.folder) as final:
         base = base_folder(saved) if is_adapter(saved) else final
-        check_weights(base)
         merger = _Merger(saved, base, final, export.dtype) if is_adapter(saved) else None
         write_safetensors(export.folder, merger.tensors() if merger else _read(base), _SHARD_BYTES)
         _copy(base, _FROM_BASE, export.folder)
@@ -140,18 +139,12 @@ def _path(name: str) -> str:
 
 
 def _read(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").exists():
-        names = {"model.safetensors"}
-    elif index.exists():
-        names = set(json.loads(index.read_bytes())["weight_map"].values())
+    pickles = sorted(folder.glob("pytorch_model*.bin"))
+    if any(folder.glob("model*.safetensors")) or not pickles:
+        yield from read_safetensors(folder)
     else:
-        for path in sorted(folder.glob("pytorch_model*.bin")):
+        for path in pickles:
             yield from torch.load(path, map_location="cpu", weights_only=True).items()
-        return
-    for name in sorted(names):
-        with safe_open(folder / name, framework="pt") as file:
-            yield from ((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
 
 
 def _copy(source: Path, patterns: tuple[str, ...], target: Path) -> None:

@@ -1,5 +1,6 @@
-"""A checkpoint's weights, without the optimizer state that would triple the memory."""
+"""Reads saved weights, without the optimizer state that would triple the memory."""
 
+import json
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -7,11 +8,30 @@ from pathlib import Path
 from pickle import UnpicklingError
 
 import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from toolkit.findings import UserError
 from toolkit.training.task import Task
 from toolkit.training.torch.task import TorchTask
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def read_safetensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
+    """The tensors of a Hugging Face folder by name, one at a time."""
+    path = folder / _INDEX
+    try:
+        names = {_SINGLE}
+        if path.exists() and not (folder / _SINGLE).exists():
+            names = set(json.loads(path.read_bytes())["weight_map"].values())
+        for path in sorted(folder / name for name in names):
+            with safe_open(path, framework="pt") as file:
+                for key in file.keys():  # noqa: SIM118 (not a dict)
+                    yield key, file.get_tensor(key)
+    except (OSError, SafetensorError, ValueError, KeyError) as error:
+        problem = f"is damaged ({error})" if path.exists() else "is missing"
+        raise UserError(f"{path} {problem}.", "Copy it again.", code="damaged") from None
 
 
 def read_weights(checkpoint: Path, weights: Mapping[str, Tensor]) -> None:
@@ -41,7 +61,8 @@ def _explained(checkpoint: Path) -> Iterator[None]:
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             yield
     except (dcp.CheckpointException, OSError, EOFError, UnpicklingError) as error:
-        is_ranks = isinstance(error, dcp.CheckpointException)  # Which is not an Exception.
-        cause = next(iter(error.failures.values()))[0] if is_ranks else error  # type: ignore[union-attr]
+        cause: BaseException = error
+        if isinstance(error, dcp.CheckpointException):  # Which is not an Exception.
+            cause = next(iter(error.failures.values()))[0]
         message = f"{checkpoint} cannot be loaded: {' '.join(str(cause).split())[:300]}"
         raise UserError(message, "Copy it again, or name another.", code="load") from None
