@@ -1,6 +1,6 @@
 """Real steps of `qwen-lora-sft` at Qwen3.5-2B's size, with random weights, through the command.
 
-    python benchmarks/sft_full_size.py [--max-length N] [any other flag of the recipe]
+    python -m benchmarks.sft_full_size [--max-length N] [any other flag of the recipe]
 
 It writes a 4 GB model to a temporary folder. On a CPU a sequence has 512 tokens; the launcher's
 --max-length 4096 needs 10 GB of memory there, and many minutes a step.
@@ -11,41 +11,19 @@ import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
-import transformers
 from safetensors.torch import load_file
 
+from benchmarks.speed import inputs
 from toolkit import size_text
 from toolkit_sft.data import triage
 
-QWEN3_5_2B: dict[str, Any] = {
-    "vocab_size": 248_320,
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "num_hidden_layers": 24,
-    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 6,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 16,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-    "linear_conv_kernel_dim": 4,
-    "tie_word_embeddings": True,
-}
-# Any tokenizer will do for random weights, and the local profile has fetched this one.
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS = 2  # The first has a learning rate of 0.
 
 
 def write_inputs(folder: Path) -> None:
-    config = transformers.Qwen3_5TextConfig(**QWEN3_5_2B)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder / "model")
-    transformers.AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder / "model")
+    inputs.write_model(inputs.qwen3_5(layers=24), folder / "model")
     # Longer than the launcher's limits, so that each sequence is as long as they allow.
     rows = list(triage.rows())[:40]
     row = {key: "\n".join(row[key] for row in rows) for key in ("prompt", "completion")}

@@ -20,7 +20,7 @@ class Measurement:
     """From the start of the command to the end of its first step."""
     peak_bytes: int
     losses: list[float]
-    held_out_loss: float | None
+    held_out_losses: list[float]
 
 
 def measure(argv: list[str], events: Path, on_gpu: bool) -> Measurement:
@@ -43,7 +43,7 @@ def measure(argv: list[str], events: Path, on_gpu: bool) -> Measurement:
         first_step_seconds=steps[0]["time"] - began,
         peak_bytes=steps[-1]["peak_memory_bytes"] if on_gpu else peak,
         losses=[step["loss"] for step in steps],
-        held_out_loss=evaluations[-1]["loss"] if evaluations else None,
+        held_out_losses=[evaluation["loss"] for evaluation in evaluations],
     )
 
 

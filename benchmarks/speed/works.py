@@ -31,25 +31,25 @@ _FINE_TUNE = [
 ]
 
 
-def _fine_tune(model: object, rows: Path, batch: int) -> list[str]:
+def fine_tune(model: object, rows: Path, batch: int) -> list[str]:
     sizes = [f"--micro-batch-size={batch}", f"--global-batch-size={batch}"]
     return [*_FINE_TUNE, f"--model-name={model}", f"--train-file={rows}", *sizes]
 
 
-def _prompts(folder: Path, count: int = 200) -> list[str]:
-    rows = inputs.write_rows(inputs.long_logs(82), count, folder / f"logs-{count}.jsonl")
-    return _fine_tune(inputs.SMOL, rows, 1)
+def _prompts(folder: Path) -> list[str]:
+    rows = inputs.write_rows(inputs.long_logs(82), 200, folder / "logs.jsonl")
+    return fine_tune(inputs.SMOL, rows, 1)
 
 
 def _answers(folder: Path) -> list[str]:
     rows = inputs.write_rows(inputs.long_answers(), 800, folder / "answers.jsonl")
-    return _fine_tune(inputs.SMOL, rows, 8)
+    return fine_tune(inputs.SMOL, rows, 8)
 
 
 def _qwen(folder: Path) -> list[str]:
     model = inputs.write_model(inputs.qwen3_5(layers=4), folder / "qwen")
     rows = inputs.write_rows(inputs.long_logs(160), 50, folder / "longer.jsonl")
-    return [*_fine_tune(model, rows, 1), "--max-length=2048"]
+    return [*fine_tune(model, rows, 1), "--max-length=2048"]
 
 
 def _gemma2(folder: Path) -> list[str]:

@@ -20,7 +20,7 @@ def check(run: Run[SftSettings], machine: Machine) -> list[Finding]:
         *_options(run),
         *study.findings,
         *_model(settings),
-        *study.survey.findings(settings.skip_invalid),
+        *_data(run),
         *_resume(run),
     ]
     if facts := study.model:
@@ -72,6 +72,14 @@ def _model(settings: SftSettings) -> Iterator[Finding]:
             base_model.check_weights(folder)
     except UserError as error:
         yield from error.findings
+
+
+def _data(run: Run[SftSettings]) -> Iterator[Finding]:
+    # A recipe that extends this one and names the answer's field itself may read the others.
+    chosen_by_recipe = run.settings.completion_field and "completion_field" not in run.given
+    for finding in study_run(run).survey.findings(run.settings.skip_invalid):
+        if not (chosen_by_recipe and finding.code == "unread"):
+            yield finding
 
 
 def _resume(run: Run[SftSettings]) -> Iterator[Finding]:

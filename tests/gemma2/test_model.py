@@ -80,7 +80,8 @@ def test_padded_rows_are_finite_and_change_nothing(dtype):
 
 
 def test_the_chunked_loss_keeps_the_cap_on_huge_logits(monkeypatch):
-    monkeypatch.setattr(loss, "CHUNK_LOGITS", 384 * 4)
+    monkeypatch.setattr(loss, "CHUNK_LOGITS", 384 * 7)
+    monkeypatch.setattr(loss, "_CACHED_LOGITS", 384 * 2)
     torch.manual_seed(0)
     hidden = (torch.randn(2, 9, 16) * 10).requires_grad_()
     weight, labels = torch.randn(384, 16).requires_grad_(), tokens(2, 9)
@@ -91,6 +92,26 @@ def test_the_chunked_loss_keeps_the_cap_on_huge_logits(monkeypatch):
     chunked = loss.ChunkedLoss(30.0)(hidden, weight, labels) / (labels != -100).sum()
     assert_close(chunked, plain, **EXACT)
     assert_close(*(torch.autograd.grad(x, [hidden, weight]) for x in (chunked, plain)), **EXACT)
+
+
+def test_a_pass_makes_one_tensor_of_the_embedding_s_size_and_passes_add_up():
+    theirs, batch, made = reference_model(), tokens(2, 13) % 5, set()  # Each id comes many times.
+    ours = ours_like(theirs)
+    weight = ours.embed_tokens.weight
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if torch.is_tensor(result) and result.shape == weight.shape:
+                made.add(result.data_ptr())
+            return result
+
+    with Watch():
+        ours(batch[:1, :-1], batch[:1, 1:]).backward()
+    assert len(made - {weight.data_ptr()}) == 1
+    ours(batch[1:, :-1], batch[1:, 1:]).backward()
+    cross_entropy(theirs(batch[:, :-1]).logits.flatten(0, 1), batch[:, 1:].flatten()).backward()
+    assert_close(weight.grad / 24, theirs.model.embed_tokens.weight.grad, **EXACT)
 
 
 class Allocations(TorchDispatchMode):

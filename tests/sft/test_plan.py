@@ -4,9 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
-import transformers
 
-from benchmarks.sft_full_size import QWEN3_5_2B
+from benchmarks.speed.inputs import qwen3_5
 from tests.sft import tiny
 from tests.support import codes, errors, plan, toolkit
 from toolkit import Accelerator, Machine
@@ -142,7 +141,7 @@ def test_a_bare_command_runs_the_local_profile_only_without_the_default_file():
 
 @pytest.mark.slow
 def test_qwen3_5_2b_has_an_adapter_on_all_186_linear_layers():
-    transformers.Qwen3_5TextConfig(**QWEN3_5_2B).save_pretrained("model")
+    qwen3_5(layers=24).save_pretrained("model")
     tiny.tokenizer("qwen3_5_nothink").save_pretrained("model")
     shown = toolkit(*RECIPE, "--model-name", "model", "--dry-run", expect=2).stdout
     assert "on 186 linear layers" in shown

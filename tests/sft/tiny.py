@@ -50,6 +50,13 @@ _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 
 MODELS = {
     "qwen3_5": ("Qwen3_5ForCausalLM", QWEN3_5, "qwen3_5_nothink"),
     "qwen3": ("Qwen3ForCausalLM", _SIZES, "qwen3"),
+    "qwen3_5_recurrent_last": (
+        "Qwen3_5ForCausalLM",
+        {**QWEN3_5, "layer_types": QWEN3_5["layer_types"][::-1], "linear_num_value_heads": 4},
+        "qwen3_5_nothink",
+    ),
+    "qwen2": ("Qwen2ForCausalLM", _SIZES, "smollm2"),  # Its projections have biases.
+    "mistral": ("MistralForCausalLM", _SIZES, "smollm2"),
     "llama": ("LlamaForCausalLM", _SIZES, "llama3"),
     "gemma2": (
         "Gemma2ForCausalLM",

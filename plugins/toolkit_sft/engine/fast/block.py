@@ -74,7 +74,7 @@ class Block:
         else:
             mixed = self.packing.apart(partial(_attend, attention), q, k, v)
             inputs = [self._scored(t) for t in (mixed, *gate)]
-        return project([attention.o_proj], self.ops.sigmoid_gate if gate else _flat, *inputs)[0]
+        return project([attention.o_proj], _merge_heads, *inputs)[0]
 
     def _attend_scored(self, attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         packing, outputs = self.packing, []
@@ -96,9 +96,13 @@ class Block:
         qkv, gate, a, b = self._normed(layers, layer.input_layernorm, x)
         decay = -net.A_log.float().exp() * F.softplus(a.float() + net.dt_bias)
         mixed = self.packing.apart(partial(_recur, net), qkv, decay, b.sigmoid())
-        inputs = self._scored(mixed), self._scored(gate).unflatten(1, (-1, net.head_v_dim))
-        gated = partial(self.ops.gated_norm, eps=_epsilon(net.norm))
-        return project([net.out_proj], gated, *inputs, net.norm.weight)[0]
+
+        def gated(mixed: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
+            normed = self.ops.norm(mixed, weight, _epsilon(net.norm))
+            return self.ops.swiglu(gate, normed.flatten(1))
+
+        inputs = self._scored(mixed), self._scored(gate), net.norm.weight
+        return project([net.out_proj], gated, *inputs)[0]
 
 
 def _attend(attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -136,5 +140,5 @@ def _same(x: Tensor) -> Tensor:
     return x
 
 
-def _flat(x: Tensor) -> Tensor:
-    return x.flatten(1)
+def _merge_heads(x: Tensor, gate: Tensor | None = None) -> Tensor:
+    return (x if gate is None else x * gate.sigmoid()).flatten(1)

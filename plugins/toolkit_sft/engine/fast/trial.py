@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from toolkit import Finding
 from toolkit_sft.engine.fast.decoder import FastDecoder
-from toolkit_sft.engine.fast.elementwise import Elementwise
 from toolkit_sft.engine.packing import Example, Packing
 from toolkit_sft.engine.scoring import Scorer
 
@@ -52,11 +51,9 @@ def speed_up(
         scorer.fast = None
         return [stepping_aside("in a trial, it did not give what the model's own code gives")]
     if compiled:
-        fast.ops = Elementwise().compiled()
         try:
-            fast.ops.swiglu(plain, plain.clone())
+            fast.compile(device, scorer.dtype)
         except torch._dynamo.exc.TorchDynamoException as error:
-            fast.ops = Elementwise()
             message = f"torch.compile failed, so the run is not compiled: {error}".splitlines()[0]
             return [Finding("warning", "compile", message, "Check the compiler's installation.")]
     return []

@@ -1,0 +1,237 @@
+"""Each fast path against the plain one, for loss and gradients."""
+
+import math
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.testing import assert_close
+from transformers.models.llama import modeling_llama
+
+from tests.sft import one_step as harness
+from tests.sft import reference, tiny
+from tests.sft.one_step import ALONE, build_task, one_step
+from toolkit.training.torch.distributed import process_group
+from toolkit_sft.engine import task as task_module
+from toolkit_sft.engine.fast import delta, dropout
+from toolkit_sft.engine.fast.elementwise import Elementwise
+from toolkit_sft.engine.fast.lora import project
+from toolkit_sft.engine.packing import Packing
+
+pytestmark = pytest.mark.filterwarnings("ignore:Paged", "ignore:dynamo_pgo")
+
+CPU = torch.device("cpu")
+ROWS = [*tiny.ROWS[:4], {"prompt": "disk " * 70, "completion": "It is full."}]
+
+
+@pytest.fixture
+def alone():
+    tiny.write_rows("rows.jsonl", ROWS)
+    with process_group(ALONE, 0):
+        yield
+
+
+def unevenly(name, folder):
+    """Norms and biases start as constants, which would hide a misplaced one."""
+    model = tiny.load_base(name, tiny.save_model(name, folder))
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def both(**values):
+    fast, plain = (build_task(**values, fast_path=on) for on in (True, False))
+    assert fast.model.fast, fast.review(1, 0.0)
+    assert not plain.model.fast
+    return fast, plain
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("alone")
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("llama", {"lora_target_modules": ("q_proj", "down_proj")}),
+        ("mistral", {"gradient_checkpointing": True}),
+        ("qwen2", {}),
+        ("qwen3", {"lora_r": 0}),
+        ("qwen3_5", {"lora_r": 0}),
+        ("qwen3_5_whole", {}),
+        ("qwen3_5_recurrent_last", {}),
+    ],
+)
+def test_the_fast_path_gives_the_model_s_own_loss_and_gradients(name, values, monkeypatch):
+    fast, plain = both(model_name=unevenly(name, "model"), micro_batch_size=3, **values)
+    expected = one_step(plain)
+    assert_close(one_step(fast), expected, atol=1e-5, rtol=1e-5)
+
+    class AsOnAGpu(Packing):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.one_by_one = False
+
+    monkeypatch.setattr(task_module, "Packing", AsOnAGpu)
+    fast.model.zero_grad()
+    assert_close(one_step(fast), expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("alone")
+def test_compiled_it_is_the_same_and_new_lengths_compile_nothing():
+    torch._dynamo.utils.counters.clear()
+    fast, plain = both(model_name=unevenly("qwen3_5", "model"), torch_compile=True)
+    assert fast.review(1, 0.0) == []
+    with torch.compiler.set_stance("fail_on_recompile"):
+        losses = [task.backward(1, [[3], [4], [0, 2]]).loss for task in (fast, plain)]
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 5
+    assert losses[0] == pytest.approx(losses[1], rel=1e-6)
+    ours, theirs = ([p.grad for p in task.model.parameters()] for task in (fast, plain))
+    assert_close(ours, theirs, atol=1e-4, rtol=1e-4)  # Of sums, and not of means.
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("alone")
+def test_a_compiler_that_fails_is_reported_and_the_run_goes_on(model_folder):
+    torch._dynamo.reset()
+    with torch._inductor.config.patch({"cpp.cxx": ("/bin/false",), "force_disable_caches": True}):
+        fast, plain = both(model_name=str(model_folder("llama")), torch_compile=True)
+    assert [finding.code for finding in fast.review(1, 0.0)] == ["compile"]
+    assert_close(one_step(fast), one_step(plain), atol=1e-5, rtol=0)
+
+
+def halve_an_output(model):
+    model.get_decoder().layers[0].mlp.register_forward_hook(lambda *args: args[-1] / 2)
+
+
+def replace_a_norm(model):
+    class Norm(nn.Module):
+        def forward(self, x):
+            return x.tanh()
+
+    model.get_decoder().norm = Norm()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("alone")
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [(halve_an_output, "mlp has a hook"), (replace_a_norm, "norm is a Norm"), (None, "in a trial")],
+    ids=["hook", "module", "library"],
+)
+def test_it_steps_aside_for_a_changed_model(change, reason, model_folder, monkeypatch):
+    if change:
+        monkeypatch.setattr(
+            harness, "draw_adapter", lambda model: change(model) or reference.draw_adapter(model)
+        )
+    else:
+        monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
+    values = {"model_name": str(model_folder("llama"))}
+    task = build_task(**values)
+    (finding,) = task.review(1, 0.0)
+    assert reason in finding.message
+    assert task.review(2, 0.0) == []
+    assert_close(one_step(task), one_step(build_task(**values, fast_path=False)), atol=0, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("alone")
+def test_it_steps_aside_when_one_example_reaches_the_next_however_faintly(
+    model_folder, monkeypatch
+):
+    apart = Packing.apart
+
+    def leaking(self, mix, *tensors):
+        mixed = apart(self, mix, *tensors)
+        return mixed + 1e-4 * mixed.roll(1, 0)
+
+    monkeypatch.setattr(Packing, "apart", leaking)
+    assert not build_task(model_name=str(model_folder("qwen3_5"))).model.fast
+
+
+@pytest.mark.parametrize("tokens", [3, 200])
+def test_fused_adapters_equal_peft_s_under_the_same_masks(tokens, monkeypatch):
+    torch.manual_seed(0)
+    model = nn.ModuleDict({name: nn.Linear(24, 40) for name in ("one", "two", "bare")})
+    config = peft.LoraConfig(r=4, lora_alpha=12, lora_dropout=0.3, target_modules=["one", "two"])
+    layers = list(reference.draw_adapter(peft.inject_adapter_in_model(config, model)).values())
+    gate, up = (torch.randn(tokens, 24, requires_grad=True) for _ in range(2))
+    leaves = [gate, up, *(p for p in model.parameters() if p.requires_grad)]
+    upstream, drawn, draw = torch.randn(3, tokens, 40), [], dropout.draw
+    monkeypatch.setattr(dropout, "draw", lambda *args: drawn.append(draw(*args)) or drawn[-1])
+    ours = torch.stack(project(layers, Elementwise().swiglu, gate, up))
+
+    assert not torch.equal(*drawn), "each adapter has its own mask"
+    for layer, places in zip(layers, drawn, strict=False):
+        mask = torch.ones(tokens * 24).index_fill(0, places.long(), 0).view(tokens, 24) / 0.7
+        layer.lora_dropout["default"].forward = mask.mul
+    theirs = torch.stack([layer(nn.functional.silu(gate) * up) for layer in layers])
+    assert_close(ours, theirs)
+    assert_close(*(torch.autograd.grad(out, leaves, upstream) for out in (ours, theirs)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "rate"), [(50, 0.05), (2500, 0.05), (400, 0.5), (150, 0.9)])
+def test_each_element_is_dropped_on_its_own_at_the_stated_rate(count, rate):
+    torch.manual_seed(0)
+    draws = 2000
+    masks = torch.zeros(draws, count, dtype=torch.float64)
+    for mask in masks:
+        mask[dropout.draw(count, rate, CPU)] = 1
+    standard = (masks - rate) / math.sqrt(rate * (1 - rate))  # Mean 0 and variance 1.
+
+    def deviations(values):
+        return abs(values.sum()) / math.sqrt(values.numel())
+
+    assert deviations(standard) < 4
+    assert max(deviations(standard[:, place]) for place in (0, 1, count // 2, -2, -1)) < 4
+    assert max(deviations(standard[:, lag:] * standard[:, :-lag]) for lag in (1, 2, 20)) < 4
+    assert deviations(standard[1:] * standard[:-1]) < 4
+    assert standard.sum(dim=1).var() / count == pytest.approx(1, abs=0.13), "the count is binomial"
+
+
+def test_the_chunked_delta_rule_equals_the_recurrence():
+    torch.manual_seed(0)
+    q, k = torch.randn(2, 2, 150, 2, 8, requires_grad=True)
+    v = torch.randn(2, 150, 4, 6, requires_grad=True)  # Two value heads for each key head.
+    g, beta = torch.rand(2, 2, 150, 4)
+    g = g * torch.tensor([-0.01, -0.3, -3, -30])  # From a long memory to none.
+    inputs = q, k, v, g.requires_grad_(), beta.requires_grad_()
+    rule = transformers.models.qwen3_5.modeling_qwen3_5.torch_recurrent_gated_delta_rule
+    theirs, _ = rule(*inputs, use_qk_l2norm_in_kernel=True)
+    ours, upstream = delta.delta_rule(*inputs), torch.randn_like(v)
+    assert_close(ours, theirs)
+    assert_close(*(torch.autograd.grad(out, inputs, upstream) for out in (ours, theirs)))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("alone")
+def test_it_is_scored_wherever_a_conversation_is_supervised(model_folder):
+    fast, plain = both(model_name=str(model_folder("qwen3_5")))
+    draw = np.random.default_rng(0)
+    examples = [(draw.integers(9, 600, n), np.arange(n) % 7 > 3) for n in (30, 5, 90)]
+    losses = [task.model(Packing(examples, CPU)) for task in (fast, plain)]
+    assert_close(*losses)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("alone")
+def test_it_saves_under_half_of_the_activations(model_folder):
+    saved = []
+    for task in both(model_name=str(model_folder("llama")), lora_dropout=0.05, lora_r=2):
+        held = {}
+
+        def note(tensor, held=held):
+            held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            loss = task.model.train()(Packing([task.train[4]], CPU))
+        weights = {p.untyped_storage().data_ptr() for p in task.model.parameters()}
+        saved.append(sum(size for place, size in held.items() if place not in weights))
+        del loss
+    assert saved[0] < saved[1] / 2

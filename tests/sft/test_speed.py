@@ -1,0 +1,66 @@
+"""What the plan says of the fast path and of compiling."""
+
+import pytest
+import transformers
+
+from tests.sft import tiny
+from toolkit import Run
+from toolkit_sft import derive, speed
+from toolkit_sft.environment import worker_environment
+from toolkit_sft.settings import SftSettings, load_recipe
+
+
+def settings(**values):
+    return SftSettings(**{**load_recipe().values, **values})
+
+
+@pytest.mark.parametrize(
+    ("kind", "values", "reason"),
+    [
+        ("llama", {}, None),
+        ("qwen3", {}, None),
+        ("mistral", {"sliding_window": 4096}, None),
+        ("mistral", {"sliding_window": 512}, "sliding window"),
+        ("gemma2", {}, "this is a gemma2"),
+        ("qwen3_moe", {}, "this is a qwen3_moe"),
+        ("llama", {"attention_dropout": 0.1}, "attention dropout"),
+        ("llama", {"attn_implementation": "eager"}, "this run has eager"),
+    ],
+)
+def test_the_plan_says_why_a_model_is_off_the_fast_path(kind, values, reason):
+    config = transformers.AutoConfig.for_model(kind, **{"attn_implementation": "sdpa", **values})
+    findings = list(speed.slow_paths(settings(), speed.why_plain(config, 4096), False))
+    assert [reason in finding.message for finding in findings] == [True] * bool(reason)
+
+
+def test_a_gpu_run_is_told_what_to_install(monkeypatch):
+    monkeypatch.setattr(speed, "find_spec", lambda module: module == "causal_conv1d")
+    (finding,) = speed.slow_paths(settings(), None, has_linear_attention=True)
+    assert finding.fix == "pip install flash-linear-attention"
+    assert not list(speed.slow_paths(settings(device="cpu"), None, has_linear_attention=True))
+
+
+@pytest.mark.slow
+def test_only_a_long_run_with_a_compiler_is_compiled(model_folder, monkeypatch):
+    tiny.write_rows("speed.jsonl")
+    values = {"model_name": str(model_folder("llama")), "train_file": "speed.jsonl"}
+    values |= {"device": "cpu", "num_train_epochs": None}
+
+    def compiling(steps):
+        run = Run("qwen-lora-sft", settings(**values, max_steps=steps))
+        return derive.derive(run).get("torch_compile")
+
+    assert compiling(100) is None
+    monkeypatch.setenv("CXX", "true")
+    assert compiling(10**8)[0] is True
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert compiling(10**8) == (False, "since it needs a C++ compiler, such as g++")
+
+
+def test_compiling_on_request_needs_a_compiler_and_keeps_its_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    asked = settings(device="cpu", torch_compile=True)
+    assert [finding.severity for finding in speed.slow_paths(asked, None, False)] == ["error"]
+    assert worker_environment(asked)["TORCHINDUCTOR_CACHE_DIR"].startswith(str(tmp_path))
