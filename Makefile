@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: help install demo test test-fast lint format bench
+.PHONY: help install demo test test-fast lint format docs bench chaos bytecode
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-10s %s\n", $$1, $$2}' Makefile
@@ -13,7 +13,7 @@ install: $(VENV)/.installed ## Create .venv and install the toolkit in it
 demo: install ## Train a small Gemma2 on two workers, in a few minutes
 	$(BIN)/toolkit recipe gemma2-9b --profile local
 
-test: lint $(VENV)/.installed-mindspore ## Lint, types, import rules and every test
+test: lint $(VENV)/.installed-mindspore bytecode ## Lint, types, import rules and every test
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-fast: $(VENV)/.installed-dev ## The quick tests, in under a minute
@@ -29,9 +29,18 @@ format: $(VENV)/.installed-dev ## Fix what ruff can
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: install ## Time and memory of Gemma2 and of reversible layers, beside their peers
-	$(BIN)/python benchmarks/gemma2_step.py
-	$(BIN)/python benchmarks/bit_reversible.py
+docs: install ## Regenerate docs/reference-*.md from the code
+	$(BIN)/python docs/reference.py
+
+bench: $(VENV)/.installed-bench bytecode ## Speed and memory beside TRL and Trainer, in about half an hour
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+chaos: $(VENV)/.installed-dev ## Break runs in 100 ways and resume each
+	$(BIN)/python -m tests.chaos --faults 100 --seed 0
+
+# As pip does for a plain install. Where Python may not write any, each process would compile anew.
+bytecode: install
+	@$(BIN)/python -m compileall -q core plugins recipes
 
 # torch goes first and alone, so that no other package's range picks a different build of it.
 $(VENV)/.installed: pyproject.toml constraints.txt
@@ -45,6 +54,10 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(INSTALL) --editable '.[dev]'
 	$(INSTALL) --no-deps megatron-core trl
+	@touch $@
+
+$(VENV)/.installed-bench: $(VENV)/.installed
+	$(INSTALL) --editable '.[bench]'
 	@touch $@
 
 # Apart from the rest: the wheel is 800 MB, and there is none for Python 3.13 or later.
