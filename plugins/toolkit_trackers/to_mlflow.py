@@ -20,6 +20,8 @@ _LONGEST_VALUE = 6000
 
 
 class MLflow(Tracker):
+    _id = ""
+
     def libraries(self) -> list[str]:
         store = os.environ.get("MLFLOW_TRACKING_URI") or "sqlite"
         return ["mlflow", "sqlalchemy", "alembic"] if store.startswith(_DATABASES) else ["mlflow"]
@@ -30,7 +32,8 @@ class MLflow(Tracker):
         from mlflow import MlflowClient
 
         self._client = MlflowClient()
-        self._id = run_id if run_id and self._has(run_id) else self._begin(run_id)
+        if not self._id:  # Else an earlier try got this far, and must not leave an empty run.
+            self._id = run_id if run_id and self._has(run_id) else self._begin(run_id)
         self._client.update_run(self._id, status="RUNNING")
         self._log_settings()
         return self._id

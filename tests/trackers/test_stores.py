@@ -32,7 +32,7 @@ def run(tmp_path_factory):
     folder = (home / "old").rename(home / "run")
     # Another batch size, so that the replayed step has another loss.
     again = ["--resume-from-checkpoint", "latest", "--global-batch-size", 4, "--json"]
-    second = toolkit(*command, "--output-dir", folder, *again, env=env)
+    second = toolkit(*command, "--output-dir", folder, *again, "--resume-with-changes", env=env)
     assert "Plugin" not in first.output + second.output
     assert [json.loads(line) for line in second.stdout.splitlines()]
     assert series(folder, "loss") == {1: 3.5, 2: 11.5, 3: 19.5, 4: 13.5, 5: 17.5, 6: 21.5}

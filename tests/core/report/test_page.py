@@ -23,7 +23,7 @@ def test_each_launch_ends_with_a_report_of_the_whole_run(plugin):
     assert failed.summary()["Status"] == "failed"
     assert "the counter broke: <b>bold</b>" in failed.text
 
-    toolkit(*command, "--resume-from-checkpoint", "latest")
+    toolkit(*command, "--resume-from-checkpoint", "latest", "--resume-with-changes")
     page = Page("run/report.html")
     assert (page.summary()["Status"], page.summary()["Step"]) == ("completed", "6 of 6")
     assert page.lines("loss") == {"train": series("run", "loss"), "held-out": {0: 5, 6: 5}}
