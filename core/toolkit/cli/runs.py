@@ -34,7 +34,8 @@ def runs(
     if missing := [place for place in places if not place.is_dir()]:
         raise UserError(f"{missing[0]} is not a folder.", "Check the path.")
     found = {run for place in places for run in index.runs_under(place)}
-    listed = sorted(map(read_status, found if places else index.known_runs()), key=_updated)
+    listed = [read_status(folder) for folder in (found if places else index.known_runs())]
+    listed.sort(key=lambda run: run.updated)
     if as_json:
         return print(json.dumps(list(map(asdict, listed)), indent=2))
     if not listed:
@@ -53,7 +54,9 @@ def runs(
 def status(run: _Run, as_json: _Json = False) -> None:
     """Show how far a run is, and whether it is live."""
     found = read_status(index.find_run(run))
-    print(json.dumps(asdict(found), indent=2)) if as_json else _show(found)
+    if as_json:
+        return print(json.dumps(asdict(found), indent=2))
+    return _show(found)
 
 
 def stop(
@@ -66,14 +69,17 @@ def stop(
         print("The run is not live, so there is nothing to stop.")
         return _show(found)
     print("Asked the run to save and stop.", flush=True)
+    asked = False
     while found.live:
         # Again each time, in case that it is just restarting or being requeued.
         alive = [control for control in node_controls(folder) if presence.is_alive(control)]
         for control in alive:
             if control.written_stop() is not Stop.TOOLKIT_STOP:
                 control.request_stop(Stop.TOOLKIT_STOP)
+        asked = asked or bool(alive)
         job = None if alive else slurm.live_job(folder)
-        if job and (job.state != "RUNNING" or not _has_just_ended(found)):
+        # Once its drivers have been asked, a running job is about to end by itself.
+        if job and job.state != slurm.ENDING and not (asked and job.state == "RUNNING"):
             slurm.cancel(job)
             print(f"Cancelled Slurm job {job.id}.")
         if not wait:
@@ -125,18 +131,11 @@ def _show(run: Status) -> None:
         ("Driver", run.pid and f"process {run.pid} on {run.host}"),
         ("Slurm job", run.slurm_job),
     ]
+    if run.state in ("failed", "dead") and (logs := Path(run.folder, "logs")).exists():
+        rows.append(("Logs", short_path(logs)))
     if not run.live and run.state != "completed" and run.recipe:
         rows.append(("Resume", shlex.join(["toolkit", "resume", folder])))
     show_rows(terminal(), [(label, str(text)) for label, text in rows if text])
-
-
-def _has_just_ended(run: Status) -> bool:
-    """Its drivers have saved and left, and the job is about to follow."""
-    return run.state == "stopping" or time.time() - run.updated < 10
-
-
-def _updated(run: Status) -> float:
-    return run.updated
 
 
 def _steps(run: Status) -> str:

@@ -20,6 +20,8 @@ from toolkit.settings.spellings import flag
 
 SCRIPT = "slurm.sh"
 MASTER_VARIABLE = "TOOLKIT_SLURM_MASTER"  # Only our script sets it.
+ENDING = "COMPLETING"  # It may be on its way back to the queue.
+_LIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "REQUEUED", ENDING)
 _JOB_FILE = Path(".control", "slurm.json")
 _BEGUN_FILE = Path(".control", "slurm-begun")
 _TIME = re.compile(r"(?:(\d{1,4})-)?(\d{1,6})(?::(\d{1,2}))?(?::(\d{1,2}))?", re.ASCII)
@@ -131,8 +133,9 @@ def live_job(folder: Path) -> Job | None:
         ours = folder.samefile(place)
     except (OSError, ValueError, KeyError, TypeError, UserError):
         return None
-    ended = state not in ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUED", "STOPPED")
-    return Job(job, state, None if reason == "None" else reason) if ours and not ended else None
+    return (
+        Job(job, state, None if reason == "None" else reason) if ours and state in _LIVE else None
+    )
 
 
 def cancel(job: Job) -> None:

@@ -1,5 +1,6 @@
 """Starts one launch, follows it, and leaves no process behind however it ends."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -7,7 +8,7 @@ from dataclasses import asdict, replace
 
 from toolkit.findings import Finding
 from toolkit.hooks import Hooks
-from toolkit.launch import failures
+from toolkit.launch import failures, slurm
 from toolkit.launch.ending import Display, Ending, judge
 from toolkit.launch.hangs import Hangs
 from toolkit.launch.launch import Launch
@@ -34,6 +35,7 @@ from toolkit.settings.common import Settings, core_view
 _POLL_SECONDS = 0.2
 _FAILURE_GRACE_SECONDS = 8  # For the launcher to record how a worker died.
 _EXIT_GRACE_SECONDS = 60  # For the processes to exit after the finish event.
+_JOB_DRAIN_SECONDS = 20
 _PEER_GRACE_SECONDS = 3  # For other nodes to collect their stacks before our end breaks them.
 
 
@@ -64,7 +66,8 @@ class Supervisor:
         self._logs = Logs(run, launch)
         self._events = EventReader(run.folder, drop_torn_event(run.folder) if self._leads else 0)
         self._earlier_finish = None if self._leads else last_finish(run.folder)
-        self._nodes = run.settings.nnodes if launch.rendezvous_port else 0
+        # A foreign trainer's watcher judges the other nodes itself.
+        self._nodes = run.settings.nnodes if launch.rendezvous_port and not launch.watch else 0
         self._peers = Peers(control, node, self._nodes)
         self._tree = ProcessTree(launch, {NODE_VARIABLE: str(node)}, self._logs.launcher)
         self._hangs = Hangs(control, self._tree, core_view(run.settings).hang_timeout)
@@ -78,9 +81,9 @@ class Supervisor:
         except BaseException:
             self._request_stop(Stop.DRIVER_DIED)  # Never a kill: they can still save.
             raise
-        # A non-leading node knows of no finish event, so its launcher's end is no error in itself.
+        # Only node 0 has seen a finish event. The others go by their workers.
         done = {state.state for state, _ in self._control.workers()} == {"done"}
-        failed = not (self._outcome or done or self._launch.watch)
+        failed = not (self._outcome or done)
         self._peers.announce(errors if failed and certain else [])
         if failed and errors[0].code == "hang" and self._nodes > 1:
             time.sleep(_PEER_GRACE_SECONDS)
@@ -135,7 +138,7 @@ class Supervisor:
                 return errors, True
             elif errors := self._hangs.check(sum(alive for _, alive in workers)):
                 return errors, True
-            self._tree.wait(_POLL_SECONDS) if status is None else time.sleep(_POLL_SECONDS)
+            time.sleep(_POLL_SECONDS)
 
     def _explain(self, casualty: WorkerState) -> list[Finding]:
         if casualty.code == "worker":  # It may be a collective's own timeout.
@@ -236,8 +239,12 @@ class Supervisor:
         if observers.wait(2) or signals > 1:
             return
         self._display.say("Training is over. Waiting for plugins to see it; Ctrl+C skips that.")
-        while not observers.wait(_POLL_SECONDS) and len(self._signals.received) == signals:
-            pass
+        # A job that was told to end must get to its requeue. The next launch delivers the rest.
+        hurried = signals and slurm.own_job()
+        deadline = time.monotonic() + (_JOB_DRAIN_SECONDS if hurried else math.inf)
+        while len(self._signals.received) == signals and time.monotonic() < deadline:
+            if observers.wait(_POLL_SECONDS):
+                return
 
     @contextmanager
     def _plugin_code(self) -> Iterator[None]:

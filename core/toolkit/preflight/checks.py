@@ -6,14 +6,17 @@ from collections.abc import Iterator
 
 from toolkit import files, units
 from toolkit.files import user_path
-from toolkit.findings import Finding, UserError
+from toolkit.findings import Finding
 from toolkit.launch.slurm import check_job
 from toolkit.preflight.machine import Machine
+from toolkit.redaction import redact
 from toolkit.runs.changes import changed_settings
 from toolkit.runs.checkpoints import FINAL, SUPERSEDED, find_damage, list_checkpoints, read_manifest
 from toolkit.runs.control import Control
+from toolkit.runs.presence import is_beating
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings, core_view
+from toolkit.settings.spellings import flag
 
 _DEVICE_NAMES = {"cuda": ("CUDA device", "GPUs"), "npu": ("Ascend NPU", "NPUs")}
 
@@ -26,6 +29,7 @@ def check_run(run: Run[Settings], machine: Machine) -> list[Finding]:
         *check_folder(run),
         *_resume(run),
         *_retention(run.settings),
+        *_secrets(run),
         *check_job(run),
     ]
 
@@ -37,10 +41,8 @@ def check_folder(run: Run[Settings]) -> Iterator[Finding]:
         message = f"--output-dir {run.settings.output_dir}: {place} {problem}."
         yield Finding("error", "output-dir", message, "Choose another --output-dir.")
         return
-    try:
-        Control(run.folder, run.settings.node_rank).refuse_if_live()
-    except UserError as error:
-        yield from error.findings
+    if is_beating(control := Control(run.folder, run.settings.node_rank)):
+        yield from control.in_use().findings
         return
     saved = list_checkpoints(run.folder)
     if run.resume and run.resume.path.resolve().parent.parent == run.folder.resolve():
@@ -151,3 +153,12 @@ def _retention(settings: Settings) -> Iterator[Finding]:
     if core_view(settings).keep_checkpoints and saves and (not evals or saves % evals):
         message = "Only a checkpoint whose step is evaluated can be kept as the best."
         yield Finding("info", "best", message, f"--eval-steps {saves} evaluates each.")
+
+
+def _secrets(run: Run[Settings]) -> Iterator[Finding]:
+    values = {flag(name): value for name, value in run.settings.model_dump(mode="json").items()}
+    for name, value in {**values, "What follows --": run.extra_args}.items():
+        if redact(str(value)) != str(value):
+            message = f"{name} holds the value of a secret variable, which run.json will store."
+            fix = "Leave it in the environment, which the workers inherit."
+            yield Finding("warning", "secret", message, fix)

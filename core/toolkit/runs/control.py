@@ -66,16 +66,11 @@ class Control:
     def is_live(self) -> bool:
         return any(_is_locked(lock) for lock in self.path.glob("*.lock"))
 
-    def refuse_if_live(self) -> None:
-        if self.is_live():
-            raise self._in_use()
-
     def claim(self) -> None:
         """Become the folder's driver until this process ends."""
         self.path.mkdir(parents=True, exist_ok=True)
-        self.refuse_if_live()
-        if not _lock(self.path / "driver.lock"):
-            raise self._in_use()
+        if self.is_live() or not _lock(self.path / "driver.lock"):
+            raise self.in_use()
         self.endings.mkdir(exist_ok=True)
         (self.path / "stop").unlink(missing_ok=True)
 
@@ -146,7 +141,7 @@ class Control:
             found.append((WorkerState(**json.loads(path.read_bytes())), alive))
         return found
 
-    def _in_use(self) -> UserError:
+    def in_use(self) -> UserError:
         return UserError(
             f"A run is still using {self.folder}.",
             "Wait for it or stop it, or choose another --output-dir.",

@@ -66,3 +66,15 @@ def is_alive(control: Control) -> bool:
         return False
     locks_tell = seen[0].host == socket.gethostname() and control.has_driver() is not None
     return not locks_tell and time.time() - seen[1] < LOST_SECONDS
+
+
+def is_beating(control: Control) -> bool:
+    """Like `is_alive`, but it watches a recent pulse, so a dead node's successor may start."""
+    if not is_alive(control):
+        return False
+    before = last_seen(control)
+    for _ in range(5):
+        if control.is_live() or last_seen(control) not in (before, None):
+            return True
+        time.sleep(PULSE_SECONDS)
+    return False

@@ -16,6 +16,7 @@ from toolkit.runs.run import RUN_FILE, read_run_file
 State = Literal[
     "queued", "starting", "running", "stopping", "completed", "stopped", "failed", "dead"
 ]
+_JOB_STATES: dict[str, State] = {"RUNNING": "starting", slurm.ENDING: "stopping"}
 _TAIL_BYTES = 2**17
 
 
@@ -63,9 +64,11 @@ def read_status(folder: Path) -> Status:
             state = "stopping"
         reason = stops[0].reason if stops else None
     elif job:
-        state, reason = "starting" if job.state == "RUNNING" else "queued", job.reason
+        state, reason = _JOB_STATES.get(job.state, "queued"), job.reason
     elif finish:
         state, reason = finish["status"], finish.get("reason")
+    elif not (driver or (folder / RUN_FILE).exists()):
+        state, reason = "failed", "it was never launched"
     else:
         state, reason = "dead", "no process is left, and none recorded an end"
 

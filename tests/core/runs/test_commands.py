@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import pytest
 
 from tests.core.launch.support import AWKWARD
 from tests.support import events, processes_of, toolkit, wait_until
-from toolkit import UserError
+from toolkit import Run, Settings, UserError
+from toolkit.preflight.checks import check_folder
 from toolkit.runs.index import find_run
 from toolkit.runs.status import read_status
 
@@ -45,7 +47,7 @@ def test_a_run_is_seen_stopped_and_resumed_from_another_directory(start, tmp_pat
     driver = start("resume", "mine")
     wait_until(lambda: len(events(folder, "start")) == 2)
     for process in (driver, *processes_of(folder)):
-        process.send_signal(19)  # So that neither sees the other's end.
+        process.send_signal(signal.SIGSTOP)  # So that neither sees the other's end.
     for process in (driver, *processes_of(folder)):
         process.kill()
     wait_until(lambda: not read_status(folder).live)
@@ -75,6 +77,16 @@ def test_a_run_on_another_host_is_judged_by_its_pulse(silence, state):
     os.utime(pulse, (time.time() - silence,) * 2)
     Path("run/events.jsonl").write_text('{"event": "start", "step": 0, "time": 1}\n{"event": "met')
     assert read_status(Path("run")).state == state
+
+
+@pytest.mark.parametrize("beats", [True, False])
+def test_a_folder_is_in_use_from_another_host_only_while_its_pulse_goes_on(beats, monkeypatch):
+    pulse = Path("run/.control/node-0/driver.json")
+    pulse.parent.mkdir(parents=True)
+    pulse.write_text(json.dumps({"host": "another", "pid": 1, "since": 0}))
+    monkeypatch.setattr(time, "sleep", lambda _: beats and os.utime(pulse, (time.time() + 1,) * 2))
+    found = check_folder(Run("any", Settings(output_dir="run")))
+    assert [finding.code for finding in found] == ["folder-in-use"] * beats
 
 
 def test_a_name_that_is_mistyped_or_shared_is_refused():

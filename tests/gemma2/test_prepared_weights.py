@@ -1,0 +1,21 @@
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from tests.gemma2.reference import reference_model
+from toolkit import Run
+from toolkit_gemma2.pretrained import prepare_weights, read_architecture
+from toolkit_gemma2.settings import Gemma2Settings, load_recipe
+
+
+def test_a_runs_own_converted_weights_load_into_it_under_another_layout():
+    reference_model().save_pretrained("model")
+    values = {**load_recipe().values, **read_architecture("model"), "output_dir": "run"}
+    load = "model"
+    for layout in ((2, 1), (1, 3), None):
+        run = Run("gemma2-9b", Gemma2Settings(**{**values, "load": load}))
+        load = str(prepare_weights(run, layout))
+        assert Path(load) == Path("run/prepared/weights-0").absolute()
+    before, after = (load_file(Path(folder, "model.safetensors")) for folder in ("model", load))
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
