@@ -19,17 +19,20 @@ BIT = shlex.split(
     "--seq-length 36 --global-batch-size 4 --dropout 0.1 --eval-bytes 20 --logging-steps 1 "
     "--telemetry-steps 1000 --eval-steps 30"
 )
-GEMMA2 = [*TINY, "--precision", "fp32", "--eval-steps", 30, "--logging-steps", 1]
+GEMMA2 = TINY + shlex.split(
+    "--precision fp32 --num-layers 1 --global-batch-size 2 --eval-iters 1 --eval-steps 30 "
+    "--logging-steps 1"
+)
 SFT = shlex.split(
     "recipe qwen-lora-sft --profile local --model-name model --train-file rows.jsonl "
-    "--lora-r 32 --lora-dropout 0.2 --logging-steps 1"
+    "--lora-r 32 --lora-dropout 0.2 --logging-steps 1 --global-batch-size 2 --eval-steps 30"
 )
 # Each with its workers and its share of the faults. The fine-tune is the slowest to start.
 JOBS = {
     "sft": (SFT, 2, 10),
     "bit": (BIT, 1, 45),
     "gemma2-tp2": ([*GEMMA2, "--tensor-model-parallel-size", 2], 2, 15),
-    "gemma2-fsdp2": ([*GEMMA2, "--tensor-model-parallel-size", 1], 2, 15),
+    "gemma2-fsdp2": ([*GEMMA2, "--tensor-model-parallel-size", 1, "--micro-batch-size", 1], 2, 15),
     "bit-fsdp2": (BIT, 2, 15),
 }
 OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
