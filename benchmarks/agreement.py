@@ -26,9 +26,7 @@ def main() -> None:
         command += ["--dev-fraction=0.05", "--max-dev-rows=24"]
         sides = compare(command, ["fastest"], machine.detect(None), 1, folder).sides
     ours, theirs = (sides[side][0].held_out_losses for side in (OURS, "fastest"))
-    print(
-        f"Held-out loss before: {ours[0]:.4f}. After: ours {ours[-1]:.4f}, TRL's {theirs[-1]:.4f}"
-    )
+    print(f"Held-out loss: {ours[0]:.4f} before; ours {ours[-1]:.4f} and TRL's {theirs[-1]:.4f}")
     print(f"They differ by {abs(ours[-1] / theirs[-1] - 1):.2%}")
 
 

@@ -1,4 +1,4 @@
-"""A run's own task with no driver, torchrun or loop: `python -m benchmarks.speed.bare_loop RUN OUT`."""
+"""A run's own task with no driver, torchrun or loop. Its arguments are two folders: RUN OUT."""
 
 import json
 import sys
