@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from collections.abc import Iterator
 from textwrap import indent, wrap
 from typing import Any
@@ -124,12 +125,17 @@ def _settings_lines(
 
 
 def _block(value: object) -> str:
-    return yaml.safe_dump(to_jsonable_python(value), sort_keys=False, allow_unicode=True).strip()
+    return _dump(to_jsonable_python(value), sort_keys=False)
 
 
 def _as_yaml(value: object) -> str:
     """On one line. In a flow sequence YAML quotes all that could be misread."""
     plain = to_jsonable_python(value)
     style = '"' if "\\n" in json.dumps(plain) else None  # Other styles keep a line break as one.
-    options: dict[str, Any] = {"default_style": style, "allow_unicode": True, "width": math.inf}
-    return yaml.safe_dump([plain], default_flow_style=True, **options).strip()[1:-1]
+    return _dump([plain], default_flow_style=True, default_style=style, width=math.inf)[1:-1]
+
+
+def _dump(value: object, **options: Any) -> str:
+    # In another locale, YAML's own escapes keep the text whole.
+    unicode = (sys.stdout.encoding or "").lower() == "utf-8"
+    return yaml.safe_dump(value, allow_unicode=unicode, **options).strip()

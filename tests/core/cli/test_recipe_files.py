@@ -59,6 +59,7 @@ def test_a_file_s_run_resumes_by_the_printed_command_and_then_without_the_file(p
     Path("my run.yaml").unlink()
     toolkit("resume", folder)
     assert json.loads((folder / "final/weight.json").read_text()) == [sum(range(32)), "mine"]
+    assert json.loads(toolkit("eval", folder, "--json").stdout)["loss"] == 5
 
 
 def test_a_package_of_files_is_a_plugin(plugin, tmp_path):
