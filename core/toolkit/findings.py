@@ -21,6 +21,18 @@ class Finding:
         if self.severity not in get_args(Severity):
             raise ValueError(f"severity is error, warning or info, not {self.severity!r}")
 
+    @staticmethod
+    def gather(*checks: Iterable["Finding"]) -> list["Finding"]:
+        """All that these generators yield. A `UserError` ends only the one that raised it."""
+        findings: list[Finding] = []
+        for check in checks:
+            try:
+                for finding in check:
+                    findings.append(finding)
+            except UserError as error:
+                findings += error.findings
+        return findings
+
 
 class UserError(Exception):
     """A problem that the user can fix. It is shown as findings, never as a traceback."""

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from toolkit import Finding, Run, UserError
+from toolkit import Finding, Run
 from toolkit.data import HubDataset, Text, parse_blend
 from toolkit_bit.samples import check_size
 from toolkit_bit.settings import WIKITEXT, BitSettings
@@ -15,14 +15,7 @@ _COMPRESSED = (".zip", ".zst", ".xz", ".bz2", ".7z")
 
 
 def check(run: Run[BitSettings]) -> list[Finding]:
-    findings: list[Finding] = []
-    for checks in (_shape, _arithmetic, _gate, _token, _data):
-        try:
-            for finding in checks(run):
-                findings.append(finding)
-        except UserError as error:
-            findings += error.findings
-    return findings
+    return Finding.gather(_shape(run), _arithmetic(run), _gate(run), _token(run), _data(run))
 
 
 def _shape(run: Run[BitSettings]) -> Iterator[Finding]:

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from functools import partial
 
-from toolkit import Finding, Machine, Run, UserError
+from toolkit import Finding, Machine, Run
 from toolkit.data import Text, TokenFile, Tokenizer
 from toolkit_gemma2 import pretrained
 from toolkit_gemma2.architecture import SHAPE_KEYS
@@ -18,24 +17,8 @@ _SMALLEST_GPU_HEAD = 16  # flex_attention's kernels need it.
 
 
 def check(run: Run[Gemma2Settings], machine: Machine) -> list[Finding]:
-    findings: list[Finding] = []
-    for checks in (
-        _placeholders,
-        partial(_engine, machine=machine),
-        _shape,
-        _layout,
-        _weights,
-        _tokenizer,
-        _data,
-        _evaluation,
-        _no_effect,
-    ):
-        try:
-            for finding in checks(run):
-                findings.append(finding)
-        except UserError as error:
-            findings += error.findings
-    return findings
+    rest = _shape, _layout, _weights, _tokenizer, _data, _evaluation, _no_effect
+    return Finding.gather(_placeholders(run), _engine(run, machine), *(each(run) for each in rest))
 
 
 def _flag(name: str) -> str:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from toolkit import UserError
+from toolkit.data import safetensors_files
 from toolkit_gemma2.architecture import Architecture
 from toolkit_gemma2.weights.tensors import NUMBERS, Array, Number, Weights
 
@@ -22,20 +23,11 @@ def locate_weights(folder: Path, architecture: Architecture) -> dict[str, tuple[
     """The file and the key of each of our weights. Every one must be there, in the right shape."""
     found: dict[str, tuple[str, str]] = {}
     shapes: dict[str, tuple[int, ...]] = {}
-    path = folder / INDEX
-    try:
-        names = {"model.safetensors"}
-        if path.exists() and not (folder / "model.safetensors").exists():
-            names = set(json.loads(path.read_bytes())["weight_map"].values())
-        for path in sorted(folder.absolute() / name for name in names):
-            with safe_open(path, framework="numpy") as file:
-                for key in file.keys():  # noqa: SIM118 (not a dict)
-                    found[key.removeprefix("model.")] = (str(path), key)
-                    shapes[key.removeprefix("model.")] = tuple(file.get_slice(key).get_shape())
-    except (OSError, SafetensorError, ValueError, KeyError) as error:
-        problem = f"is damaged ({error})" if path.exists() else "is missing"
-        fix = "Download it again. Weights in .bin files must be saved again as safetensors."
-        raise UserError(f"{path} {problem}.", fix, code="load") from None
+    for path in safetensors_files(folder, code="load"):
+        with safe_open(path, framework="numpy") as file:
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                found[key.removeprefix("model.")] = (str(path), key)
+                shapes[key.removeprefix("model.")] = tuple(file.get_slice(key).get_shape())
     expected = architecture.weight_shapes()
     for name, shape in expected.items():
         if shapes.get(name) != shape:

@@ -4,6 +4,14 @@ from toolkit.training.torch.loss import ChunkedLoss
 from toolkit.training.torch.sampling import stream_tokens
 from toolkit.training.torch.storage import write_safetensors
 from toolkit.training.torch.task import Loss, TorchTask
-from toolkit.training.torch.weights import read_weights
+from toolkit.training.torch.weights import read_safetensors, read_weights
 
-__all__ = ["ChunkedLoss", "Loss", "TorchTask", "read_weights", "stream_tokens", "write_safetensors"]
+__all__ = [
+    "ChunkedLoss",
+    "Loss",
+    "TorchTask",
+    "read_safetensors",
+    "read_weights",
+    "stream_tokens",
+    "write_safetensors",
+]

@@ -1,0 +1,80 @@
+"""A setting that names a pretrained model: a Hugging Face folder, or a repository on the hub."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from toolkit.files import user_path
+from toolkit.findings import UserError
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """`flag` was given `name`. Errors say so, and have this `code`; `fix` says what it takes."""
+
+    flag: str
+    name: str
+    fix: str
+    code: str = "model"
+
+    def local_folder(self) -> Path | None:
+        """None for a hub name. A mistyped path is an error here, and is not sent to the hub."""
+        name, path = self.name, user_path(self.name)
+        if path.is_dir():
+            return path.absolute()
+        if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1 or " " in name:
+            problem = "is not a folder" if path.exists() else "does not exist"
+            raise UserError(f"{self.flag} {name} {problem}.", self.fix, code=self.code)
+        return None
+
+    def download_file(self, file: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        return self._from_hub(lambda: hf_hub_download(self.name, file))
+
+    def download(self, *patterns: str) -> Path:
+        """A folder with the repository's top-level files that match."""
+        from huggingface_hub import snapshot_download
+
+        wanted: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": "*/*"}
+        return self._from_hub(lambda: snapshot_download(self.name, **wanted))
+
+    def _from_hub(self, download: Callable[[], Any]) -> Path:
+        try:
+            return Path(download())
+        except Exception as error:  # The hub's client raises its own errors and its HTTP library's.
+            reason = str(error).strip().partition("\n")[0]
+            token = "by the owner of HF_TOKEN" if os.environ.get("HF_TOKEN") else "and HF_TOKEN set"
+            raise UserError(
+                f"{self.flag} {self.name} is not a folder, and the hub did not give it: {reason}",
+                "Check the name and the network. "
+                f"A gated model needs its licence accepted {token}.",
+                code=self.code,
+            ) from None
+
+
+def safetensors_files(folder: Path, code: str = "model") -> list[Path]:
+    """A Hugging Face folder's weights. Each file is there, and as long as its header says."""
+    from safetensors import SafetensorError, safe_open
+
+    path = folder / _INDEX
+    try:
+        names = {_SINGLE}
+        if path.exists() and not (folder / _SINGLE).exists():
+            names = set(json.loads(path.read_bytes())["weight_map"].values())
+        paths = sorted(folder.absolute() / name for name in names)
+        for path in paths:
+            with safe_open(path, framework="numpy"):
+                pass
+    except (OSError, SafetensorError, ValueError, KeyError) as error:
+        problem = f"is damaged ({error})" if path.exists() else "is missing"
+        fix = "Download or copy it again."
+        if any(folder.glob("pytorch_model*.bin")):
+            fix = "Weights in .bin files must be saved again as safetensors."
+        raise UserError(f"{path} {problem}.", fix, code=code) from None
+    return paths
