@@ -18,8 +18,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from toolkit import Export, SavedModel, UserError
-from toolkit.training.torch import write_safetensors
-from toolkit.training.torch.weights import read_safetensors
+from toolkit.training.torch import read_safetensors, write_safetensors
 from toolkit_sft.base_model import local_folder
 from toolkit_sft.engine.model import auto_class
 from toolkit_sft.engine.trained import final_folder, load_base, trusts_code, with_adapter
