@@ -5,7 +5,7 @@ import os
 import shlex
 import sys
 from contextlib import redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TextIO, cast
 
 from toolkit.cli.output import Forgiving, short_path, show_findings, show_rows, terminal
@@ -13,8 +13,10 @@ from toolkit.findings import UserError, has_errors
 from toolkit.launch import slurm
 from toolkit.launch.ending import Ending
 from toolkit.preflight.defaults import DEFAULT, reserve_folder
+from toolkit.preflight.fitting import as_flags
+from toolkit.preflight.foresight import Foresight, foresee
 from toolkit.preflight.machine import detect_machine
-from toolkit.preflight.plan import Plan, Request, make_plan
+from toolkit.preflight.plan import Plan, Request
 from toolkit.registry import InstalledRecipe, Registry
 from toolkit.report import REPORT_FILE
 from toolkit.runs.checkpoints import FINAL, list_checkpoints
@@ -31,6 +33,7 @@ class Invocation:
 
     words: tuple[str, ...]
     extra_args: tuple[str, ...]
+    foresight: Foresight = field(default_factory=Foresight)
 
 
 def run_recipe(
@@ -51,7 +54,7 @@ def run_recipe(
     machine = detect_machine()
     request = replace(request, flags=(*request.flags, *slurm.job_values(request.flags)))
     while True:
-        plan = make_plan(registry, recipe, request, machine)
+        plan = foresee(registry, recipe, request, machine, typed.foresight)
         submits = plan.run and core_view(plan.run.settings).slurm and not slurm.own_job()
         if submits:
             leave_to_the_job(plan, typed.words)
@@ -142,7 +145,7 @@ def _command(plan: Plan, typed: Invocation, without: tuple[str, ...]) -> list[st
         for name, source in plan.sources.items()
         if source.startswith("$")
     ]
-    for word in (*from_variables, *typed.words):
+    for word in (*from_variables, *typed.words, *as_flags(plan.fitted)):
         name, equals, value = word.partition("=")
         if name not in (*without, "--profile"):
             words += [name, value] if equals and not value.startswith("-") else [word]

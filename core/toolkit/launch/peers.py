@@ -3,10 +3,11 @@
 import json
 import time
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from toolkit import files
 from toolkit.findings import Finding
+from toolkit.launch.failures import NOT_BEGUN
 from toolkit.launch.hangs import Stopwatch
 from toolkit.runs import presence
 from toolkit.runs.control import Control
@@ -36,7 +37,7 @@ class Peers:
         if self._silence:
             with suppress(OSError):
                 ending = self._control.endings / f"node-{self._node}.json"
-                files.write_json(ending, [asdict(cause) for cause in causes])
+                files.write_json(ending, [asdict(self._for_others(cause)) for cause in causes])
 
     def settle(self) -> list[Finding]:
         """A worker's exception may be no more than a lost connection. Returns the cause, if so."""
@@ -46,6 +47,11 @@ class Peers:
             if causes or not undecided or time.monotonic() > deadline:
                 return causes
             time.sleep(0.1)
+
+    def _for_others(self, cause: Finding) -> Finding:
+        if cause.code == NOT_BEGUN:
+            return cause
+        return replace(cause, message=f"On node {self._node}: {cause.message}")
 
     def _look(self, patience: float) -> tuple[list[Finding], int]:
         ended = {path.name: path for path in self._control.endings.glob("node-*.json")}

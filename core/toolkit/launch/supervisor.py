@@ -102,7 +102,7 @@ class Supervisor:
     def _wait(self) -> tuple[list[Finding], bool]:
         """Returns when the run is over, with what would explain a missing finish event.
 
-        The flag is false if that may be only the effect of something on another node.
+        The flag is false if that is, or may be, only the effect of something on another node.
         """
         finished_at = None
         while True:
@@ -126,7 +126,7 @@ class Supervisor:
                     training = training or status < 0  # Killed, and a foreign trainer lives on.
                 if not (training and self._tree.members()):
                     log, said = self._logs.launcher, self._logs.launcher_output()
-                    return failures.explain_launcher(status, log, said), self._begun or status < 0
+                    return failures.explain_launcher(status, log, said), True
                 self._request_stop(Stop.LAUNCHER_DIED)
             if self._outcome:
                 finished_at = finished_at or time.monotonic()
@@ -135,7 +135,7 @@ class Supervisor:
                     return [], True
             elif errors := self._peers.check():
                 self._hangs.collect_stacks()
-                return errors, True
+                return errors, False
             elif errors := self._hangs.check(sum(alive for _, alive in workers)):
                 return errors, True
             time.sleep(_POLL_SECONDS)

@@ -53,7 +53,9 @@ def torchrun(run: Run[Settings], machine: Machine) -> Launch:
         # A scheduler's SIGTERM reaches torchrun too, which would kill the workers 30 s into a save.
         f"--shutdown-timeout={_SAVE_SECONDS}",
         "--no-python",
-        *run.worker_argv,
+        run.worker_argv[0],
+        # torchrun reads these as templates, in which $local_rank is replaced and $$ is one $.
+        *(word.replace("$", "$$") for word in run.worker_argv[1:]),
     ]
     env = {name: os.environ.get(name, value) for name, value in env.items()}
     return Launch(argv, env, rendezvous_port=port)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-AWKWARD = 'it\'s a "run" $(touch expanded) `touch expanded` ${local_rank} %j \\ é 语\r\nsecond line'
+AWKWARD = 'it\'s a "run" $(touch expanded) `touch expanded` $local_rank $$ %j \\ é 语\r\nline two'
 SECRET = "hf_not_a_real_one"
 
 

@@ -96,7 +96,7 @@ def test_when_one_node_is_killed_the_other_says_so_and_the_run_resumes(nodes, pl
     wait_until(lambda: events(AWKWARD, "checkpoint") or survivor.poll())
     nodes[1].kill()
     (said,) = ended([survivor], 1)
-    assert "error    Node 1 (" in said
+    assert "error    Node 1 (" in said, said
     assert "is lost" in events(AWKWARD, "finish")[0]["reason"]
     assert nodes[0].processes() == []
 
@@ -104,6 +104,21 @@ def test_when_one_node_is_killed_the_other_says_so_and_the_run_resumes(nodes, pl
     assert [(e["step"], e["world_size"]) for e in events(AWKWARD, "start")] == [(0, 2), (2, 2)]
     assert series(AWKWARD, "loss") == pytest.approx(plain_loop()[0], abs=1e-5)
     assert files_holding(SECRET, ".") == list(Path().rglob("expanded")) == []
+
+
+def test_a_launcher_that_fails_on_one_node_ends_the_other_with_its_words(nodes, plugin):
+    plugin("counter")
+    source = """
+        @hookimpl
+        def build_launcher(run):
+            script = "echo no such device; exit 3" if run.settings.node_rank else "sleep 600"
+            return Launch(["sh", "-c", script], rendezvous_port=run.settings.master_port)
+    """
+    plugin("broken", source)
+    run = ["recipe", "counter", *TOGETHER, "--output-dir", "run"]
+    said, _ = ended([node.start(*run) for node in nodes], 1)
+    assert "On node 1: The launcher exited with status 3" in said
+    assert "no such device" in said
 
 
 def test_a_folder_that_is_not_shared_is_refused_on_both(nodes, plugin):
