@@ -87,6 +87,28 @@ def test_the_tutorial_works_as_it_is_written(shell):
     assert "demo" not in shell("toolkit list")
 
 
+@pytest.mark.slow
+def test_the_quick_start_works(shell):
+    block = re.search(r"```sh\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1]
+    install, train, generate, evaluate = block.splitlines()
+    assert install.startswith("make install")  # `make test` has done that.
+    assert "Completed" in shell(f"{train} --max-steps 2 --eval-iters 1 --global-batch-size 2")
+    assert shell(generate).startswith("The for statement")
+    loss = float(re.search(r"^loss +(\S+)", shell(evaluate), re.M)[1])
+    assert loss == pytest.approx(series("runs/first", "loss", "eval")[2], abs=0.01)  # In bf16.
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name}: {file}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+                slugs = [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+                assert anchor in slugs, f"{page.name}: {file}#{anchor}"
+
+
 def test_a_new_plugin_is_under_80_lines():
     toolkit("new-plugin", "My-recipe_2")
     sources = list(Path("My-recipe_2/src/toolkit_my_recipe_2").glob("*.py"))

@@ -62,7 +62,7 @@ def fetch_weights(name: str) -> Path:
 
 def _hint(folder: Path) -> str:
     if (folder / "adapter_config.json").exists():
-        return "This is an adapter. Name its base, or merge the two first: toolkit export --format merged."
+        return "This is an adapter. Name its base, or merge the two first with toolkit export."
     if (folder / "run.json").exists() or (folder / "checkpoint.json").exists():
         return "To go on with a run, use --resume-from-checkpoint."
     return _GIVE
