@@ -57,11 +57,12 @@ def run_recipe(
         plan = foresee(registry, recipe, request, machine, typed.foresight)
         submits = plan.run and core_view(plan.run.settings).slurm and not slurm.own_job()
         if submits:
-            leave_to_the_job(plan, typed.words)
+            leave_to_the_job(plan)
         if dry_run or not _lost_its_folder(plan):
             break
     if submits:
-        words = _command(plan, typed, ("--output-dir", "--dry-run", "--json"))
+        planning = ("--hardware", "--rehearse") if typed.foresight.only_plans else ()
+        words = _command(plan, typed, ("--output-dir", "--dry-run", "--json", *planning))
         return submit(plan, words, typed.extra_args, dry_run, as_json)
     # With --json, standard output holds JSON alone and all else goes to standard error.
     console, machine_output = terminal(stderr=as_json), sys.stdout if as_json else None

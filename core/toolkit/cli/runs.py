@@ -93,7 +93,7 @@ def resume(
     run: _Run,
     flags: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[FLAGS]", help="The recipe's flags to change, such as --nproc 4."),
+        typer.Argument(metavar="FLAGS", help="The recipe's flags to change, such as --nproc 4."),
     ] = None,
 ) -> None:
     """Go on from a run's last good checkpoint, with the settings that it stored.

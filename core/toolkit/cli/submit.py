@@ -10,28 +10,32 @@ from toolkit.cli.plan_view import show_plan
 from toolkit.findings import Finding
 from toolkit.launch import slurm
 from toolkit.launch.slurm_script import batch_script
-from toolkit.preflight.plan import Plan
+from toolkit.preflight.plan import Plan, by_severity
 from toolkit.redaction import redact
 from toolkit.runs import index
 
 # Findings about the machine that made the plan, which will not be the one that trains.
 _ABOUT_THIS_MACHINE = ("devices", "memory", "bf16", "port", "try-local")
-_ONLY_FOR_PLANNING = ("--hardware", "--rehearse")
+_DETECTED = "found on this machine"  # The source of a device that was `auto`.
 
 
-def leave_to_the_job(plan: Plan, typed: Sequence[str]) -> None:
+def leave_to_the_job(plan: Plan) -> None:
     """A login node has no accelerators, and other memory. `--hardware` names what the job has."""
-    about_here = ("port",) if _has(typed, "--hardware") else _ABOUT_THIS_MACHINE
+    about_here = ("port",) if plan.hardware else _ABOUT_THIS_MACHINE
     plan.findings = [
         finding
         for finding in plan.findings
         if finding.code not in about_here
         and (finding.code, finding.severity) != ("nodes", "warning")  # Slurm gives the address.
     ]
-    if not _has(typed, "--hardware"):
+    if not plan.hardware:
         message = "Devices and memory are checked when the job starts."
-        fix = "To check them now, name its nodes: --dry-run --hardware 8xH100."
+        fix = "To check them now, plan for its nodes: --hardware 8xH100."
         plan.findings.append(Finding("info", "slurm", message, fix))
+    if plan.run and plan.run.settings.device == "cpu" and plan.sources.get("device") == _DETECTED:
+        message = "--device is auto and this machine has no GPU, so the job asks for none."
+        plan.findings.append(Finding("warning", "slurm", message, "Pass --device cuda, or cpu."))
+    plan.findings = by_severity(plan.findings)
 
 
 def submit(
@@ -43,9 +47,7 @@ def submit(
     if not slurm.is_installed():
         missing = Finding("error", "slurm", "There is no sbatch here.", "Submit from a login node.")
         plan.findings.insert(0, replace(missing, severity="warning") if dry_run else missing)
-    own = {f"--{name}" for name in type(run.settings).model_fields}
-    words = _without(words, [flag for flag in _ONLY_FOR_PLANNING if flag not in own])
-    words += ["--output-dir", str(run.folder), *(["--", *extra_args] if extra_args else [])]
+    words = [*words, "--output-dir", str(run.folder), *(["--", *extra_args] if extra_args else [])]
     unusable = any(f.code == "slurm" and f.severity == "error" for f in plan.findings)
     script = None if unusable else batch_script(run, words)
     if script and redact(script) != script:
@@ -79,16 +81,3 @@ def submit(
         if plan.refused:
             console.print("\nNothing was submitted." + (" A real run would be refused." * dry_run))
     return 2 if plan.refused else 0
-
-
-def _has(typed: Sequence[str], flag: str) -> bool:
-    return any(word.partition("=")[0] == flag for word in typed)
-
-
-def _without(words: list[str], flags: Sequence[str]) -> list[str]:
-    """A value is the word after its flag, unless it begins with a dash."""
-    kept, dropping = [], False
-    for word in words:
-        dropping = word.partition("=")[0] in flags if word.startswith("-") else dropping
-        kept += [] if dropping else [word]
-    return kept
