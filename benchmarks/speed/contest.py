@@ -25,7 +25,7 @@ def run_ours(command: list[str], hardware: Hardware, folder: Path) -> Measuremen
     argv = [sys.executable, "-m", "toolkit", "recipe", *command, f"--output-dir={folder}"]
     argv += [f"--device={hardware.device}", f"--precision={hardware.precision}"]
     argv += ["--save-steps=0", "--eval-steps=0"]
-    return measure(argv, folder / "events.jsonl", hardware.device == "cuda")
+    return measure(argv, folder / "events.jsonl", hardware.device == "cuda", {})
 
 
 def compare(
@@ -42,7 +42,10 @@ def compare(
             module = ["bare_loop", run] if peer == "bare" else ["peer", peer, job_file]
             argv = [sys.executable, "-m", f"{__package__}.{module[0]}", *module[1:], folder / peer]
             events = folder / peer / "events.jsonl"
-            _record(contest, peer, measure([*map(str, argv)], events, hardware.device == "cuda"))
+            # Our launcher turns huge pages on, so all but the untuned peer have them too.
+            env = {} if peer == "defaults" else {"THP_MEM_ALLOC_ENABLE": "1"}
+            found = measure([*map(str, argv)], events, hardware.device == "cuda", env)
+            _record(contest, peer, found)
     return contest
 
 

@@ -1,6 +1,7 @@
 """Runs a trainer, and reads its speed from the times of its events and its memory from outside."""
 
 import json
+import os
 import subprocess
 import time
 from contextlib import suppress
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+
+from toolkit.preflight.machine import detect_machine
 
 WARM_UP = 1  # Steps.
 
@@ -23,10 +26,11 @@ class Measurement:
     held_out_losses: list[float]
 
 
-def measure(argv: list[str], events: Path, on_gpu: bool) -> Measurement:
+def measure(argv: list[str], events: Path, on_gpu: bool, env: dict[str, str]) -> Measurement:
     """`argv` must write `events`, as a run writes events.jsonl."""
+    env = {"OMP_NUM_THREADS": str(detect_machine().cpu_count), **env, **os.environ}
     log, began, peak = events.parent.with_suffix(".log"), time.time(), 0
-    with log.open("w") as out, subprocess.Popen(argv, stdout=out, stderr=out) as process:
+    with log.open("w") as out, subprocess.Popen(argv, stdout=out, stderr=out, env=env) as process:
         root, tree, looked = psutil.Process(process.pid), [], 0.0
         while process.poll() is None:
             if time.monotonic() - looked > 0.5:  # Listing processes is the costly part.

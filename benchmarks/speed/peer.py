@@ -92,6 +92,9 @@ def _sft_trainer(kind: str, job: dict[str, Any], folder: Path) -> Any:
     if kind != "defaults":
         arguments |= {"gradient_checkpointing": False, "use_liger_kernel": kind == "liger"}
         arguments |= {"torch_compile": kind == "compiled"}
+    if kind == "unpadded":  # TRL's own `padding_free` is meant for FlashAttention.
+        passes = settings["global_batch_size"]
+        arguments |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": passes}
     return trl.SFTTrainer(
         model,
         trl.SFTConfig(**arguments),

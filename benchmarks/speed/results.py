@@ -19,11 +19,11 @@ def table(contests: dict[str, Contest], hardware: Hardware) -> Iterator[str]:
     for name, contest in contests.items():
         for side, turns in contest.sides.items():
             speed, peak = _speed(contest, side), _peak(contest, side)
-            ours = side == OURS
+            ours, speeds = side == OURS, [turn.tokens_per_second for turn in turns]
             cells = (
                 WORKS[name].title * ours,
                 PEERS.get(side, side),
-                f"{speed:,.0f}",
+                f"{speed:,.0f}" + f" ({min(speeds):,.0f} to {max(speeds):,.0f})" * (len(turns) > 1),
                 "" if ours else f"{_speed(contest, OURS) / speed:.2f}×",
                 f"{peak / 2**30:.2f}",
                 "" if ours else f"{_peak(contest, OURS) / peak:.0%}",

@@ -18,8 +18,9 @@ class Work:
 
 PEERS = {
     "defaults": "TRL, defaults",
-    "fastest": "TRL, fastest",
-    "compiled": "TRL, compiled",
+    "fastest": "TRL, tuned",
+    "unpadded": "TRL, tuned, one example a pass",
+    "compiled": "TRL, tuned and compiled",
     "liger": "TRL with Liger",
     "unsloth": "Unsloth",
     "trainer": "transformers' Trainer",
@@ -69,7 +70,7 @@ def _small_steps(_: Path) -> list[str]:
 
 WORKS = {
     "prompts": Work("SmolLM2-135M, long prompts", ("defaults", "fastest"), 4, _prompts),
-    "answers": Work("SmolLM2-135M, long answers, batch 8", ("fastest",), 3, _answers),
+    "answers": Work("SmolLM2-135M, long answers, batch 8", ("fastest", "unpadded"), 3, _answers),
     "qwen": Work("Qwen3.5's widths, 4 layers", ("fastest",), 3, _qwen),
     "gemma2": Work("Gemma2, vocabulary 256,000", ("trainer",), 3, _gemma2),
     "driver": Work("Gemma2's local profile, one worker", ("bare",), 40, _small_steps),

@@ -82,7 +82,7 @@ class _Training(Settings):
         "adamw_torch",
         "adamw_torch_fused",
     ] = Field(description="The optimizer, as transformers names it.")
-    fast_path: bool = Field(True, description="Run known families with no padding and fused LoRA.")
+    fast_path: bool = Field(True, description="Run known families packed, with fused LoRA.")
     torch_compile: bool | None = Field(
         None, description="Compile the fast path. Default: if the run is long enough to repay it."
     )

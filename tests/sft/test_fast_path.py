@@ -73,7 +73,7 @@ def test_the_fast_path_gives_the_model_s_own_loss_and_gradients(name, values, mo
     class AsOnAGpu(Packing):
         def __init__(self, *arguments):
             super().__init__(*arguments)
-            self.one_by_one = False
+            self.on_cpu = False
 
     monkeypatch.setattr(task_module, "Packing", AsOnAGpu)
     fast.model.zero_grad()
@@ -102,6 +102,23 @@ def test_a_compiler_that_fails_is_reported_and_the_run_goes_on(model_folder):
         fast, plain = both(model_name=str(model_folder("llama")), torch_compile=True)
     assert [finding.code for finding in fast.review(1, 0.0)] == ["compile"]
     assert_close(one_step(fast), one_step(plain), atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("alone")
+@pytest.mark.parametrize("widened", [False, True], ids=["bf16 base", "a plugin's fp32 base"])
+def test_in_bf16_it_is_as_near_to_fp32_as_the_plain_path_is(widened, model_folder, monkeypatch):
+    values = {"model_name": str(model_folder("qwen3"))}
+    exact = one_step(build_task(**values))
+    if widened:
+        monkeypatch.setattr(harness, "draw_adapter", lambda m: reference.draw_adapter(m).float())
+
+    def error(task):
+        found = one_step(task)
+        return sum((found[name] - exact[name]).square().sum() for name in found if "lora" in name)
+
+    fast, plain = map(error, both(**values, precision="bf16"))
+    assert 0 < fast.sqrt() < 1.5 * plain.sqrt()
 
 
 def halve_an_output(model):
@@ -153,21 +170,28 @@ def test_it_steps_aside_when_one_example_reaches_the_next_however_faintly(
     assert not build_task(model_name=str(model_folder("qwen3_5"))).model.fast
 
 
+def as_mask(dropped, count):
+    if dropped.dtype == torch.bool:
+        return dropped.flatten().float()
+    return torch.ones(count).index_fill(0, dropped.long(), 0)
+
+
+@pytest.mark.parametrize("draw", [dropout.draw_places, dropout.draw_mask])
 @pytest.mark.parametrize("tokens", [3, 200])
-def test_fused_adapters_equal_peft_s_under_the_same_masks(tokens, monkeypatch):
+def test_fused_adapters_equal_peft_s_under_the_same_masks(tokens, draw, monkeypatch):
     torch.manual_seed(0)
     model = nn.ModuleDict({name: nn.Linear(24, 40) for name in ("one", "two", "bare")})
     config = peft.LoraConfig(r=4, lora_alpha=12, lora_dropout=0.3, target_modules=["one", "two"])
     layers = list(reference.draw_adapter(peft.inject_adapter_in_model(config, model)).values())
     gate, up = (torch.randn(tokens, 24, requires_grad=True) for _ in range(2))
     leaves = [gate, up, *(p for p in model.parameters() if p.requires_grad)]
-    upstream, drawn, draw = torch.randn(3, tokens, 40), [], dropout.draw
+    upstream, drawn = torch.randn(3, tokens, 40), []
     monkeypatch.setattr(dropout, "draw", lambda *args: drawn.append(draw(*args)) or drawn[-1])
     ours = torch.stack(project(layers, Elementwise().swiglu, gate, up))
 
     assert not torch.equal(*drawn), "each adapter has its own mask"
     for layer, places in zip(layers, drawn, strict=False):
-        mask = torch.ones(tokens * 24).index_fill(0, places.long(), 0).view(tokens, 24) / 0.7
+        mask = as_mask(places, tokens * 24).view(tokens, 24) / 0.7
         layer.lora_dropout["default"].forward = mask.mul
     theirs = torch.stack([layer(nn.functional.silu(gate) * up) for layer in layers])
     assert_close(ours, theirs)
@@ -175,13 +199,14 @@ def test_fused_adapters_equal_peft_s_under_the_same_masks(tokens, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("count", "rate"), [(50, 0.05), (2500, 0.05), (400, 0.5), (150, 0.9)])
-def test_each_element_is_dropped_on_its_own_at_the_stated_rate(count, rate):
+@pytest.mark.parametrize(
+    ("draw", "count", "rate"),
+    [(dropout.draw_places, *case) for case in ((50, 0.05), (2500, 0.05), (400, 0.5), (150, 0.9))]
+    + [(dropout.draw_mask, 50, 0.05)],
+)
+def test_each_element_is_dropped_on_its_own_at_the_stated_rate(draw, count, rate):
     torch.manual_seed(0)
-    draws = 2000
-    masks = torch.zeros(draws, count, dtype=torch.float64)
-    for mask in masks:
-        mask[dropout.draw(count, rate, CPU)] = 1
+    masks = 1 - torch.stack([as_mask(draw(torch.empty(count), rate), count) for _ in range(2000)])
     standard = (masks - rate) / math.sqrt(rate * (1 - rate))  # Mean 0 and variance 1.
 
     def deviations(values):

@@ -27,7 +27,7 @@ class Scorer(nn.Module):
     def forward(self, batch: Packing, want: Literal["loss", "hidden", "logits"] = "loss") -> Tensor:
         """The loss, or else the head's input or the model's logits at the scored places."""
         if want == "logits" or self.loss is None:
-            logits = self._logits(batch).flatten(0, 1)[batch.in_padded[batch.scored]]
+            logits = batch.unpadded(self._logits(batch), scored=True)
             if want == "logits":
                 return logits
             return F.cross_entropy(logits.float(), batch.labels, reduction="sum")
@@ -75,7 +75,7 @@ class Scorer(nn.Module):
 
         with self.model.get_output_embeddings().register_forward_pre_hook(take):
             self._logits(batch)
-        return taken[0].flatten(0, 1)[batch.in_padded[batch.scored]]
+        return batch.unpadded(taken[0], scored=True)
 
     def _logits(self, batch: Packing) -> Tensor:
         with self._autocast(batch):

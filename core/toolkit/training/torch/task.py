@@ -40,6 +40,9 @@ class TorchTask(Task):
     A subclass implements `train_samples` and `loss`, and `eval_samples` if it holds some out.
     """
 
+    uses_all_parameters = False
+    """Set it if every pass does. Small gradients are then reduced once a step, not once a pass."""
+
     def __init__(self, run: Run[Settings], worker: Worker, model: nn.Module) -> None:
         self.run, self.worker, self.model = run, worker, model
         self.device = torch.device(worker.device)
@@ -184,7 +187,8 @@ class TorchTask(Task):
     def _can_hold_gradients(self) -> bool:
         """Whether they are small enough to stay unsharded between passes, as an adapter's are."""
         trained = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
-        return self.run.settings.data_parallel_size > 1 and trained <= _UNSHARDED_GRADIENTS
+        shared = self.uses_all_parameters and self.run.settings.data_parallel_size > 1
+        return shared and trained <= _UNSHARDED_GRADIENTS
 
     def _sharded_modules(self) -> list[FSDPModule]:
         return [module for module in self.model.modules() if isinstance(module, FSDPModule)]

@@ -53,7 +53,7 @@ class Block:
 
     def _attention(self, layer: Any, x: Tensor) -> Tensor:
         attention, norm, size = layer.self_attn, layer.input_layernorm, layer.self_attn.head_dim
-        few = self.last and self.packing.one_by_one  # Only the scored places ask.
+        few = self.last and self.packing.on_cpu  # Only the scored places ask.
         asking = self._scored if few else _same
         if few:
             (q,) = self._normed((attention.q_proj,), norm, asking(x))
@@ -95,7 +95,9 @@ class Block:
         layers = net.in_proj_qkv, net.in_proj_z, net.in_proj_a, net.in_proj_b
         qkv, gate, a, b = self._normed(layers, layer.input_layernorm, x)
         decay = -net.A_log.float().exp() * F.softplus(a.float() + net.dt_bias)
-        mixed = self.packing.apart(partial(_recur, net), qkv, decay, b.sigmoid())
+        mixed = self.packing.apart(
+            partial(_recur, net, self.packing.on_cpu), qkv, decay, b.sigmoid()
+        )
 
         def gated(mixed: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
             normed = self.ops.norm(mixed, weight, _epsilon(net.norm))
@@ -112,24 +114,26 @@ def _attend(attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return kernel(attention, *heads, None, scaling=attention.scaling)[0]
 
 
-def _recur(net: Any, qkv: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+def _recur(net: Any, on_cpu: bool, qkv: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
     def heads(mixed: Tensor) -> list[Tensor]:
         parts = mixed.split([net.key_dim, net.key_dim, net.value_dim], dim=-1)
         sizes = net.head_k_dim, net.head_k_dim, net.head_v_dim
         return [part.unflatten(2, (-1, size)) for part, size in zip(parts, sizes, strict=True)]
 
-    weight = net.conv1d.weight[:, 0]
-    if qkv.is_cuda and _HAS_FLA:  # transformers hands these two to the kernels that it finds.
+    def mix(qkv: Tensor, weight: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+        if on_cpu:
+            return delta.delta_rule(*heads(delta.convolve(qkv, weight)), decay, beta)
+        # transformers hands these two to the kernels that it finds.
         family = sys.modules[type(net).__module__]
         q, k, v = heads(family.causal_conv1d_fn(qkv.mT, weight, None, activation="silu").mT)
         rule = family.torch_chunk_gated_delta_rule
         return rule(q, k, v, g=decay, beta=beta, use_qk_l2norm_in_kernel=True)[0]
 
-    def plain(qkv: Tensor, weight: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
-        return delta.delta_rule(*heads(delta.convolve(qkv, weight)), decay, beta)
-
-    # It has little arithmetic, and would otherwise save more than all the rest of the layer.
-    return checkpoint(plain, qkv, weight, decay, beta, use_reentrant=False)
+    inputs = qkv, net.conv1d.weight[:, 0], decay, beta
+    if _HAS_FLA and not on_cpu:
+        return mix(*inputs)
+    # In plain torch it has little arithmetic, and would save more than all the rest of the layer.
+    return checkpoint(mix, *inputs, use_reentrant=False)
 
 
 def _epsilon(norm: Any) -> float:

@@ -1,4 +1,4 @@
-"""Qwen3.5's Gated DeltaNet in plain torch, for where flash-linear-attention is not.
+"""Qwen3.5's Gated DeltaNet for the CPU.
 
 Each head keeps a matrix M, and at each token:  M <- exp(g) M;  M <- M + beta k (v - k'M);  o = q'M.
 Within a chunk of C tokens that is one triangular system, so only the chunks are run in turn.

@@ -1,6 +1,7 @@
-"""Dropout as a list of the dropped elements.
+"""Dropout on an adapter's input, without its scale, which the adapter's takes in.
 
-At a rate of 0.05 that takes a twentieth of a mask's random numbers, and no pass over the tensor.
+A CPU draws a list of the dropped elements: at a rate of 0.05 that takes a twentieth of a mask's
+random numbers, and no pass over the tensor. A GPU draws a mask, which takes fewer kernel launches.
 """
 
 import math
@@ -13,32 +14,58 @@ from torch import Tensor
 _FEW = 100  # With this many expected, the chance that none is dropped is below 1e-43.
 
 
-def draw(count: int, rate: float, device: torch.device) -> Tensor:
-    """Which of `count` elements are dropped, each on its own with probability `rate`.
+def draw(x: Tensor, rate: float) -> Tensor | None:
+    """What is dropped from x [T, H], for the two functions below."""
+    return (draw_places if x.is_cpu else draw_mask)(x, rate) if rate else None
 
-    The gaps between them are geometric. An element may be listed more than once.
+
+@contextmanager
+def applied(x: Tensor, dropped: Tensor | None) -> Iterator[Tensor]:
+    """Gives the contiguous `x` with zeros. That may be `x` itself, which is restored afterwards."""
+    if dropped is None or dropped.dtype == torch.bool:
+        yield x if dropped is None else x * dropped
+        return
+    with _restored(x, dropped) as (flat, places):
+        flat.scatter_(0, places, 0)
+        yield x
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, dropped: Tensor | None) -> None:
+    """Add `left @ right` to `total`, but for the dropped elements."""
+    if dropped is None:
+        total.addmm_(left, right)
+    elif dropped.dtype == torch.bool:
+        total.addcmul_(left @ right, dropped)
+    else:
+        with _restored(total, dropped):
+            total.addmm_(left, right)
+
+
+def draw_mask(x: Tensor, rate: float) -> Tensor:
+    """True where an element is kept."""
+    return torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - rate)
+
+
+def draw_places(x: Tensor, rate: float) -> Tensor:
+    """The flat places that are dropped, each on its own with probability `rate`.
+
+    The gaps between them are geometric. A place may be listed more than once.
     """
-    expected = count * rate
-    kind = torch.int32 if count < 2**31 else torch.int64
+    count = x.numel()
+    expected, kind = count * rate, torch.int32 if count < 2**31 else torch.int64
     if expected < _FEW:
-        return (torch.rand(count, device=device) < rate).nonzero()[:, 0].to(kind)
-    # Ten deviations too many, so that they reach the end and the host never waits for a count.
-    uniform = torch.rand(int(expected + 10 * math.sqrt(expected)), device=device)
+        return (torch.rand(count) < rate).nonzero()[:, 0].to(kind)
+    # Ten deviations too many, so that they reach the end.
+    uniform = torch.rand(int(expected + 10 * math.sqrt(expected)))
     gaps = uniform.neg_().log1p_().div_(math.log1p(-rate)).long().add_(1)
     places = gaps.cumsum_(0).sub_(1)
     return places.where(places < count, places[0]).to(kind)
 
 
 @contextmanager
-def kept(x: Tensor, places: Tensor | None, zeroed: bool = False) -> Iterator[None]:
-    """The contiguous `x` gets back its values at `places`. Until then they may be `zeroed`."""
-    if places is None:
-        yield
-        return
+def _restored(x: Tensor, places: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     # Through `.data`, since autograd may have saved `x` and would take this for a change.
     flat, places = x.data.view(-1), places.long()
     values = flat.gather(0, places)
-    if zeroed:
-        flat.scatter_(0, places, 0)
-    yield
+    yield flat, places
     flat.scatter_(0, places, values)

@@ -46,7 +46,11 @@ def _is_plain(layer: Any) -> bool:
         if layer.lora_variant or [*layer.lora_A] != [_ADAPTER] or layer.lora_bias[_ADAPTER]:
             return False
         layer = layer.base_layer
-    return type(layer) is nn.Linear and not any(p.requires_grad for p in layer.parameters())
+    if type(layer) is not nn.Linear or any(p.requires_grad for p in layer.parameters()):
+        return False
+    device = layer.weight.device.type  # Autocast does not reach the work below that is in place.
+    cast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+    return cast in (False, layer.weight.dtype)
 
 
 def _take_apart(layer: Any) -> tuple[_Layer, tuple[Tensor | None, Tensor | None]]:
@@ -71,9 +75,9 @@ class _Projection(torch.autograd.Function):
             outputs.append(F.linear(x, layer.weight, layer.bias))
             low = dropped = None
             if a is not None:
-                dropped = dropout.draw(x.numel(), layer.rate, x.device) if layer.rate else None
-                with dropout.kept(x, dropped, zeroed=True):
-                    low = (x @ a.T).mul_(layer.scale)  # [T, rank]
+                dropped = dropout.draw(x, layer.rate)
+                with dropout.applied(x, dropped) as thinned:
+                    low = (thinned @ a.T).mul_(layer.scale)  # [T, rank]
                 outputs[-1].addmm_(low, b.T)
             saved += [layer.weight, a, b, low, dropped]
         ctx.save_for_backward(*saved, *tensors[2 * len(layers) :])
@@ -98,11 +102,10 @@ class _Projection(torch.autograd.Function):
                 results += [None, None]
                 continue
             grad_low = (grad @ b).mul_(scale)
-            with dropout.kept(x, dropped, zeroed=True):
-                results += [grad_low.T @ x, grad.T @ low]
+            with dropout.applied(x, dropped) as thinned:
+                results += [grad_low.T @ thinned, grad.T @ low]
             if grad_x is not None:
-                with dropout.kept(grad_x, dropped):
-                    grad_x.addmm_(grad_low, a)
+                dropout.add_product(grad_x, grad_low, a, dropped)
         asking = [tensor for tensor in inputs if tensor.requires_grad]
         found = iter(torch.autograd.grad(x, asking, grad_x) if asking else ())
         return None, None, *results, *(next(found) if needed else None for needed in wanted)

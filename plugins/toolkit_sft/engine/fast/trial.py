@@ -33,7 +33,8 @@ def speed_up(
     scorer: Scorer, device: torch.device, compiled: bool, agreed: Callable[[bool], bool]
 ) -> list[Finding]:
     """`agreed` is true only where it was given True on every worker."""
-    first, other, second = (_example(seed, length) for seed, length in ((0, 5), (1, 5), (2, 8)))
+    draw, words = np.random.default_rng(0), len(scorer.model.get_input_embeddings().weight)
+    first, other, second = ((draw.integers(0, words, n), np.arange(n) > 0) for n in (5, 5, 8))
 
     def hidden(*examples: Example) -> Tensor:
         with torch.no_grad():
@@ -45,7 +46,7 @@ def speed_up(
         packed, beside_another = hidden(first, second), hidden(other, second)
         same = bool((packed - plain).norm() <= _TOLERANCE[scorer.dtype] * plain.norm())
         sealed = torch.equal(packed[-len(second[0]) + 1 :], beside_another[-len(second[0]) + 1 :])
-    except (AttributeError, TypeError):  # A release of transformers whose layers have changed.
+    except (AttributeError, TypeError, RuntimeError):  # The layers are not as we know them.
         same = sealed = False
     if not agreed(same and sealed):
         scorer.fast = None
@@ -69,7 +70,3 @@ def _is_hooked(module: nn.Module) -> bool:
     return any((*hooks, module._backward_hooks, module._backward_pre_hooks)) or (
         "forward" in vars(module)
     )
-
-
-def _example(seed: int, length: int) -> Example:
-    return np.random.default_rng(seed).integers(1, 100, length), np.arange(length) > 0
