@@ -1,12 +1,12 @@
 """The BitTransformer's part of the plan."""
 
-import sys
 from collections import Counter
 from contextlib import suppress
 
 from toolkit import Description, Run, UserError, size_text
 from toolkit.data import HubDataset, Text
 from toolkit_bit.bits import FRAME
+from toolkit_bit.memory import hidden_state_bytes, peak_parts
 from toolkit_bit.settings import BitSettings
 from toolkit_bit.sources import Source, find_sources
 
@@ -22,7 +22,6 @@ def describe_run(run: Run[BitSettings]) -> Description:
         f"BitTransformer: {s.num_layers} reversible layers, d_model {s.d_model}, "
         f"heads {s.num_heads}, feed-forward {s.dim_feedforward}, dropout {s.dropout:g}"
     )
-    generate = [sys.executable, "-m", "toolkit_bit.engine.generate", str(run.folder)]
     return Description(
         {"Model": model, "Data": _data(s), "Layout": f"FSDP2 × {s.world_size}", "Gate": _gate(s)},
         total_parameters=total,
@@ -31,7 +30,10 @@ def describe_run(run: Run[BitSettings]) -> Description:
         memory_per_device_bytes=4 * _FP32 * total // s.world_size,
         checkpoint_bytes=3 * _FP32 * total,
         final_bytes=_FP32 * total,
-        next_command=[*generate, "--prompt", "The "],
+        next_command=["toolkit", "generate", str(run.folder), "--prompt", "The "],
+        peak_memory_parts=peak_parts(s),
+        hidden_state_bytes=hidden_state_bytes(s),
+        rehearsal_stand_ins="toolkit_bit.engine.rehearsal:stand_in",
     )
 
 

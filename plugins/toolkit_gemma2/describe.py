@@ -1,21 +1,17 @@
 """Gemma2's part of the plan."""
 
 import math
-import sys
 from contextlib import suppress
 
 from toolkit import Description, Run, UserError
 from toolkit.data import Text
 from toolkit_gemma2 import pretrained
 from toolkit_gemma2.corpus import Source, find_sources
+from toolkit_gemma2.memory import hidden_state_bytes, peak_parts
 from toolkit_gemma2.settings import Gemma2Settings
 
 _FP32 = 4
 _SHOWN_SOURCES = 8
-_GENERATE = (
-    "import sys, transformers as t; "
-    'print(t.pipeline("text-generation", sys.argv[1])("The")[0]["generated_text"])'
-)
 
 
 def describe_run(run: Run[Gemma2Settings]) -> Description:
@@ -35,7 +31,8 @@ def describe_run(run: Run[Gemma2Settings]) -> Description:
 
     total = sum(math.prod(shape) for shape in settings.weight_shapes().values())
     shards = settings.model_parallel_size * settings.data_parallel_size
-    final = str(run.folder / "final")
+    generate = ["toolkit", "generate", str(run.folder), "--prompt", "The "]
+    stage_size = settings.tensor_model_parallel_size * settings.data_parallel_size
     return Description(
         {"Model": _model(run), **rows},
         total_parameters=total,
@@ -44,7 +41,11 @@ def describe_run(run: Run[Gemma2Settings]) -> Description:
         memory_per_device_bytes=4 * _FP32 * total // shards,
         checkpoint_bytes=3 * _FP32 * total,
         final_bytes=_FP32 * total,
-        next_command=[sys.executable, "-c", _GENERATE, final] if tokenizer else (),
+        next_command=generate if tokenizer else (),
+        peak_memory_parts=peak_parts(settings) if settings.engine == "torch" else {},
+        hidden_state_bytes=hidden_state_bytes(settings),
+        rehearsal_stand_ins="toolkit_gemma2.engines.torch.rehearsal:stand_in",
+        rehearsal_ranks=range(0, settings.world_size, stage_size),
     )
 
 

@@ -1,16 +1,14 @@
 """The fine-tune's part of the plan."""
 
-import sys
-
 from toolkit import Description, Run
 from toolkit_sft.data import triage
 from toolkit_sft.data.report import CUT_COMPLETION, CUT_PROMPT, FileReport, Survey
 from toolkit_sft.environment import chosen_gpus
+from toolkit_sft.memory import Step, is_fast, lasting_parts, moment_bytes
 from toolkit_sft.settings import SftSettings
 from toolkit_sft.study import ModelFacts, Study, study_run
 
 _FP32 = 4
-_NF4 = 0.5
 
 
 def describe_run(run: Run[SftSettings]) -> Description:
@@ -35,25 +33,19 @@ def describe_run(run: Run[SftSettings]) -> Description:
         rows["GPUs"] = f"--gpu-count {settings.gpu_count} means {names}{unused}"
     if facts is None:
         return Description(rows)
-    moments = 2 if "8bit" in settings.optim else 2 * _FP32
+    step = Step(settings, study, facts)
     return Description(
         rows,
         total_parameters=facts.total,
         trainable_parameters=facts.trainable,
-        memory_per_device_bytes=_memory(settings, facts, moments),
-        checkpoint_bytes=(_FP32 + moments) * facts.trainable,
+        memory_per_device_bytes=int(sum(lasting_parts(settings, facts).values())),
+        checkpoint_bytes=(_FP32 + moment_bytes(settings)) * facts.trainable,
         final_bytes=_FP32 * (facts.trainable if settings.lora_r else facts.total),
-        next_command=[sys.executable, "-m", "toolkit_sft.engine.answer", str(run.folder)],
+        next_command=["toolkit", "generate", str(run.folder)],
+        peak_memory_parts=step.peak_parts(),
+        hidden_state_bytes=step.width * step.tokens * facts.sizes.hidden,
+        rehearsal_stand_ins="toolkit_sft.engine.rehearsal:stand_in",
     )
-
-
-def _memory(settings: SftSettings, facts: ModelFacts, moments: int) -> int:
-    """Weights, gradients and the optimizer's moments. Activations come on top."""
-    packed = facts.quantizable if settings.load_in_4bit else 0
-    width = 2 if settings.precision == "bf16" and settings.lora_r else _FP32
-    frozen = width * (facts.total - facts.trainable - packed) + _NF4 * packed
-    whole = frozen + (2 * _FP32 + moments) * facts.trainable
-    return int(whole / (settings.world_size if settings.fsdp else 1))
 
 
 def _method(s: SftSettings, facts: ModelFacts | None) -> str:
@@ -62,11 +54,13 @@ def _method(s: SftSettings, facts: ModelFacts | None) -> str:
         name = "DoRA" if s.use_dora else "LoRA"
         method = f"{name} of rank {s.lora_r}, alpha {s.lora_alpha:g}, dropout {s.lora_dropout:g}"
         method += f", on {facts.adapted_layers} linear layers" if facts else ""
+    fast = facts and is_fast(s, facts)
     extras = {
         "rank-stabilized scaling": s.use_rslora,
         "base in NF4": s.load_in_4bit,
         "sharded with FSDP2": s.fsdp,
         "gradient checkpointing": s.gradient_checkpointing,
+        f"fast path{', compiled' if s.torch_compile else ''}": fast,
     }
     return "; ".join([method, *(text for text, on in extras.items() if on)])
 

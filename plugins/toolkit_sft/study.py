@@ -18,6 +18,27 @@ from toolkit_sft.settings import Data, Model, SftSettings
 _RELEVANT = {*Data.model_fields, *Model.model_fields} - {*Settings.model_fields} | {"seed"}
 
 
+class Sizes(BaseModel):
+    """Widths, for the estimate of memory. Where layers differ, a width is their mean."""
+
+    vocabulary: int
+    hidden: int
+    layers: int
+    heads: int
+    mixed: int
+    """Of attention's output."""
+    recurrent: int
+    """Of linear attention's output."""
+    ffn: int
+    outputs: float
+    """Of all one layer's linear layers together."""
+    adapted_inputs: float
+    """Of all one layer's adapters together."""
+    in_layers: int
+    """Parameters."""
+    tied: bool
+
+
 class ModelFacts(BaseModel):
     architecture: str
     attention: str
@@ -29,6 +50,9 @@ class ModelFacts(BaseModel):
     has_linear_attention: bool
     plain_because: str | None
     """What keeps the model off the fast path."""
+    stored_width: int
+    """Bytes for a parameter in the model's files."""
+    sizes: Sizes
 
 
 class Tokenizing(BaseModel):

@@ -15,7 +15,7 @@ import torch
 
 from tests.bit import reference
 from tests.bit.support import TINY
-from tests.support import errors, events, plan, series, toolkit
+from tests.support import TOOLKIT, errors, events, plan, series, toolkit
 from toolkit.data import Text
 from toolkit_bit.bits import encode
 from toolkit_bit.engine.generate import load_model
@@ -75,6 +75,7 @@ def test_bits_per_byte_is_the_code_length_of_the_held_out_bytes(unbroken):
 
 def test_the_command_that_the_run_suggests_prints_a_sample(unbroken):
     command = shlex.split(unbroken[1].partition("Try it")[2])
+    command[:1] = TOOLKIT
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout.startswith("The ")
     assert "256 bytes, parity errors" in done.stderr

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint import FileSystemReader
 
 from tests.sft import reference, tiny
-from tests.support import events, series, toolkit, wait_until
+from tests.support import TOOLKIT, events, series, toolkit, wait_until
 from toolkit.data import shuffled
 
 pytestmark = pytest.mark.slow
@@ -85,6 +85,7 @@ def test_a_sharded_adapter_teaches_the_whole_qwen3_5_to_answer_and_stop(model_fo
         peft.PeftModel.from_pretrained(text_only, "run/final")
 
     command = shlex.split(done.stdout.partition("Try it")[2].splitlines()[0])
+    command[:1] = TOOLKIT
     assert subprocess.check_output(command, text=True).endswith("</think>\n\nok<|im_end|>\n")
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,12 +12,20 @@ from typer.core import TyperCommand, TyperGroup
 
 from toolkit.cli.recipe import Invocation, run_recipe
 from toolkit.findings import Finding, did_you_mean
+from toolkit.preflight.foresight import Foresight
 from toolkit.preflight.plan import Request
 from toolkit.registry import InstalledRecipe, Registry
 from toolkit.settings import spellings
 from toolkit.settings.resolve import Value, under_field_names
 
 _PLACEHOLDERS = {int: "N", float: "X"}
+# These flags, and the printers', give way to a recipe's own setting of the same name.
+_FORESIGHT = {
+    "--hardware": "Plan for another machine, such as 4xL4, 8xH100 or 8x64GB; start nothing.",
+    "--fit": "Lower the micro-batch, and recompute, until the run fits. The global batch stays.",
+    "--rehearse": "Trace a full-size step on fake tensors and fake ranks; start nothing.",
+    "--force": "Start although the plan says that memory or the disk is too small.",
+}
 _PRINTERS = {
     "--print-config": "Print a recipe file to start from, with the settings given here.",
     "--print-schema": "Print the JSON Schema of such files, for an editor.",
@@ -65,8 +74,11 @@ def _command(registry: Registry, recipe: InstalledRecipe) -> Any:
                 config_text(recipe, request) if "--print-config" in asked else schema_text(recipe)
             )
             raise typer.Exit
-        status = run_recipe(registry, recipe, request, typed, options["dry_run"], options["json"])
-        raise typer.Exit(status)
+        own = {flag[2:]: options.get(f"own_{flag[2:]}") for flag in _FORESIGHT}
+        foresight = Foresight(**{name: value for name, value in own.items() if value is not None})
+        dry_run = options["dry_run"] or foresight.only_plans
+        typed = replace(typed, foresight=foresight)
+        raise typer.Exit(run_recipe(registry, recipe, request, typed, dry_run, options["json"]))
 
     parameters = [
         inspect.Parameter("ctx", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context),
@@ -181,9 +193,11 @@ def _own_options(recipe: InstalledRecipe) -> Iterator[inspect.Parameter]:
         *map(spellings.flag, recipe.settings.model_fields),
         *spellings.aliases(recipe.settings),
     }
-    for flag, about in _PRINTERS.items():
+    for flag, about in (_FORESIGHT | _PRINTERS).items():
         if flag not in taken:
-            yield _option(f"own_{spellings.key(flag)}", bool, flag, help=about)
+            kind = str | None if flag == "--hardware" else bool
+            details = {} if kind is bool else {"metavar": "NxDEVICE"}
+            yield _option(f"own_{spellings.key(flag)}", kind, flag, help=about, **details)
 
 
 def _setting_options(recipe: InstalledRecipe) -> Iterator[inspect.Parameter]:

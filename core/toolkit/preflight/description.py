@@ -20,3 +20,20 @@ class Description:
     """The size of `final/`. A disk with no room for it and one checkpoint refuses the run."""
     next_command: Sequence[str] = ()
     """A command that tries the trained model, shown when the run completes."""
+    peak_memory_parts: Mapping[str, int] = field(default_factory=dict)
+    """What the fullest worker holds at its peak, in bytes by name, such as "weights".
+
+    Their sum and the framework's own share are the plan's estimate, which `--fit` works on.
+    """
+    hidden_state_bytes: int | None = None
+    """Of one micro-batch. Where it is small, a CPU's allocator adds a share of the parts named
+    "activations" and "gathered".
+    """
+    rehearsal_stand_ins: str | None = None
+    """For `--rehearse`, a function of `(run, say)`, written as "package.module:name".
+
+    It runs in the rehearsal's own process, in place of the `prepare` hooks, and returns
+    `run.prepared`. It may replace what needs real values, and tells `say` of each replacement.
+    """
+    rehearsal_ranks: Sequence[int] = (0,)
+    """The first of each run of ranks that hold alike, such as a pipeline's stages."""

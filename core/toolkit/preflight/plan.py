@@ -3,11 +3,11 @@
 import os
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from toolkit import core_plugin
 from toolkit.files import user_path
@@ -16,7 +16,8 @@ from toolkit.hooks import Hooks
 from toolkit.launch.launch import Launch
 from toolkit.preflight.defaults import derive_defaults
 from toolkit.preflight.description import Description
-from toolkit.preflight.fit import DOES_NOT_FIT, check_fit
+from toolkit.preflight.fit import DOES_NOT_FIT, Writing, check_fit, needed_bytes, peak_parts
+from toolkit.preflight.hardware import Hardware
 from toolkit.preflight.machine import Machine
 from toolkit.recipe import RecipeFile
 from toolkit.redaction import redact, redact_env
@@ -26,6 +27,9 @@ from toolkit.runs.run import Run
 from toolkit.settings import resolve
 from toolkit.settings.common import Settings
 from toolkit.settings.spellings import value_type
+
+if TYPE_CHECKING:
+    from toolkit.preflight.rehearsal import Rehearsal
 
 LOCAL = "local"
 _SEVERITIES = ("error", "warning", "info")
@@ -59,13 +63,22 @@ class Plan:
     description: Description = field(default_factory=Description)
     launch: Launch | None = None
     findings: list[Finding] = field(default_factory=list)
+    hardware: Hardware | None = None
+    fitted: dict[str, Any] = field(default_factory=dict)
+    rehearsal: "Rehearsal | None" = None
 
     @property
     def refused(self) -> bool:
         return has_errors(self.findings)
 
+    @property
+    def misread(self) -> bool:
+        """The settings are not the ones that the user meant, and a plan of them would mislead."""
+        return any(finding.code in ("setting", "unknown-setting") for finding in self.findings)
+
     def as_json(self) -> dict[str, Any]:
-        settings, launch = self.run and self.run.settings, self.launch
+        settings, launch, about = self.run and self.run.settings, self.launch, self.description
+        writing = self.run and Writing.of(self.run, about)
         return {
             "recipe": self.recipe.lineage[0].name if self.recipe.base else self.recipe.name,
             "profile": self.profile or self.recipe.profile_for_hooks(None),
@@ -77,7 +90,11 @@ class Plan:
             },
             "world_size": settings and settings.world_size,
             "global_batch_size": settings and settings.global_batch_size,
-            "memory_per_device_bytes": self.description.memory_per_device_bytes,
+            "memory_per_device_bytes": settings and needed_bytes(settings, about),
+            "memory_parts": (settings and peak_parts(settings, about)) or None,
+            "disk_bytes": writing and writing.total_bytes,
+            "fitted": self.fitted,
+            "rehearsal": self.rehearsal and self.rehearsal.model_dump(exclude={"findings"}),
             "findings": [asdict(finding) for finding in self.findings],
             "launch": launch
             and {
@@ -99,11 +116,13 @@ def make_plan(
     else:
         plan.run = run = _find_resume(plan, _derive(plan, run))
         _check(plan, run)
-    plan.findings += registry.warnings()
-    # Several hooks may stumble on the same problem.
-    unique = dict.fromkeys(plan.findings)
-    plan.findings = sorted(unique, key=lambda finding: _SEVERITIES.index(finding.severity))
+    plan.findings = by_severity([*plan.findings, *registry.warnings()])
     return plan
+
+
+def by_severity(findings: Iterable[Finding]) -> list[Finding]:
+    """Each once, since several hooks may stumble on the same problem."""
+    return sorted(dict.fromkeys(findings), key=lambda finding: _SEVERITIES.index(finding.severity))
 
 
 def _resolve(plan: Plan, request: Request) -> Run[Settings]:
@@ -168,7 +187,9 @@ def _with_values(
 def _find_resume(plan: Plan, run: Run[Settings]) -> Run[Settings]:
     if wanted := run.settings.resume_from_checkpoint:
         with _guarded(plan, "preflight", CORE):
-            return replace(run, resume=find_checkpoint(wanted, run.folder))
+            # Only node 0 reads every byte. The others take its choice.
+            found = find_checkpoint(wanted, run.folder, checksums=run.settings.node_rank == 0)
+            return replace(run, resume=found)
     return run
 
 
@@ -179,8 +200,8 @@ def _check(plan: Plan, run: Run[Settings]) -> None:
                 plan.findings += [_expect(finding, Finding) for finding in findings]
     with _guarded(plan, "describe"):
         if described := plan.hooks.call.describe(run=run, machine=plan.machine):
-            plan.description = _expect(described, Description)
-            plan.findings += check_fit(run, plan.machine, plan.description)
+            plan.findings += check_fit(run, plan.machine, _expect(described, Description))
+            plan.description = described
     with _guarded(plan, "build_launcher"):
         plan.launch = _expect(plan.hooks.call.build_launcher(run=run, machine=plan.machine), Launch)
     too_big = has_errors(finding for finding in plan.findings if finding.code in DOES_NOT_FIT)

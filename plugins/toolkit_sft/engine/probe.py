@@ -16,6 +16,7 @@ from toolkit_sft.data.store import TOKENIZER, StoreWriter
 from toolkit_sft.data.survey import survey
 from toolkit_sft.data.template import plain_template
 from toolkit_sft.engine import model as models
+from toolkit_sft.engine.sizes import measure_sizes
 from toolkit_sft.settings import Data, Model
 from toolkit_sft.speed import why_plain
 from toolkit_sft.study import Answer, ModelFacts, Tokenizing
@@ -57,6 +58,7 @@ def study(values: dict[str, Any], folder: str, with_model: bool) -> dict[str, An
 
 def _measure(settings: _Settings) -> tuple[ModelFacts, int]:
     base = models.build_on_meta(settings)
+    stored_width = base.dtype.itemsize
     vocabulary = len(base.get_input_embeddings().weight)
     layers = models.linear_layers(base)
     quantizable = sum(layer.weight.numel() for layer in layers.values())
@@ -72,6 +74,8 @@ def _measure(settings: _Settings) -> tuple[ModelFacts, int]:
         adapted_layers=sum(hasattr(module, "lora_A") for module in base.modules()),
         has_linear_attention="linear_attention" in layer_types,
         plain_because=why_plain(base.config.get_text_config(), settings.max_length),
+        stored_width=stored_width,
+        sizes=measure_sizes(base, [*layers.values()]),
     )
     return facts, vocabulary
 

@@ -27,6 +27,7 @@ def build_on_meta(settings: Gemma2Settings) -> Gemma2:
 class Gemma2Task(TorchTask):
     run: Run[Gemma2Settings]
     model: Gemma2
+    uses_all_parameters = True
 
     def __init__(self, run: Run[Gemma2Settings], worker: Worker, model: object) -> None:
         if not isinstance(model, Gemma2):

@@ -1,0 +1,68 @@
+"""`--fit`: the least change to the micro-batch and to recomputation with which a plan fits."""
+
+import math
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from toolkit import units
+from toolkit.preflight.fit import MARGIN, Room
+from toolkit.settings.common import Settings
+from toolkit.settings.spellings import flag
+
+# What recipes call them.
+_RECOMPUTATION = ("activation_checkpointing", "gradient_checkpointing")
+_ACCUMULATION = "gradient_accumulation_steps"
+
+
+@dataclass(frozen=True)
+class Choice:
+    changes: Mapping[str, Any]
+    peak_bytes: int
+
+    def advice(self, settings: Settings, room: Room) -> str:
+        if not room.holds(self.peak_bytes * (1 - MARGIN)):
+            least = units.size(self.peak_bytes * room.workers)
+            return (
+                f"No micro-batch fits: the least is {least}. "
+                "Use more or larger devices, shorter sequences, or a smaller model."
+            )
+        if not self.changes:
+            return "--fit has nothing left to lower. Shorter sequences would leave more room."
+        return (
+            f"--fit chooses {shlex.join(as_flags(self.changes))} "
+            f"({units.size(self.peak_bytes * room.workers)}), "
+            f"and keeps the global batch at {settings.global_batch_size}."
+        )
+
+
+def choose(settings: Settings, room: Room, estimate: Callable[[Settings], int]) -> Choice:
+    """The first that fits with room to spare, or else the one that needs least."""
+    tried = []
+    for values in _options(settings):
+        changes = {n: value for n, value in values.items() if value != getattr(settings, n)}
+        tried.append(Choice(changes, estimate(settings.model_copy(update=changes))))
+        if room.surely_holds(tried[-1].peak_bytes):
+            return tried[-1]
+    return min(tried, key=lambda choice: choice.peak_bytes)
+
+
+def as_flags(values: Mapping[str, Any]) -> list[str]:
+    return [flag(n) if value is True else f"{flag(n)}={value}" for n, value in values.items()]
+
+
+def _options(settings: Settings) -> Iterator[dict[str, Any]]:
+    """Cheapest first: more passes cost little, and recomputation a second forward pass."""
+    share, now = (
+        settings.global_batch_size // settings.data_parallel_size,
+        settings.micro_batch_size,
+    )
+    low = [size for size in range(1, min(now, math.isqrt(share)) + 1) if share % size == 0]
+    smaller = sorted({size for one in low for size in (one, share // one) if size < now})
+    switches = [{name: True} for name in _RECOMPUTATION if getattr(settings, name, None) is False]
+    for recomputation in ({}, *switches[:1]):
+        yield recomputation
+        for size in reversed(smaller):
+            passes = {_ACCUMULATION: share // size} if getattr(settings, _ACCUMULATION, 0) else {}
+            yield {"micro_batch_size": size, **passes, **recomputation}

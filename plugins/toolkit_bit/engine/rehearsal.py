@@ -1,0 +1,16 @@
+"""What stands in, under `--rehearse`, for the data."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from toolkit import Run
+from toolkit_bit.samples import ByteFile
+from toolkit_bit.settings import BitSettings
+
+
+def stand_in(run: Run[BitSettings], say: Callable[[str], None]) -> dict[str, Any]:
+    zeros = run.folder / "zeros"  # The folder is the rehearsal's own.
+    zeros.write_bytes(bytes(run.settings.seq_length))
+    say("zeros for the data")
+    return {"corpus": [asdict(ByteFile(zeros.name, None, str(zeros)))]}

@@ -1,0 +1,45 @@
+"""What a worker holds at its peak, counted from `engine/`. No layer keeps its activations."""
+
+from toolkit_bit.bits import FRAME
+from toolkit_bit.settings import BitSettings
+from toolkit_bit.telemetry import SAMPLE_BYTES, SAMPLE_COUNT
+
+_FP32, _FP64 = 4, 8
+
+
+def hidden_state_bytes(s: BitSettings) -> int:
+    return _width(s) * s.micro_batch_size * s.seq_length * s.d_model
+
+
+def peak_parts(s: BitSettings) -> dict[str, int]:
+    width, total, workers = _width(s), s.parameter_count, s.world_size
+    shard, layer = _FP32 * total / workers, total / s.num_layers
+    tokens, state = s.micro_batch_size * s.seq_length, {"weights": shard, "optimizer": 2 * shard}
+
+    # One branch at a time is run again, and holds its inner tensors and their gradients. Beside it
+    # are both streams and their gradients, and by attention's turn three that replace them.
+    stream = _FP64 * s.d_model
+    attention = 7 * stream + 13 * width * s.d_model
+    feed_forward = 4 * stream + width * (4 * s.d_model + 3 * s.dim_feedforward)
+    dropout = 2 * width * s.d_model * (s.dropout > 0)
+    gloo = s.device == "cpu" and workers > 1  # It copies what it reduces.
+    step = {
+        **state,
+        "gradients": shard,
+        "activations": tokens * (max(attention, feed_forward) + dropout),
+        # A layer, its gradient, the next layer as it arrives, and the last one's being reduced.
+        "gathered": layer * (width * (2 + (workers > 1)) + _FP32 * (1 + gloo)),
+    }
+    # A CPU backs only the part of the cache that is written.
+    cached = min(s.seq_length, SAMPLE_BYTES * FRAME) if s.device == "cpu" else s.seq_length
+    telemetry = {
+        **state,
+        "gathered": width * total,
+        "telemetry's cache": width * 2 * SAMPLE_COUNT * cached * s.d_model * s.num_layers,
+    }
+    fullest = max(step, telemetry, key=lambda parts: sum(parts.values()))
+    return {name: int(size) for name, size in fullest.items()}
+
+
+def _width(s: BitSettings) -> int:
+    return 2 if s.precision == "bf16" else _FP32

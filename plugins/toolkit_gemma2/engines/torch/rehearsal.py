@@ -1,0 +1,50 @@
+"""What stands in, under `--rehearse`, for all that needs data, weights or a GPU."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from toolkit import Run
+from toolkit_gemma2.engines.torch import model, task, weights
+from toolkit_gemma2.settings import Gemma2Settings
+
+
+def stand_in(run: Run[Gemma2Settings], say: Callable[[str], None]) -> dict[str, Any]:
+    patch.object(task, "Samples", _Zeros).start()
+    patch.object(weights, "fill", lambda *_: None).start()
+    say("zeros for the data, and weights that are neither drawn nor read")
+    if run.settings.device == "cuda":
+        patch.object(model, "attend", _FlexAttention.apply).start()
+        patch.object(model, "look_up", lambda table, ids: (table(ids), table.weight)).start()
+        say("for flex attention, which needs a GPU, a function that keeps the same tensors")
+    return {"corpus": []}
+
+
+class _Zeros:
+    eval_count = 0
+
+    def __init__(self, corpus: object, settings: Gemma2Settings) -> None:
+        self._length = settings.seq_length
+
+    def batch(self, samples: Sequence[int], training: bool) -> Any:
+        return np.zeros((2, len(samples), self._length), np.int64)
+
+
+class _FlexAttention(torch.autograd.Function):
+    """The kernel keeps its inputs, its output and each row's log-sum-exp, and never the scores."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
+        if k.shape != v.shape or q.shape[1] % k.shape[1] or q.shape[2:] != k.shape[2:]:
+            raise ValueError(f"attention cannot take q {q.shape}, k {k.shape} and v {v.shape}")
+        out = torch.empty_like(q)
+        ctx.save_for_backward(q, k, v, out, q.new_empty(q.shape[:-1], dtype=torch.float32))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *map(torch.empty_like, ctx.saved_tensors[:3]), None, None, None

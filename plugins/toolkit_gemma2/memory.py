@@ -1,0 +1,128 @@
+"""What a worker of the torch engine holds at its peak, counted from `engines/torch/`."""
+
+from toolkit_gemma2.settings import Gemma2Settings
+
+_FP32 = 4
+# The engine's own constants. The driver may not import them, so a test compares.
+BLOCK, CHUNK_LOGITS, UNSHARDED_GRADIENTS = 256, 1 << 26, 1 << 27
+
+
+def peak_parts(settings: Gemma2Settings) -> dict[str, int]:
+    ends = {0, settings.pipeline_model_parallel_size - 1}
+    moments = (parts for stage in ends for parts in _Stage(settings, stage).moments())
+    fullest = max(moments, key=lambda parts: sum(parts.values()))
+    return {name: int(size) for name, size in fullest.items()}
+
+
+def hidden_state_bytes(s: Gemma2Settings) -> int:
+    width = 2 if s.precision == "bf16" else _FP32
+    return width * s.micro_batch_size * s.seq_length * s.hidden_size
+
+
+class _Stage:
+    """A pipeline's first or last stage. Widths and parameters are one tensor-parallel worker's."""
+
+    def __init__(self, s: Gemma2Settings, stage: int) -> None:
+        self.s, self.tp, self.dp = s, s.tensor_model_parallel_size, s.data_parallel_size
+        self.on_cpu, self.width = s.device == "cpu", 2 if s.precision == "bf16" else _FP32
+        self.fsdp = s.world_size > 1 or s.precision != "fp32"
+        self.pipelined, self.layers = s.pipeline_model_parallel_size > 1, len(s.stage_layers(stage))
+        # 1F1B: the micro-batches that await their backward pass.
+        self.in_flight = s.pipeline_model_parallel_size - stage
+        self.first, self.last = stage == 0, self.in_flight == 1
+        self.heads, self.ffn = s.num_attention_heads / self.tp, s.ffn_hidden_size / self.tp
+        self.q, self.kv = self.heads * s.kv_channels, s.num_query_groups * s.kv_channels / self.tp
+        self.embedding = s.vocab_size * s.hidden_size / self.tp
+        self.layer = s.hidden_size * (2 * self.q + 2 * self.kv + 3 * self.ffn + 4)
+        self.total = self.embedding + self.layers * self.layer
+        self.tokens = s.micro_batch_size * s.seq_length
+        # Elements of the residual stream between blocks.
+        self.stream = self.tokens * s.hidden_size / (self.tp if s.sequence_parallel else 1)
+
+    def moments(self) -> list[dict[str, float]]:
+        """In the loss; going back through the last layer, the first, and the lookup; reducing."""
+        shard, (early, late) = _FP32 * self.total / self.dp, self._gradients()
+        before = {"weights": shard, "gradients": early, "optimizer": 2 * shard}
+        after = {**before, "gradients": late}
+        one, kept, head = self._kept_by_a_layer(), self._kept(), self.width * self.embedding
+        # The flat fp32 gradient of the layer before stays until the next one's is made.
+        flat = self.fsdp * _FP32 * self.layer * (not self.pipelined)
+        backward = {"loss": head * self.last, "gathered": self._gathered(3) + flat}
+        remade = one * self.s.activation_checkpointing
+        waiting = kept * (1 - 1 / self.in_flight)  # The other micro-batches'.
+        return [
+            {**before, "activations": kept, "loss": self._loss(), "gathered": self._gathered(0)},
+            {**before, "activations": kept + remade + self._working(), **backward},
+            {**after, "activations": waiting + one + self._working(), **backward},
+            {
+                **after,
+                "activations": waiting,
+                "loss": head * self.last,
+                "lookup's gradient": self._lookup(),
+                "gathered": self._gathered(0) + flat,
+            },
+            {**after, "gathered": self._reducing() + flat},
+        ]
+
+    def _gradients(self) -> tuple[float, float]:
+        """Before a pass has added its layers', and after."""
+        whole, accumulates = _FP32 * self.total, self.s.micro_batches > 1
+        if self.pipelined:  # Reduced at the end, and the lookup's is not split by vocabulary.
+            return (whole + _FP32 * self.embedding * (self.tp - 1) * self.first,) * 2
+        if accumulates and self.total <= UNSHARDED_GRADIENTS:
+            return whole, whole
+        if accumulates:
+            return whole / self.dp, whole / self.dp
+        return 0, (whole - _FP32 * self.embedding) / self.dp
+
+    def _gathered(self, layers: int) -> float:
+        """The weights in the precision of the computation. A pipeline keeps all of its stage's."""
+        count = self.total if self.pipelined else self.embedding + layers * self.layer
+        return self.fsdp * self.width * count
+
+    def _reducing(self) -> float:
+        """A flat fp32 gradient and this worker's part of the sum. Alone, or on gloo, a copy too."""
+        copies = 1 + 1 / self.dp + (self.dp == 1 or self.on_cpu)
+        return self.fsdp * _FP32 * max(self.embedding, self.layer) * copies
+
+    def _lookup(self) -> float:
+        """DTensor makes it for the whole vocabulary. Its sum with the head's is another tensor."""
+        if not self.first or (self.on_cpu and self.tp == 1 and not self.pipelined):
+            return 0
+        return self.width * self.embedding * (self.tp + self.last * (1 + (self.tp > 1)))
+
+    def _kept(self) -> float:
+        each = self._kept_by_a_layer()
+        if self.s.activation_checkpointing:
+            each = self.width * self.stream
+        return self.in_flight * self.layers * each + self.last * self._norm()
+
+    def _norm(self) -> float:
+        """Its input in fp32. The CPU has no fused kernel, and keeps the normalized one too."""
+        return _FP32 * self.stream * (1 + self.on_cpu)
+
+    def _kept_by_a_layer(self) -> float:
+        # Both blocks' inputs; q, k, v and their mix; gate, its GELU, up and their product.
+        widths = 2 * self.s.hidden_size + 2 * self.q + 2 * self.kv + 4 * self.ffn
+        kept = 4 * self._norm() + self.width * self.tokens * widths
+        if not self.on_cpu:
+            return kept + self.width * self.tokens * self.q  # Flex attention's own output.
+        return kept + 2 * self._scores() * (self.s.seq_length <= BLOCK)
+
+    def _scores(self) -> float:
+        return _FP32 * self.tokens * self.heads * min(BLOCK, self.s.seq_length)
+
+    def _working(self) -> float:
+        """What one layer's backward pass adds to all that it kept."""
+        mlp = self.width * self.tokens * self.ffn
+        attention = 5 * self._scores() * self.on_cpu - 4 * mlp  # The MLP's are freed by then.
+        return max(2 * mlp, attention) + 3 * _FP32 * self.stream
+
+    def _loss(self) -> float:
+        """A chunk of logits, and the gradients of the head and of its input."""
+        logits = min(self.tokens * self.s.vocab_size / self.tp, CHUNK_LOGITS)
+        narrow, in_cache = self.width < _FP32, self.on_cpu and self.tp == 1
+        # The square that is the cap's slope and, from bf16, an fp32 copy.
+        scoring = 0 if in_cache else _FP32 * min(logits, CHUNK_LOGITS / 2) * (1 + narrow)
+        head = _FP32 * self.embedding + max(scoring, self.width * self.embedding * narrow)
+        return self.last * (self.width * logits + head + 2 * hidden_state_bytes(self.s))

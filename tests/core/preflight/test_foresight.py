@@ -1,0 +1,179 @@
+"""The plan's verdict on memory and disk, and --hardware, --fit and --force."""
+
+import json
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support import codes, errors, plan, toolkit
+from toolkit import Checkpoint, Description, Machine, Run, Settings, UserError
+from toolkit.preflight import fit
+from toolkit.preflight.foresight import Foresight, foresee
+from toolkit.preflight.hardware import Hardware
+from toolkit.preflight.plan import Request
+from toolkit.registry import Registry
+from toolkit.settings.resolve import Value
+
+GIB = 2**30
+LAPTOP = Machine(2, 8 * GIB)
+# Each sample of a micro-batch needs a third of this machine, whatever its size.
+GREEDY = """
+    @hookimpl
+    def describe(run, machine):
+        parts = {"activations": run.settings.micro_batch_size * machine.memory_bytes // 3}
+        return Description(peak_memory_parts=parts)
+"""
+COUNTER = ["recipe", "counter", "--nproc", 1, "--micro-batch-size", 8, "--global-batch-size", 8]
+
+
+def foreseen(name, hardware, fit=False, force=False, **values):
+    registry, flags = Registry.discover(), tuple(Value(*item, "flag") for item in values.items())
+    asked = Foresight(hardware, fit, force=force)
+    return foresee(registry, registry.find(name), Request(flags=flags), LAPTOP, asked).as_json()
+
+
+def verdicts(gib, **about):
+    machine = Hardware.parse(f"{gib}GB").machine()
+    found = fit.check_memory(Settings(device="cuda"), machine, Description(**about))
+    return [finding.severity for finding in found]
+
+
+@pytest.mark.parametrize(
+    ("text", "count", "gib"),
+    [("4xL4", 4, 22.5), ("8 x h100", 8, 79.6), ("8x64GB", 8, 64), ("A100-40GB", 1, 40)],
+)
+def test_hardware_is_a_count_and_a_name_or_a_size(text, count, gib):
+    devices = Hardware.parse(text).machine().accelerators
+    assert [round(device.memory_bytes / GIB, 1) for device in devices] == [gib] * count
+
+
+@pytest.mark.parametrize("text", ["", "0xL4", "-1xL4", "8x", "8x0GB", "8x64", "8xH101", "a\nb"])
+def test_hardware_that_names_nothing_is_refused(text):
+    with pytest.raises(UserError, match="names no machine"):
+        Hardware.parse(text)
+
+
+def test_an_estimate_refuses_only_well_above_the_device_and_warns_near_it():
+    parts = {"weights": 19 * GIB}  # The runtime's makes it 20.
+    found = [verdicts(gib, peak_memory_parts=parts) for gib in (16, 18, 22, 24)]
+    assert found == [["error"], ["warning"], ["warning"], []]
+
+
+def test_a_floor_alone_refuses_any_smaller_device_and_nothing_else():
+    assert [verdicts(gib, memory_per_device_bytes=20 * GIB) for gib in (19.9, 20)] == [
+        ["error"],
+        [],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("values", "resumed_at", "count"),
+    [({}, 0, 1), ({"save_steps": 30}, 0, 4), ({"save_steps": 30}, 50, 3), ({}, 100, 0)],
+)
+def test_the_disk_estimate_counts_the_checkpoints_that_are_left(values, resumed_at, count):
+    run = Run("any", Settings(max_steps=100, **values), resume=Checkpoint(resumed_at, Path()))
+    writing = fit.Writing.of(run, Description(checkpoint_bytes=30, final_bytes=10))
+    assert writing.total_bytes == 30 * count + 10
+
+
+def test_the_number_of_checkpoints_to_keep_that_is_offered_fits_the_disk(monkeypatch):
+    monkeypatch.setattr(fit.shutil, "disk_usage", lambda _: SimpleNamespace(free=200))
+    run, about = (
+        Run("any", Settings(save_steps=1)),
+        Description(checkpoint_bytes=30, final_bytes=10),
+    )
+    (warning,) = fit.check_fit(run, LAPTOP, about)
+    assert warning.fix.startswith("--keep-checkpoints 4 ")
+    for kept, fits in ((4, True), (5, False)):
+        pruned = replace(run, settings=Settings(save_steps=1, keep_checkpoints=kept))
+        assert (not [*fit.check_fit(pruned, LAPTOP, about)]) == fits
+
+
+@pytest.mark.parametrize(
+    ("name", "hardware"), [("gemma2-9b", "8xH100"), ("bit-transformer", "4xL4")]
+)
+def test_the_full_jobs_fit_their_own_hardware_with_no_data_here(name, hardware):
+    planned = foreseen(name, hardware)
+    assert (planned["profile"], errors(planned)) == (None, [])
+    assert "memory" not in codes(planned, "warning")
+    assert planned["memory_per_device_bytes"] == sum(planned["memory_parts"].values())
+
+
+def test_data_that_the_user_names_must_still_be_there():
+    assert codes(foreseen("gemma2-9b", "8xH100", data_path="typo")) == {"data"}
+
+
+def test_a_bare_size_stands_for_the_kind_of_device_that_the_engine_needs():
+    planned = foreseen("gemma2-9b", "8x64GB", engine="mindspeed")
+    assert planned["settings"]["device"] == "npu"
+    assert not codes(planned) & {"devices", "memory"}
+
+
+def test_fit_lowers_the_micro_batch_first_and_recomputes_only_if_it_must():
+    refused = foreseen("gemma2-9b", "8xH100", micro_batch_size=16)
+    (refusal,) = errors(refused)
+    fitted = foreseen("gemma2-9b", "8xH100", fit=True, micro_batch_size=16)
+    assert fitted["fitted"] == {"micro_batch_size": 2, "global_batch_size": 64}
+    assert "--micro-batch-size=2" in refusal["fix"]
+    assert "memory" in codes(foreseen("gemma2-9b", "8xH100", micro_batch_size=4), "warning")
+
+    smaller = foreseen("gemma2-9b", "8x32GB", fit=True)
+    assert smaller["settings"]["activation_checkpointing"]
+    assert "memory" not in codes(smaller) | codes(smaller, "warning")
+    assert foreseen("gemma2-9b", "8xH100", fit=True)["fitted"] == {}
+    assert codes(foreseen("gemma2-9b", "8xT4", fit=True, precision="fp32")) == {"memory"}
+
+
+def test_fit_raises_an_accumulation_that_was_given():
+    values = {"micro_batch_size": 256, "gradient_accumulation_steps": 3}
+    planned = foreseen("bit-transformer", "4xL4", fit=True, **values)
+    settings = planned["settings"]
+    assert not errors(planned)
+    assert settings["micro_batch_size"] < 256
+    assert settings["micro_batch_size"] * settings["gradient_accumulation_steps"] == 256 * 3
+    assert settings["global_batch_size"] == 256 * 3 * 4
+
+
+def test_force_overrides_memory_and_nothing_else():
+    assert codes(foreseen("gemma2-9b", "4xL4")) == {"memory", "devices"}
+    forced = foreseen("gemma2-9b", "4xL4", force=True)
+    assert (codes(forced), "memory" in codes(forced, "warning")) == ({"devices"}, True)
+
+
+@pytest.mark.slow
+def test_a_fitted_run_keeps_its_values_when_it_is_resumed(plugin):
+    plugin("counter")
+    plugin("greedy", GREEDY)
+    said = toolkit(*COUNTER, "--fit", "--output-dir", "run", "--stop-at-step", 1).stdout
+    assert "micro_batch_size from 8 to 2" in said
+    again = [word for word in shlex.split(said.partition("Resume")[2])[1:] if word != "--fit"]
+    assert plan(*again)["settings"]["micro_batch_size"] == 2
+    assert plan("resume", "run")["settings"]["micro_batch_size"] == 2
+
+
+def test_planning_for_other_hardware_starts_nothing_and_gives_slurm_the_fitted_values(tmp_path):
+    job = ["recipe", "gemma2-9b", "--micro-batch-size", 16, "--slurm", "--json"]
+    script = json.loads(toolkit(*job, "--hardware", "8xH100", "--fit").stdout)["slurm"]["script"]
+    assert "--micro-batch-size 2" in script
+    assert "--hardware" not in script.replace("--output-dir", "").replace(str(tmp_path), "")
+    assert [*tmp_path.iterdir()] == []
+
+
+def test_a_recipes_own_settings_of_these_names_keep_their_flags(plugin):
+    source = """
+        class Own(Settings):
+            force: float = 0
+            fit: str = "loose"
+            hardware: str = "any"
+            rehearse: bool = False
+        @hookimpl
+        def register_recipes():
+            return [Recipe("own", "Has four settings.", Own)]
+    """
+    plugin("own", source)
+    planned = plan("recipe", "own", "--force", 9.8, "--fit=snug", "--hardware", "tpu", "--rehearse")
+    values = [planned["settings"][name] for name in ("force", "fit", "hardware", "rehearse")]
+    assert (values, planned["rehearsal"], errors(planned)) == ([9.8, "snug", "tpu", True], None, [])

@@ -1,0 +1,99 @@
+"""--rehearse, and the estimates against it: one counts tensors, and the others are formulas."""
+
+import json
+import shlex
+
+import pytest
+import torch
+
+from tests.support import LOCAL, codes, errors, toolkit
+from toolkit.training.torch import loss, task
+from toolkit.training.torch.fakes import Ledger
+from toolkit_gemma2 import memory as gemma2_memory
+from toolkit_gemma2.engines.torch import attention
+from toolkit_sft import memory as sft_memory
+
+FAULTY = """
+    @hookimpl(wrapper=True)
+    def build_model(run):
+        import torch
+        model = yield
+        if run.settings.seed == 1:
+            model[2] = torch.nn.Linear(9, 16)
+        else:
+            model[1].register_forward_hook(lambda _, args, out: out[out[:, 0] > 0])
+        return model
+"""
+
+
+def rehearsed(*args, expect=0):
+    return json.loads(toolkit(*args, "--rehearse", "--json", expect=expect).stdout)
+
+
+def estimated_tensors(planned):
+    return planned["memory_per_device_bytes"] - planned["memory_parts"]["runtime"]
+
+
+def test_the_ledger_counts_a_storage_once_and_until_it_is_freed():
+    with torch._subclasses.FakeTensorMode(), Ledger() as ledger:
+        large = torch.empty(2**40)
+        view = large[:1]
+        (large + 1).sum()
+        del large
+        assert (ledger.live, ledger.peak) == (4 * 2**40, 8 * 2**40 + 4)
+        del view
+        assert ledger.live == 0
+
+
+def test_the_estimates_have_the_engines_constants():
+    assert gemma2_memory.BLOCK == attention.BLOCK
+    assert gemma2_memory.CHUNK_LOGITS == sft_memory.CHUNK_LOGITS == loss.CHUNK_LOGITS
+    assert gemma2_memory.UNSHARDED_GRADIENTS == task._UNSHARDED_GRADIENTS
+
+
+@pytest.mark.slow
+def test_gemma2_is_traced_at_full_width_on_each_stage_of_a_pipeline(tmp_path):
+    layout = "--num-layers 2 --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2"
+    planned = rehearsed("recipe", "gemma2-9b", "--hardware", "8xH100", *shlex.split(layout))
+    first, last = planned["rehearsal"]["ranks"]
+    assert [(trace["rank"], trace["last_rank"]) for trace in (first, last)] == [(0, 3), (4, 7)]
+    # A quarter each of the embedding and of one layer, which has 198,195,200 parameters.
+    assert first["parts"]["weights"] == pytest.approx(256_000 * 3584 + 198_195_200, rel=1e-4)
+    peak = max(first["peak_bytes"], last["peak_bytes"])
+    assert estimated_tensors(planned) == pytest.approx(peak, rel=0.1)
+    assert any("flex attention" in note for note in planned["rehearsal"]["stood_in"])
+    assert [*tmp_path.iterdir()] == []
+
+
+@pytest.mark.slow
+def test_the_bit_transformer_is_traced_with_no_data():
+    job = ["recipe", "bit-transformer", "--num-layers", 2]
+    planned = rehearsed(*job, "--hardware", "4xL4")
+    (trace,) = planned["rehearsal"]["ranks"]
+    assert trace["parts"]["weights"] == pytest.approx(planned["parameters"]["total"], rel=1e-3)
+    assert estimated_tensors(planned) == pytest.approx(trace["peak_bytes"], rel=0.1)
+
+
+@pytest.mark.slow
+def test_a_third_partys_shape_error_is_reported_with_its_line(plugin):
+    plugin("bigram")
+    plugin("faulty", FAULTY)
+    (error,) = errors(rehearsed("recipe", "bigram", "--nproc", 2, "--seed", 1, expect=2))
+    assert "Rank 0 failed in forward and backward (bigram.py, line" in error["message"]
+    assert "[9, 16]" in error["message"]
+
+
+@pytest.mark.slow
+def test_what_needs_values_is_named_and_the_rest_is_rehearsed(plugin):
+    plugin("bigram")
+    plugin("faulty", FAULTY)
+    planned = rehearsed("recipe", "bigram")
+    (trace,) = planned["rehearsal"]["ranks"]
+    assert (trace["traced"], trace["peak_bytes"]) == (["building and sharding", "the update"], None)
+    assert planned["rehearsal"]["not_traced"][0].startswith("forward and backward (faulty.py, line")
+    assert "rehearsal" in codes(planned, "warning")
+
+
+def test_a_layout_that_preflight_refuses_is_not_rehearsed():
+    planned = rehearsed(*LOCAL, "--tensor-model-parallel-size", 3, expect=2)
+    assert (planned["rehearsal"], "divisibility" in codes(planned)) == (None, True)
