@@ -51,8 +51,9 @@ class LogMask:
                 if start + len(block) <= done:
                     break
                 for secret in self._secrets:
+                    cover = MASK.encode().ljust(len(secret))[: len(secret)]
                     for match in re.finditer(re.escape(secret), block):
-                        os.pwrite(stream.fileno(), b"*" * len(secret), start + match.start())
+                        os.pwrite(stream.fileno(), cover, start + match.start())
                 done = start + len(block)
         self._done[log] = done
 

@@ -97,7 +97,7 @@ def test_out_of_memory_names_the_setting_and_a_printed_secret_is_masked(plugin):
     said = toolkit(*COUNTER, *flags, expect=1, env={"HF_TOKEN": SECRET}).output
     assert "Lower --micro-batch-size from 8 to 4, and keep --global-batch-size 8" in said
     assert "Restart" not in said
-    assert "'HF_TOKEN': '****" in Path("run/logs/rank-0.log").read_text()
+    assert "'HF_TOKEN': '<redacted>" in Path("run/logs/rank-0.log").read_text()
     assert files_holding(SECRET, ".") == []
 
 
