@@ -35,6 +35,21 @@ CASES = {
     "sft-weights": f"{SFT} --model-name llama-400m --train-file short.jsonl {ONE_PASS(1)}",
     "sft-activations": f"{SFT} --model-name llama-narrow --train-file long.jsonl {ONE_PASS(16)}",
     # The formulas were fixed before any of these was run.
+    "gemma2-recompute": f"{GEMMA2} --num-layers 3 --vocab-size 512 --seq-length 512 "
+    f"--activation-checkpointing {ONE_PASS(48)}",
+    "gemma2-tensor": f"{GEMMA2} --num-layers 2 --hidden-size 512 --vocab-size 131072 --nproc 2 "
+    "--tensor-model-parallel-size 2 --micro-batch-size 1 --global-batch-size 2",
+    "gemma2-pipeline": f"{GEMMA2} {WIDE} --num-layers 6 --seq-length 32 --nproc 2 "
+    "--pipeline-model-parallel-size 2 --micro-batch-size 1 --global-batch-size 2",
+    "bit-fsdp": f"{BIT} --num-layers 4 --d-model 1536 --num-heads 24 --dim-feedforward 6144 "
+    "--seq-length 36 --nproc 2 --micro-batch-size 1 --global-batch-size 2",
+    "sft-full": f"{SFT} --model-name llama-100m --train-file short.jsonl --lora-r 0",
+    "sft-fsdp": f"{SFT} --model-name llama-100m --train-file short.jsonl --lora-r 0 "
+    "--nproc 2 --fsdp",
+    "sft-recompute": f"{SFT} --model-name llama-shallow --train-file long.jsonl "
+    f"--gradient-checkpointing {ONE_PASS(40)}",
+    "sft-plain": f"{SFT} --model-name llama-narrow --train-file long.jsonl --no-fast-path "
+    f"{ONE_PASS(6)}",
 }
 
 
@@ -54,6 +69,8 @@ def write_inputs(flags: list[str], folder: Path) -> None:
 
     models = {
         "llama-400m": llama(6, 2048, 6144, 16),
+        "llama-100m": llama(4, 1024, 4096, 8),
+        "llama-shallow": llama(3, 128, 512, 2),
         "llama-narrow": llama(8, 128, 512, 2),
     }
     for name in models.keys() & flags:

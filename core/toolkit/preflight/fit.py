@@ -22,7 +22,7 @@ MARGIN = 0.15  # How far the estimate may be from the real peak, either way.
 _CPU_RUNTIME_BYTES, _DEVICE_RUNTIME_BYTES = 350 * 2**20, 2**30
 # glibc maps a larger tensor on its own. Smaller ones share a heap, in which those that each pass
 # makes and frees leave holes. Their share is the one constant that comes from measured peaks.
-_HEAP_TENSOR_BYTES, _HOLES = 32 * 2**20, 0.4
+_HEAP_TENSOR_BYTES, _HOLES = 32 * 2**20, 0.3
 
 
 def peak_parts(settings: Settings, description: Description) -> dict[str, int]:
