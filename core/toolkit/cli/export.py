@@ -47,9 +47,10 @@ def export(
         raise UserError(f"--format {format} has no parallel layout.", "Drop the sizes.")
     if dtype and format != "gguf" and (format == "megatron" or dtype == "q8_0"):
         raise UserError(f"--format {format} does not take --dtype {dtype}.", "Drop the flag.")
+    origin = ""
     if format in ("merged", "gguf") and opened.saved.is_checkpoint:
+        origin = f", from the checkpoint of step {opened.saved.step:,}"
         refuse_if_damaged(opened.saved.path)
-        terminal(stderr=True).print(f"From the checkpoint of step {opened.saved.step:,}.")
     partial, say = files.partial_path(target), terminal(stderr=True).print
     asked = Export(
         source, format, partial, *layout, opened.saved, dtype and _TORCH_NAMES[dtype], say
@@ -68,7 +69,7 @@ def export(
         raise UserError(message, "Free some space, or choose another --output.") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    terminal().print(f"Wrote {short_path(target)}")
+    terminal().print(f"Wrote {short_path(target)}{origin}")
 
 
 def _write_folder(opened: Opened, export: Export) -> None:
@@ -95,6 +96,6 @@ def _ask_plugins(opened: Opened, export: Export, format: str) -> None:
         return
     if run := opened.saved.run:
         message = f"The recipe {run.recipe} does not export its model as {format}."
-        raise UserError(message, "A run that has completed has its model in final/.")
+        raise UserError(message, "Try another --format, or take the run's final/ as it is.")
     message = f"{export.source} holds no model that a plugin exports as {format}."
     raise UserError(message, "Give a run, a checkpoint, or a Hugging Face or Megatron folder.")
