@@ -1,6 +1,5 @@
 """What `--load` and `--tokenizer-name-or-path` name: folders of weights, and hub repositories."""
 
-import os
 import shutil
 from collections.abc import Callable
 from functools import cache
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from toolkit import Run, UserError
-from toolkit.data import Tokenizer, user_path
+from toolkit.data import ModelSource, Tokenizer, user_path
 from toolkit_gemma2.settings import Gemma2Settings
 from toolkit_gemma2.weights.conversion import Layout, convert
 from toolkit_gemma2.weights.hugging_face import INDEX
@@ -41,20 +40,9 @@ def _once(fetch: Callable[[str], T]) -> Callable[[str], T]:
 load_tokenizer = _once(Tokenizer.load)
 
 
-def local_folder(name: str) -> Path | None:
-    """None for a hub name. A mistyped path is an error here, and is not sent to the hub."""
-    path = user_path(name)
-    if path.is_dir():
-        return path
-    if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1 or " " in name:
-        problem = "is not a folder" if path.exists() else "does not exist"
-        raise UserError(f"--load {name} {problem}.", _GIVE, code="load")
-    return None
-
-
 def local_source(name: str) -> Source | None:
     """None for a hub name."""
-    if (folder := local_folder(name)) is None:
+    if (folder := _named(name).local_folder()) is None:
         return None
     if source := Source.find(folder):
         return source
@@ -76,12 +64,7 @@ def read_architecture(name: str) -> dict[str, Any]:
 
 def fetch_source(name: str) -> Source:
     """With its weights downloaded, if need be."""
-    from huggingface_hub import snapshot_download
-
-    def download() -> Any:
-        return snapshot_download(name, allow_patterns=["model*.safetensors", INDEX])
-
-    return local_source(name) or Source(_from_hub(name, download), "hf")
+    return local_source(name) or Source(_named(name).download("model*.safetensors", INDEX), "hf")
 
 
 def converted_folder(run: Run[Gemma2Settings]) -> Path:
@@ -113,17 +96,8 @@ def is_in_layout(source: Source, layout: Layout) -> bool:
 
 @_once
 def _hub_config(name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    return _from_hub(name, lambda: hf_hub_download(name, "config.json"))
+    return _named(name).download_file("config.json")
 
 
-def _from_hub(name: str, download: Callable[[], Any]) -> Path:
-    try:
-        return Path(download())
-    except Exception as error:  # The hub's client raises its own errors and its HTTP library's.
-        reason = str(error).strip().partition("\n")[0]
-        fix = "Check the name. A gated model, such as Gemma, needs its licence accepted"
-        fix += " by the owner of HF_TOKEN." if os.environ.get("HF_TOKEN") else " and HF_TOKEN set."
-        message = f"--load {name} is not a folder, and the hub did not give it: {reason}"
-        raise UserError(message, fix, code="load") from None
+def _named(name: str) -> ModelSource:
+    return ModelSource("--load", name, _GIVE, code="load")

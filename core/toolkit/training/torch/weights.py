@@ -1,6 +1,5 @@
 """Reads saved weights, without the optimizer state that would triple the memory."""
 
-import json
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,30 +7,21 @@ from pathlib import Path
 from pickle import UnpicklingError
 
 import torch.distributed.checkpoint as dcp
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
+from toolkit.data import safetensors_files
 from toolkit.findings import UserError
 from toolkit.training.task import Task
 from toolkit.training.torch.task import TorchTask
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-
 
 def read_safetensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
     """The tensors of a Hugging Face folder by name, one at a time."""
-    path = folder / _INDEX
-    try:
-        names = {_SINGLE}
-        if path.exists() and not (folder / _SINGLE).exists():
-            names = set(json.loads(path.read_bytes())["weight_map"].values())
-        for path in sorted(folder / name for name in names):
-            with safe_open(path, framework="pt") as file:
-                for key in file.keys():  # noqa: SIM118 (not a dict)
-                    yield key, file.get_tensor(key)
-    except (OSError, SafetensorError, ValueError, KeyError) as error:
-        problem = f"is damaged ({error})" if path.exists() else "is missing"
-        raise UserError(f"{path} {problem}.", "Copy it again.", code="damaged") from None
+    for path in safetensors_files(folder, code="damaged"):
+        with safe_open(path, framework="pt") as file:
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                yield key, file.get_tensor(key)
 
 
 def read_weights(checkpoint: Path, weights: Mapping[str, Tensor]) -> None:
