@@ -111,7 +111,7 @@ def resume(
     if found.state == "completed" and not flags:
         print("The run is complete. To train it further, add --max-steps N.")
         return _show(found)
-    return relaunch(Path(found.folder), flags or [])
+    relaunch(Path(found.folder), flags or [])
 
 
 resume.context_settings = {"ignore_unknown_options": True}  # type: ignore[attr-defined]

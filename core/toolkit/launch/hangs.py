@@ -71,7 +71,8 @@ class Hangs:
                     asked[rank] = log, log.stat().st_size
                     process.send_signal(STACK_SIGNAL)
                     process.resume()  # A stopped process answers only once it runs.
-        deadline, places = time.monotonic() + _ANSWER_SECONDS, {}
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        places: dict[int, str | None] = {}
         while asked and time.monotonic() < deadline:
             time.sleep(0.1)
             before, places = places, {rank: _place(*asked[rank]) for rank in sorted(asked)}

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from toolkit import files
-from toolkit.runs.checkpoints import find_damage, list_checkpoints
+from toolkit.runs.checkpoints import Checkpoint, find_damage, list_checkpoints
 from toolkit.runs.events import EventReader
 
 
@@ -21,7 +21,7 @@ class Retention:
         if len(saved) <= self._count:
             return
         self._read_losses()
-        recent = []
+        recent: list[Checkpoint] = []
         while saved and len(recent) < self._count:
             # A damaged one stays until it is older than all of these, for its owner to look at.
             if not find_damage((newest := saved.pop()).path):
