@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from toolkit.findings import UserError
 from toolkit.launch import slurm
@@ -72,9 +72,10 @@ def read_status(folder: Path) -> Status:
     else:
         state, reason = "dead", "no process is left, and none recorded an end"
 
-    stored: dict[str, Any] = {}
-    with suppress(UserError):
+    recipe = max_steps = None
+    with suppress(UserError, KeyError, TypeError, ValueError):
         stored = read_run_file(folder / RUN_FILE)
+        recipe, max_steps = str(stored["recipe"]), int(stored["settings"]["max_steps"])
     metrics = [event for event in events if event["event"] == "metrics"]
     steps = [e["step"] for e in events if "step" in e and e["event"] != "checkpoint"]
     saved = list_checkpoints(folder)
@@ -83,9 +84,9 @@ def read_status(folder: Path) -> Status:
         state=state,
         live=bool(alive or job),
         reason=reason,
-        recipe=stored.get("recipe"),
+        recipe=recipe,
         step=steps[-1] if steps else None,
-        max_steps=stored.get("settings", {}).get("max_steps"),
+        max_steps=max_steps,
         loss=metrics[-1].get("loss") if metrics else None,
         checkpoint_step=saved[-1].step if saved else None,
         updated=max(since, events[-1].get("time", 0) if events else folder.stat().st_mtime),
@@ -98,6 +99,13 @@ def read_status(folder: Path) -> Status:
 def _last_events(folder: Path) -> list[Event]:
     try:
         start = max(0, (folder / EVENTS_FILE).stat().st_size - _TAIL_BYTES)
-        return [event for event, _ in EventReader(folder, start).read()]
+        return [event for event, _ in EventReader(folder, start).read() if _is_sound(event)]
     except OSError:
         return []
+
+
+def _is_sound(event: Event) -> bool:
+    """One folder that was edited must not keep all the others from being listed."""
+    numbers = (event.get("time", 0), event.get("step", 0), event.get("loss") or 0)
+    ended = event["event"] != "finish" or event.get("status") in ("completed", "stopped", "failed")
+    return ended and all(isinstance(number, int | float) for number in numbers)

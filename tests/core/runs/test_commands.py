@@ -89,6 +89,17 @@ def test_a_folder_is_in_use_from_another_host_only_while_its_pulse_goes_on(beats
     assert [finding.code for finding in found] == ["folder-in-use"] * beats
 
 
+def test_lines_and_files_that_make_no_sense_are_passed_over():
+    Path("run").mkdir()
+    Path("run/run.json").write_text(
+        '{"format_version": 1, "recipe": 1, "plugin": 1, "settings": 1}'
+    )
+    lines = ['{"event": "metrics", "step": 4, "loss": 2}', '{"event": "metrics", "step": "x"}']
+    Path("run/events.jsonl").write_text("\n".join([*lines, '{"event": "finish"}', ""]))
+    status = read_status(Path("run"))
+    assert (status.state, status.step, status.loss, status.recipe) == ("dead", 4, 2, None)
+
+
 def test_a_name_that_is_mistyped_or_shared_is_refused():
     for folder in ("outputs/a/gemma", "outputs/b/gemma"):
         Path(folder, ".control").mkdir(parents=True)
