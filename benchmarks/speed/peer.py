@@ -63,7 +63,8 @@ def _trainer(_: str, job: dict[str, Any], folder: Path) -> Any:
     model = transformers.AutoModelForCausalLM.from_pretrained(
         job["settings"]["load"], dtype=torch.float32, attn_implementation="eager"
     )
-    arguments = _arguments(job["settings"], folder) | {"remove_unused_columns": False}
+    arguments = _arguments(job["settings"], folder)
+    arguments["remove_unused_columns"] = False
     rows = datasets.Dataset.from_list(job["rows"])
     return transformers.Trainer(
         model, transformers.TrainingArguments(**arguments), train_dataset=rows
@@ -88,7 +89,8 @@ def _sft_trainer(kind: str, job: dict[str, Any], folder: Path) -> Any:
         base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         torch.manual_seed(settings["seed"])  # As we do, so that the adapters start the same.
         model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
-    arguments = _arguments(settings, folder) | {"max_length": None, "completion_only_loss": True}
+    arguments = _arguments(settings, folder)
+    arguments.update(max_length=None, completion_only_loss=True)
     if kind != "defaults":
         arguments |= {"gradient_checkpointing": False, "use_liger_kernel": kind == "liger"}
         arguments |= {"torch_compile": kind == "compiled"}

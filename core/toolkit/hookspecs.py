@@ -61,7 +61,8 @@ def register_trackers() -> list[str] | None:
 def derive_settings(run: Run[Any], machine: Machine) -> Mapping[str, tuple[Any, str]] | None:
     """Settings that follow from others, as `{name: (value, reason)}`.
 
-    The plan shows each with its reason. A setting that the user gave is never replaced.
+    The plan shows each with its reason. A setting that the user gave is never replaced. For a
+    resume it is called again, from the same settings, once `run.resume` is known.
     """
 
 

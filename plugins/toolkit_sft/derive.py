@@ -16,7 +16,7 @@ Derived = Iterator[tuple[str, Any, str]]
 
 def derive(run: Run[SftSettings]) -> dict[str, tuple[Any, str]]:
     derived = {}
-    for rule in (_folder, _workers, _batch, _length, _attention, _steps, _compile):
+    for rule in (_folder, _workers, _batch, _length, _attention, _steps, _path, _compile):
         for name, value, reason in rule(run):
             if name not in run.given:
                 derived[name] = (value, reason)
@@ -77,6 +77,12 @@ def _steps(run: Run[SftSettings]) -> Derived:
         # As a fraction, since 1.1 * 50 is above 55 in floating point.
         steps = math.ceil(Fraction(str(epochs)) * run.settings.steps_per_epoch(sequences))
         yield "max_steps", steps, "from the epochs and the data"
+
+
+def _path(run: Run[SftSettings]) -> Derived:
+    # The two paths draw different dropout. A checkpoint without the setting took the plain one.
+    if run.resume and run.settings.lora_dropout:
+        yield "fast_path", run.resume.settings.get("fast_path", False), "as in the checkpoint"
 
 
 def _compile(run: Run[SftSettings]) -> Derived:

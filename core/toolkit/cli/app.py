@@ -1,5 +1,6 @@
 """The `toolkit` command."""
 
+import gc
 import pkgutil
 import signal
 import sys
@@ -87,6 +88,7 @@ def _terminate(*_: object) -> None:
 
 
 def main() -> None:
+    gc.freeze()  # What has been imported stays, so no collection need visit it, even at the exit.
     signal.signal(signal.SIGTERM, _terminate)
     # A shell starts background jobs with SIGINT ignored, and `kill -INT` must still stop them.
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -9,9 +9,7 @@ import typer
 
 from toolkit import units
 from toolkit.cli.output import show_findings, show_rows, terminal
-from toolkit.preflight.fit import DOES_NOT_FIT
 from toolkit.preflight.machine import Machine, detect_machine
-from toolkit.preflight.plan import Request, make_plan
 from toolkit.registry import DISABLE_VARIABLE, InstalledRecipe, Plugin, Registry
 from toolkit.runs.run import library_versions
 
@@ -76,6 +74,9 @@ def doctor() -> None:
 def _verdict(
     registry: Registry, recipe: InstalledRecipe, profile: str | None, machine: Machine
 ) -> str:
+    from toolkit.preflight.fit import DOES_NOT_FIT
+    from toolkit.preflight.plan import Request, make_plan
+
     plan = make_plan(registry, recipe, Request(profile, may_fall_back=False), machine)
     errors = [finding for finding in plan.findings if finding.severity == "error"]
     if too_big := [finding.message for finding in errors if finding.code in DOES_NOT_FIT]:

@@ -5,8 +5,6 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from toolkit.findings import UserError
 from toolkit.preflight.ascend import list_npus
 from toolkit.probe import run_probe
@@ -61,6 +59,8 @@ def detect_machine() -> Machine:
 
 
 def _memory_bytes() -> int:
+    import psutil  # Here, since `toolkit list` and --help do without it.
+
     limits = [_read(name).strip() for name in _MEMORY_LIMIT_FILES]
     return min([psutil.virtual_memory().total, *(int(text) for text in limits if text.isdigit())])
 

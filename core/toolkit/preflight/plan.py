@@ -22,7 +22,7 @@ from toolkit.preflight.machine import Machine
 from toolkit.recipe import RecipeFile
 from toolkit.redaction import redact, redact_env
 from toolkit.registry import CORE, InstalledRecipe, Registry
-from toolkit.runs.checkpoints import find_checkpoint
+from toolkit.runs.checkpoints import Checkpoint, find_checkpoint
 from toolkit.runs.run import Run
 from toolkit.settings import resolve
 from toolkit.settings.common import Settings
@@ -114,8 +114,10 @@ def make_plan(
     except UserError as error:
         plan.findings += error.findings
     else:
-        plan.run = run = _find_resume(plan, _derive(plan, run))
-        _check(plan, run)
+        plan.run = _derive(plan, run)
+        if resume := _find_resume(plan, plan.run):  # Its folder had to be derived first.
+            plan.run = _derive(plan, replace(run, resume=resume))
+        _check(plan, plan.run)
     plan.findings = by_severity([*plan.findings, *registry.warnings()])
     return plan
 
@@ -184,13 +186,12 @@ def _with_values(
     return replace(run, settings=resolved.settings)
 
 
-def _find_resume(plan: Plan, run: Run[Settings]) -> Run[Settings]:
+def _find_resume(plan: Plan, run: Run[Settings]) -> Checkpoint | None:
     if wanted := run.settings.resume_from_checkpoint:
         with _guarded(plan, "preflight", CORE):
             # Only node 0 reads every byte. The others take its choice.
-            found = find_checkpoint(wanted, run.folder, checksums=run.settings.node_rank == 0)
-            return replace(run, resume=found)
-    return run
+            return find_checkpoint(wanted, run.folder, checksums=run.settings.node_rank == 0)
+    return None
 
 
 def _check(plan: Plan, run: Run[Settings]) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from toolkit.findings import Finding, UserError, summarize
 from toolkit.launch.failures import disk_full
+from toolkit.preflight.fitting import RECOMPUTATION
 from toolkit.runs.control import Control
 from toolkit.settings.common import Settings
 from toolkit.settings.spellings import flag
@@ -18,7 +19,6 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 # What recipes call them.
-_RECOMPUTATION = ("activation_checkpointing", "gradient_checkpointing")
 _LENGTH = ("seq_length", "max_length")
 
 
@@ -51,7 +51,7 @@ def _less_memory(settings: Settings) -> str:
             f"Lower --micro-batch-size from {micro} to {smaller}, "
             f"and keep --global-batch-size {settings.global_batch_size}."
         )
-    for name in _RECOMPUTATION:
+    for name in RECOMPUTATION:
         if getattr(settings, name, None) is False:
             return f"--micro-batch-size is 1 already. Pass {flag(name)}."
     shorter = [f"Lower {flag(name)}, or use" for name in _LENGTH if hasattr(settings, name)]

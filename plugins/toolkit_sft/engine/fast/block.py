@@ -81,11 +81,9 @@ class Block:
         asking = (t.split(packing.scored_counts) for t in (q, self._scored(packing.positions)))
         seen = (t.split(packing.lengths) for t in (k, v, packing.positions))
         for queries, at, keys, values, places in zip(*asking, *seen, strict=True):
+            q, k, v = (t.transpose(0, 1)[None] for t in (queries, keys, values))
             out = F.scaled_dot_product_attention(
-                *(t.transpose(0, 1)[None] for t in (queries, keys, values)),
-                attn_mask=places <= at[:, None],
-                scale=attention.scaling,
-                enable_gqa=True,
+                q, k, v, places <= at[:, None], scale=attention.scaling, enable_gqa=True
             )
             outputs.append(out[0].transpose(0, 1))
         return torch.cat(outputs)
@@ -122,7 +120,8 @@ def _recur(net: Any, on_cpu: bool, qkv: Tensor, decay: Tensor, beta: Tensor) -> 
 
     def mix(qkv: Tensor, weight: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
         if on_cpu:
-            return delta.delta_rule(*heads(delta.convolve(qkv, weight)), decay, beta)
+            q, k, v = heads(delta.convolve(qkv, weight))
+            return delta.delta_rule(q, k, v, decay, beta)
         # transformers hands these two to the kernels that it finds.
         family = sys.modules[type(net).__module__]
         q, k, v = heads(family.causal_conv1d_fn(qkv.mT, weight, None, activation="silu").mT)
