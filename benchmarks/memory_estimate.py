@@ -3,7 +3,7 @@
     python -m benchmarks.memory_estimate [CASE...]
 
 Each case takes two steps on the CPU in fp32, since the second is the first with the optimizer's
-state, and is then killed. The largest needs 5 GB. The models are large and do little arithmetic.
+state, and is then killed. The models are large and do little arithmetic. None needs over 5 GB.
 """
 
 import json
@@ -32,6 +32,8 @@ CASES = {
     "bit-weights": f"{BIT} --num-layers 8 --d-model 1024 --num-heads 8 --dim-feedforward 4096 "
     f"--seq-length 36 {ONE_PASS(1)}",
     "bit-activations": f"{BIT} --num-layers 2 --seq-length 144 {ONE_PASS(1024)}",
+    "bit-fsdp": f"{BIT} --num-layers 4 --d-model 1536 --num-heads 24 --dim-feedforward 6144 "
+    "--seq-length 36 --nproc 2 --micro-batch-size 1 --global-batch-size 2",
     "sft-weights": f"{SFT} --model-name llama-400m --train-file short.jsonl {ONE_PASS(1)}",
     "sft-activations": f"{SFT} --model-name llama-narrow --train-file long.jsonl {ONE_PASS(16)}",
     # The formulas were fixed before any of these was run.
@@ -41,8 +43,8 @@ CASES = {
     "--tensor-model-parallel-size 2 --micro-batch-size 1 --global-batch-size 2",
     "gemma2-pipeline": f"{GEMMA2} {WIDE} --num-layers 6 --seq-length 32 --nproc 2 "
     "--pipeline-model-parallel-size 2 --micro-batch-size 1 --global-batch-size 2",
-    "bit-fsdp": f"{BIT} --num-layers 4 --d-model 1536 --num-heads 24 --dim-feedforward 6144 "
-    "--seq-length 36 --nproc 2 --micro-batch-size 1 --global-batch-size 2",
+    "bit-accumulation": f"{BIT} --num-layers 16 --d-model 768 --num-heads 12 --nproc 2 "
+    "--dim-feedforward 3072 --seq-length 72 --micro-batch-size 1 --global-batch-size 4",
     "sft-full": f"{SFT} --model-name llama-100m --train-file short.jsonl --lora-r 0",
     "sft-fsdp": f"{SFT} --model-name llama-100m --train-file short.jsonl --lora-r 0 "
     "--nproc 2 --fsdp",
@@ -88,7 +90,7 @@ def measure(case: str, folder: Path) -> tuple[dict[str, Any], int]:
     command = [sys.executable, "-m", "toolkit", "recipe", recipe, "--profile=local", "--json"]
     command += ["--precision=fp32", "--nproc=1", "--max-steps=100", "--logging-steps=1"]
     command += ["--save-steps=0", f"--output-dir=run-{case}", *flags]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with psutil.Popen(command, cwd=folder, text=True, **pipes) as driver:
         lines: Iterator[dict[str, Any]] = map(json.loads, driver.stdout)
         plan = next(lines)

@@ -22,13 +22,13 @@ def peak_parts(s: BitSettings) -> dict[str, int]:
     attention = 7 * stream + 13 * width * s.d_model
     feed_forward = 4 * stream + width * (4 * s.d_model + 3 * s.dim_feedforward)
     dropout = 2 * width * s.d_model * (s.dropout > 0)
-    gloo = s.device == "cpu" and workers > 1  # It copies what it reduces.
+    accumulates = s.global_batch_size > s.micro_batch_size * workers
     step = {
         **state,
-        "gradients": shard,
+        "gradients": shard * (1 if accumulates else 1 - 1 / s.num_layers),
         "activations": tokens * (max(attention, feed_forward) + dropout),
         # A layer, its gradient, the next layer as it arrives, and the last one's being reduced.
-        "gathered": layer * (width * (2 + (workers > 1)) + _FP32 * (1 + gloo)),
+        "gathered": layer * (width * (2 + (workers > 1)) + _FP32),
     }
     # A CPU backs only the part of the cache that is written.
     cached = min(s.seq_length, SAMPLE_BYTES * FRAME) if s.device == "cpu" else s.seq_length

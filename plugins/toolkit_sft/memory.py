@@ -1,6 +1,6 @@
 """What a worker holds at its peak, counted from `engine/`, on the data's longest sequences."""
 
-import heapq
+from collections import Counter
 
 from toolkit_sft.settings import SftSettings
 from toolkit_sft.study import ModelFacts, Study
@@ -35,20 +35,20 @@ def is_fast(settings: SftSettings, facts: ModelFacts) -> bool:
 
 
 class Step:
+    """A training step whose every micro-batch is the largest that the data can make."""
+
     def __init__(self, s: SftSettings, study: Study, facts: ModelFacts) -> None:
         self.s, self.facts, self.sizes = s, facts, facts.sizes
         self.on_cpu, self.width = s.device == "cpu", 2 if s.precision == "bf16" else _FP32
         self.fast = is_fast(s, facts)
         self.fused = self.fast and s.lora_r > 0 and not (s.use_dora or s.load_in_4bit)
         report, count = study.survey.train, s.micro_batch_size
+        lengths, supervised = Counter({s.max_length: count}), s.max_completion_length * count
         if study.tokenizing and report.lengths:
-            longest = heapq.nlargest(count, report.lengths.elements())
-            supervised = report.supervised_tokens / sum(report.lengths.elements())
-        else:
-            longest, supervised = [s.max_length] * count, s.max_completion_length / s.max_length
-        self.length = longest[0]
-        self.tokens = sum(longest) if self.fast else len(longest) * self.length
-        self.scored = min(1, supervised) * sum(longest)
+            lengths, supervised = report.lengths, report.supervised_tokens
+        self.length, real = max(lengths), _sum_of_longest(lengths, count)
+        self.tokens = real if self.fast else min(count, lengths.total()) * self.length
+        self.scored = real * min(1, supervised / _sum_of_longest(lengths, lengths.total()))
 
     def peak_parts(self) -> dict[str, int]:
         fullest = max(self._moments(), key=lambda parts: sum(parts.values()))
@@ -114,9 +114,8 @@ class Step:
 
     def _recurrence(self) -> float:
         """The Gated DeltaNet's convolution, states and triangular systems."""
-        return (
-            (9 * self.width + 14 * _FP32) * self.sizes.recurrent * self.facts.has_linear_attention
-        )
+        each = 9 * self.width + 14 * _FP32
+        return each * self.sizes.recurrent * self.facts.has_linear_attention
 
     def _working_for_a_token(self) -> float:
         """What one layer's backward pass adds to all that it kept."""
@@ -128,3 +127,11 @@ class Step:
         widened = _FP32 * min(logits, CHUNK_LOGITS / 2) * (self.width < _FP32 and not self.on_cpu)
         # In bf16, a trained head is copied, and so is its gradient.
         return head * (1 + (self.width < _FP32)) + self.width * logits + widened
+
+
+def _sum_of_longest(lengths: Counter[int], count: int) -> int:
+    total = 0
+    for length in sorted(lengths, reverse=True):
+        taken = min(count, lengths[length])
+        total, count = total + taken * length, count - taken
+    return total

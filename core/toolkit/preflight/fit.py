@@ -60,7 +60,7 @@ class Room:
             return cls("this machine", machine.memory_bytes, settings.nproc)
         gpus = machine.accelerators[: settings.nproc]
         smallest = min(gpus, key=lambda gpu: gpu.memory_bytes, default=None)
-        return smallest and cls(smallest.name, smallest.memory_bytes)
+        return cls(smallest.name, smallest.memory_bytes) if smallest else None
 
     def holds(self, each: float) -> bool:
         return each * self.workers <= self.memory_bytes

@@ -12,7 +12,7 @@ from toolkit.settings.common import Settings
 from toolkit.settings.spellings import flag
 
 # What recipes call them.
-_RECOMPUTATION = ("activation_checkpointing", "gradient_checkpointing")
+RECOMPUTATION = ("activation_checkpointing", "gradient_checkpointing")
 _ACCUMULATION = "gradient_accumulation_steps"
 
 
@@ -60,7 +60,7 @@ def _options(settings: Settings) -> Iterator[dict[str, Any]]:
     )
     low = [size for size in range(1, min(now, math.isqrt(share)) + 1) if share % size == 0]
     smaller = sorted({size for one in low for size in (one, share // one) if size < now})
-    switches = [{name: True} for name in _RECOMPUTATION if getattr(settings, name, None) is False]
+    switches = [{name: True} for name in RECOMPUTATION if getattr(settings, name, None) is False]
     for recomputation in ({}, *switches[:1]):
         yield recomputation
         for size in reversed(smaller):

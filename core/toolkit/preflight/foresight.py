@@ -18,6 +18,7 @@ from toolkit.settings.common import Settings, core_view
 from toolkit.settings.resolve import Value
 
 _FORCEABLE = ("memory", "disk")
+_SAID_ONCE = ("local-profile", "hardware")  # A second plan would not find these again.
 _NO_DATA = ("data", "hub")
 _ABOUT_THIS_MACHINE = ("disk", "port", "output-dir", "compile", "folder-has-run", "folder-in-use")
 # Errors that leave the model and its layout whole, and so leave something to rehearse.
@@ -55,10 +56,17 @@ def foresee(
     if hardware and hardware.any_kind and plan.run and plan.run.settings.device != "cuda":
         plan = plan_for(hardware.machine(plan.run.settings.device))
     if plan.run is None or plan.misread:
+        if asked.only_plans:  # This machine's size is beside the point.
+            beside = (*DOES_NOT_FIT, "disk", "try-local")
+            plan.findings = [finding for finding in plan.findings if finding.code not in beside]
         return plan
+    if hardware and not hardware.any_kind and plan.run.settings.device == "cpu":
+        hardware, plan = None, plan_for(here)
+        message = "This run is on the CPU, so it is planned for this machine and not --hardware."
+        plan.findings.append(Finding("warning", "hardware", message, "Pass --device cuda."))
 
     # A login node's memory says nothing of the job's, which is fitted when it starts.
-    submits = core_view(plan.run.settings).slurm and not slurm.own_job()
+    submits = plan.run and core_view(plan.run.settings).slurm and not slurm.own_job()
     if asked.fit and (hardware or not submits):
         request = replace(request, profile=plan.profile)
         plan = _fit(plan, plan_for)
@@ -103,11 +111,11 @@ def _fit(plan: Plan, plan_for: Callable[..., Plan]) -> Plan:
         return plan
     # Given, or a recipe would derive it anew from the smaller micro-batch.
     values = {**choice.changes, "global_batch_size": before.global_batch_size}
-    fitted = plan_for(
-        plan.machine, *(Value(name, value, "--fit") for name, value in values.items())
-    )
+    flags = (Value(name, value, "--fit") for name, value in values.items())
+    fitted = plan_for(plan.machine, *flags)
     fitted.fitted = values
-    fitted.findings += [finding for finding in plan.findings if finding.code == "local-profile"]
+    fitted.sources["global_batch_size"] = plan.sources.get("global_batch_size", "recipe")
+    fitted.findings += [finding for finding in plan.findings if finding.code in _SAID_ONCE]
     changes = [f"{n} from {getattr(before, n)} to {value}" for n, value in choice.changes.items()]
     was = units.size(needed_bytes(before, plan.description) or 0)
     message = (
@@ -120,29 +128,24 @@ def _fit(plan: Plan, plan_for: Callable[..., Plan]) -> Plan:
 
 
 def _advise(plan: Plan) -> None:
+    """A verdict on the estimate comes with no fix, since finding one takes the recipe's hook."""
     for index, finding in enumerate(plan.findings):
         if finding.code == "memory" and not finding.fix and plan.run and (found := _choose(plan)):
-            plan.findings[index] = replace(
-                finding, fix=found[0].advice(plan.run.settings, found[1])
-            )
+            choice, room = found
+            plan.findings[index] = replace(finding, fix=choice.advice(plan.run.settings, room))
 
 
 def _excuse_this_machine(plan: Plan, hardware: Hardware | None) -> None:
     """What only this machine lacks is no fault of a plan that will run on another."""
     assert plan.run
     settings, excused = plan.run.settings, {*_ABOUT_THIS_MACHINE}
-    if not plan.run.given & {*settings.data_settings, "data_path"}:
+    if not plan.run.given & {*settings.data_settings, "data_path"}:  # Else it may be a typo.
         excused |= {*_NO_DATA}
     if hardware:
-        unknown = {"disk", "try-local"}
-        if settings.device == "cpu" and not hardware.any_kind:
-            unknown.add("memory")
-            message = "This run is on the CPU, so it uses none of the GPUs that --hardware names."
-            plan.findings.append(Finding("warning", "hardware", message, "Pass --device cuda."))
-        elif settings.nproc < hardware.count:
+        if settings.nproc < hardware.count:
             message = f"This run uses {settings.nproc} of the {hardware.count} devices."
             plan.findings.append(Finding("info", "hardware", message, "--nproc sets how many."))
-        plan.findings = [finding for finding in plan.findings if finding.code not in unknown]
+        plan.findings = [f for f in plan.findings if f.code not in ("disk", "try-local")]
     elif not Room.find(settings, plan.machine):
         excused |= {*DOES_NOT_FIT}
     plan.findings = [
@@ -157,9 +160,8 @@ def _rehearse(plan: Plan) -> None:
 
     assert plan.run
     if has_errors(finding for finding in plan.findings if finding.code not in _NO_BAR_TO_REHEARSAL):
-        plan.findings.append(
-            Finding("info", "rehearsal", "Nothing is rehearsed with these errors.")
-        )
+        message = "Nothing is rehearsed until these errors are mended."
+        plan.findings.append(Finding("info", "rehearsal", message))
         return
     if sys.stderr.isatty():
         print("Tracing a step on fake tensors...", file=sys.stderr)
@@ -179,6 +181,5 @@ def _rehearse(plan: Plan) -> None:
 def _forced(finding: Finding, force: bool) -> Finding:
     if finding.severity != "error" or not force:
         return finding
-    return replace(
-        finding, severity="warning", fix=f"--force overrides this. {finding.fix}".strip()
-    )
+    fix = f"--force overrides this. {finding.fix}".strip()
+    return replace(finding, severity="warning", fix=fix)

@@ -37,7 +37,8 @@ class Rehearsal(BaseModel):
     def add(self, other: "Rehearsal") -> None:
         for name in Rehearsal.model_fields:
             mine = getattr(self, name)
-            mine += [entry for entry in getattr(other, name) if entry not in mine]
+            for entry in getattr(other, name):
+                mine += [] if entry in mine else [entry]
 
     def judge(self, settings: Settings, room: Room | None) -> Iterator[Finding]:
         peak = max((rank.peak_bytes or 0 for rank in self.ranks), default=0)

@@ -2,10 +2,13 @@
 
 import json
 import shlex
+from pathlib import Path
 
 import pytest
 import torch
 
+from benchmarks.speed.inputs import qwen3_5
+from tests.sft import tiny
 from tests.support import LOCAL, codes, errors, toolkit
 from toolkit.training.torch import loss, task
 from toolkit.training.torch.fakes import Ledger
@@ -13,16 +16,14 @@ from toolkit_gemma2 import memory as gemma2_memory
 from toolkit_gemma2.engines.torch import attention
 from toolkit_sft import memory as sft_memory
 
+# A forward pass whose shapes depend on values, and an update whose shapes do not agree.
 FAULTY = """
     @hookimpl(wrapper=True)
-    def build_model(run):
-        import torch
-        model = yield
-        if run.settings.seed == 1:
-            model[2] = torch.nn.Linear(9, 16)
-        else:
-            model[1].register_forward_hook(lambda _, args, out: out[out[:, 0] > 0])
-        return model
+    def build_task():
+        task = yield
+        task.model[1].register_forward_hook(lambda _, args, out: out[out[:, 0] > 0])
+        task.update = lambda rate: task.model[0].weight.grad @ task.model[2].weight.grad
+        return task
 """
 
 
@@ -75,23 +76,30 @@ def test_the_bit_transformer_is_traced_with_no_data():
 
 
 @pytest.mark.slow
-def test_a_third_partys_shape_error_is_reported_with_its_line(plugin):
-    plugin("bigram")
-    plugin("faulty", FAULTY)
-    (error,) = errors(rehearsed("recipe", "bigram", "--nproc", 2, "--seed", 1, expect=2))
-    assert "Rank 0 failed in forward and backward (bigram.py, line" in error["message"]
-    assert "[9, 16]" in error["message"]
+def test_a_fine_tune_is_traced_from_the_models_config_alone():
+    config = qwen3_5(layers=4)
+    config.num_hidden_layers, config.layer_types = 2, config.layer_types[2:]
+    config.save_pretrained("model")
+    tiny.tokenizer("qwen3_5_nothink").save_pretrained("model")
+    Path("model/pytorch_model.bin").touch()
+    job = ["recipe", "qwen-lora-sft", "--model-name", "model", "--optim", "adamw_torch"]
+    planned = rehearsed(*job, "--hardware", "2xL4")
+    (trace,) = planned["rehearsal"]["ranks"]
+    assert trace["parts"]["gradients"] == 4 * planned["parameters"]["trainable"]
+    assert estimated_tensors(planned) == pytest.approx(trace["peak_bytes"], rel=0.15)
 
 
 @pytest.mark.slow
-def test_what_needs_values_is_named_and_the_rest_is_rehearsed(plugin):
+def test_what_needs_values_is_named_and_a_shape_error_after_it_is_still_found(plugin):
     plugin("bigram")
     plugin("faulty", FAULTY)
-    planned = rehearsed("recipe", "bigram")
-    (trace,) = planned["rehearsal"]["ranks"]
-    assert (trace["traced"], trace["peak_bytes"]) == (["building and sharding", "the update"], None)
-    assert planned["rehearsal"]["not_traced"][0].startswith("forward and backward (faulty.py, line")
+    planned = rehearsed("recipe", "bigram", "--nproc", 2, expect=2)
+    assert planned["rehearsal"]["not_traced"][0].startswith("forward and backward (site/faulty.py")
+    assert planned["rehearsal"]["ranks"][0]["peak_bytes"] is None
     assert "rehearsal" in codes(planned, "warning")
+    (error,) = errors(planned)
+    assert "Rank 0 failed in the update (site/faulty.py, line 7)" in error["message"]
+    assert "[16, 8] X [16, 8]" in error["message"]
 
 
 def test_a_layout_that_preflight_refuses_is_not_rehearsed():

@@ -113,7 +113,7 @@ def culprit(frames: list[FrameSummary]) -> FrameSummary:
 
 
 def place(frame: FrameSummary) -> str:
-    return f"{Path(frame.filename).name}, line {frame.lineno}"
+    return f"{Path(*Path(frame.filename).parts[-2:])}, line {frame.lineno}"
 
 
 def _stays_real(func: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> bool:

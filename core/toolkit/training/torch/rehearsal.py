@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch._subclasses import fake_tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.utils._pytree import tree_leaves
 
 from toolkit.findings import Finding, UserError, summarize
@@ -120,8 +121,8 @@ class _Stage:
             trace.traced.append(_PASSES)
         in_passes, early_state = ledger.peak, _optimizer_bytes(task)
         with self.attempt(_UPDATE):
-            for parameter in parameters if _PASSES not in trace.traced else ():
-                parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+            if _PASSES not in trace.traced:
+                _skip_passes(task)
             trace.parts["weights"] = held_bytes(parameters)
             trace.parts["gradients"] = held_bytes(parameter.grad for parameter in parameters)
             task.scale_gradients(1.0)
@@ -132,6 +133,15 @@ class _Stage:
             # Every later step has the optimizer's state from its start.
             later = in_passes + trace.parts["optimizer"] - early_state
             trace.peak_bytes = max(built, ledger.peak, later)
+            trace.parts["the rest"] = max(0, trace.peak_bytes - sum(trace.parts.values()))
+
+
+def _skip_passes(task: TorchTask) -> None:
+    """Leave the model as passes that had ended well would: sharded, and with gradients."""
+    if isinstance(task.model, FSDPModule):
+        task.model.reset_iter_state()
+    for parameter in task.model.parameters():
+        parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
 
 
 def _optimizer_bytes(task: TorchTask) -> int:
