@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 MASK = "<redacted>"
 _SECRET_NAME = re.compile(
@@ -25,6 +26,19 @@ def redact_env(env: Mapping[str, str]) -> dict[str, str]:
         name: MASK if _SECRET_NAME.search(name.upper()) else redact(value, env)
         for name, value in env.items()
     }
+
+
+def redact_values(value: Any) -> Any:
+    """JSON that is to be shared, less secrets by name or by value, and what a URL may carry."""
+    if isinstance(value, dict):
+        masked = redact_env({name: text for name, text in value.items() if isinstance(text, str)})
+        return {name: redact_values(item) for name, item in {**value, **masked}.items()}
+    if isinstance(value, list):
+        return [redact_values(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    credentials_or_query = r"(?<=://)[^/]*(?=@)|(?<=\?).*"
+    return redact(re.sub(credentials_or_query, MASK, value) if "://" in value else value)
 
 
 class LogMask:

@@ -84,7 +84,7 @@ class MLflow(Tracker):
 
         logged = self._client.get_run(self._id).data
         params, tags = [], []
-        for name, value in self.run.settings.model_dump(mode="json").items():
+        for name, value in self.run.shareable_settings().items():
             text = str(value)[:_LONGEST_VALUE]
             if name not in logged.params:
                 params.append(Param(name, text))

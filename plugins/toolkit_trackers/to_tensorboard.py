@@ -27,7 +27,7 @@ class TensorBoard(Tracker):
         self._last_step: int | None = None
         if run_id is None:
             self._forget_from(0)
-        text = indent(json.dumps(self.run.settings.model_dump(mode="json"), indent=2), "    ")
+        text = indent(json.dumps(self.run.shareable_settings(), indent=2), "    ")
         settings = {
             "tag": "settings",
             "metadata": {"plugin_data": {"plugin_name": "text"}},

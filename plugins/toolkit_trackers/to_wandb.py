@@ -43,7 +43,7 @@ class WeightsAndBiases(Tracker):
             project=os.environ.get("WANDB_PROJECT") or _NOT_IN_A_PROJECT.sub("-", run.recipe),
             name=os.environ.get("WANDB_NAME") or run.folder.name,
             dir=os.environ.get("WANDB_DIR") or home(run),
-            config=run.settings.model_dump(mode="json"),
+            config=run.shareable_settings(),
             reinit="create_new",  # Another plugin may have a W&B run of its own.
             settings=wandb.Settings(console="off", quiet=True),
         )

@@ -36,9 +36,9 @@ def export(
     ] = None,
 ) -> None:
     """Hand a model to other tools: transformers and its servers, llama.cpp, or Megatron."""
-    source, target = (files.user_path(path).absolute() for path in (run, output))
+    source, target = files.user_path(run).absolute(), files.user_path(output).resolve()
     layout = tensor_model_parallel_size, pipeline_model_parallel_size
-    opened = open_saved(run)
+    opened = open_saved(run, newest=format in ("merged", "gguf"))
     if format == "gguf" and target.exists():
         raise UserError(f"--output {output} exists.", "Name a new file, such as model.gguf.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -48,7 +48,7 @@ def export(
     if dtype and format != "gguf" and (format == "megatron" or dtype == "q8_0"):
         raise UserError(f"--format {format} does not take --dtype {dtype}.", "Drop the flag.")
     origin = ""
-    if format in ("merged", "gguf") and opened.saved.is_checkpoint:
+    if opened.saved.is_checkpoint:
         origin = f", from the checkpoint of step {opened.saved.step:,}"
         refuse_if_damaged(opened.saved.path)
     partial, say = files.partial_path(target), terminal(stderr=True).print
@@ -96,6 +96,7 @@ def _ask_plugins(opened: Opened, export: Export, format: str) -> None:
         return
     if run := opened.saved.run:
         message = f"The recipe {run.recipe} does not export its model as {format}."
-        raise UserError(message, "Try another --format, or take the run's final/ as it is.")
+        fix = "Try another --format. A run that has completed has its model in final/."
+        raise UserError(message, fix)
     message = f"{export.source} holds no model that a plugin exports as {format}."
     raise UserError(message, "Give a run, a checkpoint, or a Hugging Face or Megatron folder.")

@@ -30,6 +30,7 @@ format_version: {version}
 # name: my-recipe  # Default: the file's name.
 # summary: One line for --help.
 """
+_PLACING = ("node_rank", "master_addr", "master_port")
 _NO_PROFILES = """\
 # Sets of values for --profile, beside the inherited ones. A profile ranks above the values.
 # profiles:
@@ -42,7 +43,9 @@ def config_text(recipe: InstalledRecipe, request: Request) -> str:
     if request.extra_args:
         raise UserError("A recipe file cannot hold the arguments after `--`.", "Drop them.")
     settings, base = recipe.settings, recipe.base or recipe
-    layers = recipe.layers(request.profile) + request.given(settings)
+    # These variables place one node of one job, and the file will outlive it.
+    given = (v for v in request.given(settings) if not (v.source[0] == "$" and v.key in _PLACING))
+    layers = [*recipe.layers(request.profile), *given]
     findings = list(request.mistakes)
     named = list(resolve.under_field_names(settings, layers, findings))
     values = _defaults(settings) | {value.key: value.value for value in named}

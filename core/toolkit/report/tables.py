@@ -8,6 +8,7 @@ from statistics import median
 from typing import Any
 
 from toolkit import units
+from toolkit.redaction import redact_values
 from toolkit.report.charts import Curves
 from toolkit.report.history import History, Point
 from toolkit.settings.spellings import flag
@@ -72,6 +73,7 @@ def launches(history: History) -> list[dict[str, str]]:
 
 def settings(histories: Sequence[History]) -> list[Row]:
     def of(stored: Mapping[str, Any]) -> dict[str, Any]:
+        stored = redact_values(stored)
         values = {"recipe": stored["recipe"], "--profile": stored.get("profile")}
         values |= {flag(name): value for name, value in stored["settings"].items()}
         return values | ({"after --": stored["extra_args"]} if stored.get("extra_args") else {})

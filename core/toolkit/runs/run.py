@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from toolkit import files
 from toolkit.files import user_path
+from toolkit.redaction import redact_values
 from toolkit.runs.checkpoints import Checkpoint, checkpoint_path, write_manifest
 from toolkit.settings.common import Settings, core_view
 
@@ -58,6 +59,10 @@ class Run(Generic[SettingsT]):
         """The command that a launcher runs once for each worker."""
         # -P: a file in the user's folder must not shadow a package.
         return [sys.executable, "-P", "-m", "toolkit.training.worker", str(self.folder / RUN_FILE)]
+
+    def shareable_settings(self) -> dict[str, Any]:
+        """The settings as JSON values, with secrets and URLs' credentials masked."""
+        return redact_values(self.settings.model_dump(mode="json"))
 
     def add_checkpoint(self, step: int, written: Path) -> Checkpoint:
         """For a foreign trainer: move the complete folder `written` among the run's checkpoints."""

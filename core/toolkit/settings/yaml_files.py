@@ -13,6 +13,10 @@ FORMAT_VERSION = 1
 _MAX_CHARS = 1 << 20
 _MERGE = "tag:yaml.org,2002:merge"
 _SHAPE = "Write one `name: value` on each line."
+_PASTED = {
+    "```": "Remove the lines with ```, which belong to Markdown.",
+    "\xa0": "Replace the file's no-break spaces (U+00A0) with plain ones.",
+}
 
 
 class Section(dict[str, Any]):
@@ -39,13 +43,14 @@ def read_mapping(path: Path, depth: int = 0) -> Section:
         if not isinstance(root, yaml.MappingNode):
             raise UserError(f"{path} does not hold names with values.", _SHAPE, code="config")
         content = _section(path, loader, root, depth)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError, KeyError, AttributeError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else str(path)
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        raise UserError(f"{where}: not valid YAML ({problem}).", _SHAPE, code="config") from None
+        fix = next((advice for sign, advice in _PASTED.items() if sign in text), _SHAPE)
+        raise UserError(f"{where}: not valid YAML ({problem}).", fix, code="config") from None
     version = content.pop("format_version", FORMAT_VERSION)
-    if version not in range(1, FORMAT_VERSION + 1):
+    if version not in [form(n) for n in range(1, FORMAT_VERSION + 1) for form in (int, str)]:
         raise UserError(
             f"{path} has format version {version}; this release reads up to {FORMAT_VERSION}.",
             "Upgrade training-toolkit.",

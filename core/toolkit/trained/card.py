@@ -5,7 +5,7 @@ import re
 from pathlib import Path, PurePath
 from typing import Any
 
-from toolkit.redaction import MASK, redact, redact_env
+from toolkit.redaction import redact
 from toolkit.runs.events import EventReader
 from toolkit.runs.run import Run
 from toolkit.trained.model import SavedModel
@@ -48,7 +48,7 @@ def _results(run: Run[Any], step: int | None) -> list[str]:
     names = [name for name in rows[-1] if name not in ("event", "time")]
     cells = [names, ["---"] * len(names), *([_cell(row.get(n)) for n in names] for row in rows)]
     table = "".join(f"| {' | '.join(line)} |\n" for line in cells)
-    return [f"## Results\n\nOn the run's held-out data. The loss is in nats per token.\n\n{table}"]
+    return [f"## Results\n\nOn the run's held-out data.\n\n{table}"]
 
 
 def _cell(value: object) -> str:
@@ -56,22 +56,18 @@ def _cell(value: object) -> str:
 
 
 def _settings(run: Run[Any]) -> str:
-    values = run.settings.model_dump(mode="json", exclude_none=True)
-    shown = _public({n: value for n, value in values.items() if not _OF_THE_LAUNCH.fullmatch(n)})
-    return "\n".join(f"{name}: {json.dumps(value)}" for name, value in shown.items())
+    return "\n".join(
+        f"{name}: {json.dumps(_without_folders(value))}"
+        for name, value in run.shareable_settings().items()
+        if value is not None and not _OF_THE_LAUNCH.fullmatch(name)
+    )
 
 
-def _public(value: Any) -> Any:
-    """A card is made to be uploaded, so a path keeps only its name, and a URL no credentials."""
+def _without_folders(value: Any) -> Any:
+    """A card is made to be uploaded, so an absolute path keeps only its name."""
     if isinstance(value, dict):
-        masked = redact_env({name: text for name, text in value.items() if isinstance(text, str)})
-        return {name: _public(item) for name, item in {**value, **masked}.items()}
+        return {name: _without_folders(item) for name, item in value.items()}
     if isinstance(value, list):
-        return [_public(item) for item in value]
-    if not isinstance(value, str):
-        return value
-    if value.startswith(("/", "~")):
-        return PurePath(value).name
-    if "://" in value:
-        return re.sub(r"(?<=://)[^/]*(?=@)|(?<=\?).*", MASK, value)
-    return redact(value)
+        return [_without_folders(item) for item in value]
+    is_path = isinstance(value, str) and value.startswith(("/", "~"))
+    return PurePath(value).name if is_path else value

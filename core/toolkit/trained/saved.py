@@ -57,14 +57,18 @@ class Opened:
             raise UserError.of(hooks.explain(hook, error)) from None
 
 
-def open_saved(name: str) -> Opened:
-    """A run folder stands for its newest model: `final/`, unless a checkpoint is later."""
+def open_saved(name: str, newest: bool = True) -> Opened:
+    """A run folder stands for its newest model: `final/`, unless a checkpoint is later.
+
+    Without `newest`, for `final/`, else its last checkpoint, else whatever its plugin finds there.
+    """
     typed, registry = user_path(name).absolute(), Registry.discover()
     if not name or not typed.is_dir():
         raise UserError(f"{name} is not a folder.", "Give a run, a checkpoint or a model's folder.")
     for path in (typed, typed.resolve()):  # As typed first: checkpoints/ may link to another disk.
         if folder := _run_folder(path):
-            return _open_run(registry, folder, _newest(folder) if path == folder else path)
+            choose = _newest if newest else _finished
+            return _open_run(registry, folder, choose(folder) if path == folder else path)
     if (path / MANIFEST).is_file():
         return _open_lone_checkpoint(registry, path)
     everyone = [registry.hooks_for(recipe) for recipe in registry.recipes]
@@ -97,6 +101,11 @@ def _newest(folder: Path) -> Path:
         fix = "Wait for its first checkpoint. --save-steps sets how often one is written."
         raise UserError(f"{folder} has no checkpoint and no final/.", fix)
     return checkpoints[-1].path
+
+
+def _finished(folder: Path) -> Path:
+    places = [folder, *(saved.path for saved in list_checkpoints(folder))]
+    return folder / FINAL if (folder / FINAL).is_dir() else places[-1]
 
 
 def _final_step(folder: Path) -> int | None:

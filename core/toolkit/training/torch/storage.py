@@ -25,10 +25,6 @@ SHARD_BYTES = 4 * 10**9
 State = dict[str, Any]
 
 
-def save_state(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    write_state(folder, live_state(model, optimizer))
-
-
 def write_state(folder: Path, state: State) -> None:
     _refuse_non_finite(state)
     dcp.save(state, checkpoint_id=folder)
