@@ -103,8 +103,10 @@ def resume(
     from toolkit.runs.relaunch import relaunch
 
     found = read_status(index.find_run(run))
-    # Another node of the same resume may be waiting for this one.
-    joins = found.state == "starting" and any(f.startswith("--node") for f in flags or ())
+    # Other nodes may be waiting for this one. If it is itself live, the plan refuses it.
+    joins = len(node_controls(Path(found.folder))) > 1 or (
+        found.state == "starting" and any(flag.startswith("--node") for flag in flags or ())
+    )
     if found.live and not joins and "--dry-run" not in (flags or ()):
         fix = f"Wait for it, or run: toolkit stop {shlex.quote(run)}"
         raise UserError(f"{found.folder} is {found.state}.", fix, code="folder-in-use")

@@ -28,7 +28,7 @@ _TIME = re.compile(r"(?:(\d{1,4})-)?(\d{1,6})(?::(\d{1,2}))?(?::(\d{1,2}))?", re
 _OPTION = re.compile(r"(--)?[a-z][a-z-]+(=.*)?", re.DOTALL)
 _ENDLESS = ("infinite", "unlimited")
 # The script depends on its own values for these.
-_OURS = ("nodes", "ntasks", "ntasks-per-node", "signal", "wrap", "array")
+_OURS = ("nodes", "ntasks", "ntasks-per-node", "signal", "wrap", "array", "chdir")
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ status=$?
 
 # A job that was cancelled is no longer running.
 if [ "$status" = 143 ] && [ "$(squeue -h -j "$SLURM_JOB_ID" -o %T)" = RUNNING ]; then
-    reached="$SLURM_JOB_ID $(ls "$run/checkpoints" 2>/dev/null | tail -n 1)"
+    reached="$SLURM_JOB_ID $(ls -v "$run/checkpoints" 2>/dev/null | tail -n 1)"
     if [ "$reached" = "$(cat "$run/.control/slurm-requeued" 2>/dev/null)" ]; then
         echo "No checkpoint since the last requeue, so the job ends. Raise --slurm-time."
     else

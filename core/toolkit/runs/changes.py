@@ -35,7 +35,7 @@ def changed_settings(run: Run[Settings], then: Mapping[str, Any]) -> Iterator[Fi
     judged = {n for judge in judges for c in judge.__mro__ for n in inspect.get_annotations(c)}
     message = f"Settings differ from the checkpoint's: {_listed(changed, then, now)}."
     if judged.intersection(changed):
-        yield _objection(run, message, "Give the same ones, as `toolkit resume` does")
+        yield _objection(run, message, "Give the checkpoint's values")
     elif changed:
         yield Finding("warning", _CODE, message, "An exact resume needs the same ones.")
 

@@ -20,6 +20,8 @@ from toolkit.settings import spellings
 
 # These were meant for one launch.
 _NOT_KEPT = ("output_dir", "resume_from_checkpoint", "resume_with_changes", "stop_at_step")
+_PLACING = ("node_rank", "master_addr", "master_port")  # These may come from the new shell.
+_WORKERS = {"nproc", "gpu_count", "workers"}  # Several ways to say one thing.
 
 
 def relaunch(folder: Path, flags: list[str]) -> NoReturn:
@@ -27,11 +29,16 @@ def relaunch(folder: Path, flags: list[str]) -> NoReturn:
     if not (folder / RUN_FILE).exists():
         again = f"Run `sbatch {SCRIPT}` in it." if (folder / SCRIPT).exists() else "Start it again."
         raise UserError(f"{folder} never got as far as a launch.", again, code="run")
+    if any(word.partition("=")[0] == "--config" for word in flags):
+        message = "The stored settings would outrank those of --config."
+        raise UserError(message, "Give what is to change as flags.", code="setting")
     stored = read_run_file(folder / RUN_FILE)
     recipe = Registry.discover().find(f"{stored['plugin']}:{stored['recipe'].rpartition(':')[2]}")
     words = ["recipe", recipe.name]
     words += ["--profile", stored["profile"]] if stored.get("profile") else []
-    values = _values(recipe, stored, _named(recipe, flags))
+    variables = spellings.variables(recipe.settings)
+    placed = {name for v, name in variables.items() if name in _PLACING and os.environ.get(v)}
+    values = _values(recipe, stored, _named(recipe, flags) | placed)
     if unwritable := {name: value for name, value in values.items() if not _fits_a_flag(value)}:
         config = folder / ".control" / "resume.yaml"
         config.parent.mkdir(exist_ok=True)
@@ -49,8 +56,7 @@ def relaunch(folder: Path, flags: list[str]) -> NoReturn:
     with suppress(OSError):  # On another machine it may be gone, and this one may do.
         os.chdir(stored.get("working_directory", "."))
     # This shell's variables are not the run's, but for those that place a node among the others.
-    placing = ("node_rank", "master_addr", "master_port")
-    foreign = {v for v, name in spellings.variables(recipe.settings).items() if name not in placing}
+    foreign = {v for v, name in variables.items() if name not in _PLACING}
     env = {name: value for name, value in os.environ.items() if name not in foreign}
     os.execve(sys.executable, [sys.executable, "-P", "-m", "toolkit", *words], env)
 
@@ -63,12 +69,17 @@ def _values(recipe: InstalledRecipe, stored: Mapping[str, Any], named: set[str])
     left_out = {*_NOT_KEPT, *named, "node_rank"}
     if "num_train_epochs" in named:
         left_out.add("max_steps")
+    if named & _WORKERS:
+        left_out |= _WORKERS
+    if named & {*_WORKERS, "nnodes", "micro_batch_size", "global_batch_size"}:
+        left_out |= {"gradient_accumulation_steps", "workers"}  # They follow from the others.
+    kept = {*stored.get("given", ()), "global_batch_size"}  # Which a recipe may derive anew.
     return {
         name: value
         for name, value in stored["settings"].items()
         if name in fields
         and name not in left_out
-        and (name in stored.get("given", ()) or not (name in free or _same(value, defaults[name])))
+        and (name in kept or not (name in free or _same(value, defaults[name])))
     }
 
 
