@@ -11,7 +11,7 @@ from rich import progress
 from rich.console import Console
 
 from toolkit import units
-from toolkit.cli.output import show_findings
+from toolkit.cli.output import show_findings, show_row
 from toolkit.findings import Finding
 from toolkit.runs.events import Event, Metrics, finding_of
 from toolkit.runs.run import Run
@@ -80,7 +80,8 @@ class Progress:
             own = {name: v for name, v in event.items() if name not in _COMMON and type(v) is float}
             figures = {"held-out loss": self.held_out[-1], **own}
             parts = [f"{name.replace('_', ' ')} {value:.4f}" for name, value in figures.items()]
-            self.say("  ".join([self._label(event["step"]), *parts]))
+            label = self._label(event["step"])
+            show_row(self._console, label, "  ".join(parts), len(label) + 2, style="")
         elif event["event"] == "checkpoint":
             self.say(f"{self._label(event['step'])}  saved {event['path']}")
         elif event["event"] == "finding" and event["severity"] != "error":  # Those come last.

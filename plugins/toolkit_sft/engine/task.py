@@ -50,12 +50,11 @@ class SftTask(TorchTask):
             message = "This model's head is unusual, so logits are made at every position."
             fix = "The loss is the same, in more memory."
             self._remarks = [Finding("warning", "whole-logits", message, fix)]
-        if known and not self._agreed(not altered and self.model.loss is not None):
-            reason = altered or "the head is unusual, or another worker's model has been altered"
-            self._remarks.append(trial.stepping_aside(reason))
-        elif known:
+        if known and self._agreed(not altered and self.model.loss is not None):
             compiled = bool(self.settings.torch_compile)
             self._remarks = trial.speed_up(self.model, self.device, compiled, self._agreed)
+        elif known and not self._remarks:
+            self._remarks = [trial.stepping_aside(altered or "another worker's model is altered")]
         self.uses_all_parameters = self.model.fast is not None
         if isinstance(self.model, FSDPModule):
             self.model.reshard()
