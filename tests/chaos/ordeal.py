@@ -91,8 +91,9 @@ class Ordeal:
             assert start == 0 or self.saved()[-1].step >= start
         elif blow and (blow.kind, blow.target) == ("SIGKILL", "worker"):
             expected.append(f"Rank {blow.rank} was killed (SIGKILL)")
-        else:  # Not one step is lost.
-            assert self.saved()[-1].step == max(series(self.folder, "loss")), done.output
+        else:  # Not one step is lost. An earlier launch may have got further before its fault.
+            reached = [e["step"] for e in events(self.folder) if e["event"] in ("start", "metrics")]
+            assert self.saved()[-1].step == reached[-1], done.output
         for text in expected:
             assert text in done.output, f"{text!r} is not in\n{done.output}"
         self.injected += names
