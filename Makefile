@@ -32,7 +32,7 @@ format: $(VENV)/.installed-dev ## Fix what ruff can
 docs: install ## Regenerate docs/reference-*.md from the code
 	$(BIN)/python docs/reference.py
 
-bench: $(VENV)/.installed-bench bytecode ## Speed and memory beside TRL and Trainer, in about half an hour
+bench: $(VENV)/.installed-bench bytecode ## Speed and memory beside TRL and Trainer, in about 35 minutes
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 chaos: $(VENV)/.installed-dev ## Break runs in 100 ways and resume each
