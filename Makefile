@@ -11,7 +11,7 @@ help: ## List these targets
 install: $(VENV)/.installed ## Create .venv and install the toolkit in it
 
 demo: install ## Train a small Gemma2 on two workers, in a few minutes
-	$(BIN)/toolkit recipe gemma2-9b --profile local
+	$(BIN)/toolkit recipe gemma2-9b --profile local --precision fp32
 
 test: lint $(VENV)/.installed-mindspore bytecode ## Lint, types, import rules and every test
 	$(BIN)/pytest --numprocesses 2 --dist worksteal

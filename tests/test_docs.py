@@ -95,7 +95,7 @@ def test_the_quick_start_works(shell):
     assert "Completed" in shell(f"{train} --max-steps 2 --eval-iters 1 --global-batch-size 2")
     assert shell(generate).startswith("The for statement")
     loss = float(re.search(r"^loss +(\S+)", shell(evaluate), re.M)[1])
-    assert loss == pytest.approx(series("runs/first", "loss", "eval")[2], abs=0.01)  # In bf16.
+    assert loss == pytest.approx(series("runs/first", "loss", "eval")[2], abs=1e-4)
 
 
 def test_every_link_in_the_docs_leads_somewhere():
