@@ -1,7 +1,7 @@
 """The plugin author's API. Importing it imports no ML framework.
 
-Three more modules are public: `toolkit.data`, `toolkit.testing` and, inside workers,
-`toolkit.training.torch`.
+Four more modules are public: `toolkit.data`, `toolkit.testing` and, inside workers,
+`toolkit.training.torch` and `toolkit.training.torch.kernels`.
 """
 
 from toolkit.export import Export
@@ -16,6 +16,7 @@ from toolkit.runs.checkpoints import Checkpoint
 from toolkit.runs.events import Metrics, Outcome
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
+from toolkit.settings.compiling import CompileSettings
 from toolkit.trained.model import Generation, SavedModel
 from toolkit.training.task import Tally, Task, Worker
 from toolkit.units import size as size_text
@@ -23,6 +24,7 @@ from toolkit.units import size as size_text
 __all__ = [
     "Accelerator",
     "Checkpoint",
+    "CompileSettings",
     "Description",
     "Export",
     "Finding",

@@ -47,8 +47,8 @@ def check_recipe(
     """Train for `steps` in `folder`/whole, and again from the middle in `folder`/resumed.
 
     Each loss, each gradient norm and the safetensors in `final/` must be the same in both, bit for
-    bit. `flags` should make the recipe small, and on a GPU deterministic. Returns the events of
-    the first run.
+    bit. `flags` should make the recipe small, and on a GPU include `--deterministic`. Returns the
+    events of the first run.
     """
     __tracebackhide__ = True
     if steps < 2:

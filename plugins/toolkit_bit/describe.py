@@ -22,8 +22,9 @@ def describe_run(run: Run[BitSettings]) -> Description:
         f"BitTransformer: {s.num_layers} reversible layers, d_model {s.d_model}, "
         f"heads {s.num_heads}, feed-forward {s.dim_feedforward}, dropout {s.dropout:g}"
     )
+    layout = f"FSDP2 × {s.world_size}{'; weights gathered in each pass' * s.reshard_each_pass}"
     return Description(
-        {"Model": model, "Data": _data(s), "Layout": f"FSDP2 × {s.world_size}", "Gate": _gate(s)},
+        {"Model": model, "Data": _data(s), "Layout": layout, "Gate": _gate(s)},
         total_parameters=total,
         trainable_parameters=total,
         # Weights, gradients and Adam's two moments. One layer's activations come on top.

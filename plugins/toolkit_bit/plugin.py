@@ -12,6 +12,7 @@ from toolkit import (
     Finding,
     Generation,
     Launch,
+    Machine,
     Recipe,
     Run,
     SavedModel,
@@ -37,10 +38,10 @@ def register_recipes() -> list[Recipe]:
 
 
 @hookimpl
-def derive_settings(run: Run[BitSettings]) -> dict[str, tuple[Any, str]]:
+def derive_settings(run: Run[BitSettings], machine: Machine) -> dict[str, tuple[Any, str]]:
     from toolkit_bit.derive import derive
 
-    return derive(run)
+    return derive(run, machine)
 
 
 @hookimpl

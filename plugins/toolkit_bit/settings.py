@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from toolkit import Settings
+from toolkit import CompileSettings, Settings
 from toolkit_bit.architecture import Architecture
 from toolkit_bit.limits import Action, Limits
 
@@ -24,7 +24,7 @@ _ALIASES: dict[str, str | tuple[str, Any]] = {
 }
 
 
-class _Job(Settings):
+class _Job(CompileSettings):
     heading: ClassVar[str] = "Data and batches"
 
     data_path: tuple[str, ...] = Field(
@@ -40,6 +40,10 @@ class _Job(Settings):
         None, ge=1, description="Micro-batches in a step. It sets --global-batch-size."
     )
     workers: int | None = Field(None, ge=1, description="Workers on all nodes. It sets --nproc.")
+    reshard_each_pass: bool = Field(
+        False,
+        description="Gather weights in each pass, not once a step. Default: if memory needs it.",
+    )
 
 
 class _Telemetry(Settings):
@@ -54,8 +58,9 @@ class _Telemetry(Settings):
 class BitSettings(Limits, _Telemetry, Architecture, _Job):
     model_config = Settings.model_config
     aliases = _ALIASES
+    memory_savers = ("reshard_each_pass",)
     free_on_resume = (
         *("data_path", "json_key", "raw_bytes", "data_cache_path", "gradient_accumulation_steps"),
-        *("workers", "telemetry_steps", "gate", "gate_burn_in"),
+        *("workers", "telemetry_steps", "gate", "gate_burn_in", *memory_savers),
         *Limits.model_fields,
     )

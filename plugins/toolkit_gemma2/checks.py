@@ -165,10 +165,11 @@ def _evaluation(run: Run[Gemma2Settings]) -> Iterator[Finding]:
 
 def _no_effect(run: Run[Gemma2Settings]) -> Iterator[Finding]:
     engine, mindspeed_s = run.settings.engine, [*NoEffectOnTorch.model_fields, "mindspeed_dir"]
+    torch_s = ["torch_compile", "reshard_each_pass", "tf32", "deterministic"]
     idle = {
         "torch": [*mindspeed_s, "engine_python"],
-        "mindspore": [name for name in mindspeed_s if name != "cluster_time_out"],
-        "mindspeed": ["join", "log_dir"],
+        "mindspore": [*(name for name in mindspeed_s if name != "cluster_time_out"), *torch_s],
+        "mindspeed": ["join", "log_dir", *torch_s],
     }
     if given := [_flag(name) for name in idle[engine] if name in run.given]:
         yield Finding("info", "no-effect", f"No effect on the {engine} engine: {' '.join(given)}")

@@ -36,6 +36,7 @@ def derive(run: Run[Gemma2Settings], machine: Machine) -> dict[str, tuple[Any, s
         _workers,
         _micro_batch,
         engine_rule,
+        partial(_compiling, machine),
     ):
         with suppress(UserError):  # Preflight meets the same problem, and reports it.
             for name, value, reason in rule(settings, run.given):
@@ -95,6 +96,12 @@ def _workers(settings: Gemma2Settings, given: frozenset[str]) -> Derived:
         yield "tensor_model_parallel_size", tensor, "to fit the workers and the heads"
     if settings.world_size % (tensor * stages) and tensor * stages % settings.nnodes == 0:
         yield "nproc", tensor * stages // settings.nnodes, "to fit the layout"
+
+
+def _compiling(machine: Machine, settings: Gemma2Settings, _given: frozenset[str]) -> Derived:
+    if settings.engine == "torch" and settings.device != "npu":
+        found = settings.derive_compiling(machine, settings.parameter_count, settings.seq_length)
+        yield from ((name, *entry) for name, entry in found.items())
 
 
 def _micro_batch(settings: Gemma2Settings, _given: frozenset[str]) -> Derived:

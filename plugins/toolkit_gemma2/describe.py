@@ -1,6 +1,5 @@
 """Gemma2's part of the plan."""
 
-import math
 from contextlib import suppress
 
 from toolkit import Description, Run, UserError
@@ -29,7 +28,7 @@ def describe_run(run: Run[Gemma2Settings]) -> Description:
     except UserError:
         return Description({"Model": f"unknown: {settings.load} cannot be read", **rows})
 
-    total = sum(math.prod(shape) for shape in settings.weight_shapes().values())
+    total = settings.parameter_count
     shards = settings.model_parallel_size * settings.data_parallel_size
     generate = ["toolkit", "generate", str(run.folder), "--prompt", "The "]
     stage_size = settings.tensor_model_parallel_size * settings.data_parallel_size
@@ -66,6 +65,7 @@ def _layout(s: Gemma2Settings) -> str:
         f"tensor {s.tensor_model_parallel_size}{' with sequence parallel' if sequence else ''} × "
         f"{data} {s.data_parallel_size} × pipeline {s.pipeline_model_parallel_size}"
         f"{'; activation checkpointing' if s.activation_checkpointing else ''}"
+        f"{'; weights gathered in each pass' if s.reshard_each_pass else ''}"
     )
 
 

@@ -45,6 +45,7 @@ def prepare_evaluation(
     run = replace(run, settings=run.settings.model_copy(update=changes))
 
     prepared = {key: value for key, value in run.prepared.items() if key != "weights"}
+    prepared["evaluates_only"] = True
     stored = prepared.get("corpus")
     if data:
         prepared |= {"corpus": _held_out(run.settings, tokenizer, say), "data_fingerprint": None}

@@ -12,6 +12,7 @@ ALIASES: dict[str, str | tuple[str, Any]] = {
     "--save-interval": "save_steps",
     "--eval-interval": "eval_steps",
     "--bf16": ("precision", "bf16"),
+    "--fp16": ("precision", "fp16"),
     # msrun's flags.
     "--local_worker_num": "nproc",
     "--master_addr": "master_addr",
@@ -82,7 +83,7 @@ class NoEffectOnTorch(BaseModel):
     no_gradient_accumulation_fusion: Literal[True] = Field(True, description="A kernel choice.")
     no_load_optim: Literal[True] = Field(True, description="--load reads weights alone.")
     no_load_rng: Literal[True] = Field(True, description="--load reads weights alone.")
-    initial_loss_scale: float = Field(4096, description="bf16 and fp32 need no loss scale.")
+    initial_loss_scale: float = Field(4096, description="fp16 finds its own loss scale.")
     tokenizer_padding_side: Literal["left", "right"] = Field(
         "left", description="Samples are packed, and the window always applies."
     )

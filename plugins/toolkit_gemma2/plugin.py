@@ -62,9 +62,13 @@ def build_launcher(run: Run[Gemma2Settings], machine: Machine) -> Launch | None:
 def build_launcher_environment(run: Run[Gemma2Settings]) -> Generator[None, Launch, Launch]:
     launch = yield
     # The MindSpeed launcher's setting. One queue of kernels suits tensor parallelism, but would
-    # keep FSDP2's collectives from overlapping with computation.
-    name = "CUDA_DEVICE_MAX_CONNECTIONS"
-    if run.settings.device == "cuda" and run.settings.data_parallel_size == 1:
+    # keep FSDP2's collectives, or a compiled layer's, from overlapping with computation.
+    name, settings = "CUDA_DEVICE_MAX_CONNECTIONS", run.settings
+    if (
+        settings.device == "cuda"
+        and settings.data_parallel_size == 1
+        and not settings.torch_compile
+    ):
         return replace(launch, env={name: os.environ.get(name, "1"), **launch.env})
     return launch
 
@@ -133,5 +137,5 @@ def generate_text(saved: SavedModel, generation: Generation) -> bool | None:
         return None
     from toolkit_gemma2.engines.torch.sampling import continue_text
 
-    continue_text(source, generation)
+    continue_text(source, generation, saved.run.settings.precision if saved.run else None)
     return True

@@ -7,12 +7,12 @@ from typing import ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from toolkit import Recipe, Settings
+from toolkit import CompileSettings, Recipe, Settings
 from toolkit_gemma2.architecture import Architecture
 from toolkit_gemma2.launcher_flags import ALIASES, AlwaysSo, NoEffectOnTorch
 
 
-class _Engine(Settings):
+class _Engine(CompileSettings):
     heading: ClassVar[str] = "Engine"
 
     engine: Literal["torch", "mindspore", "mindspeed"] = Field(  # type: ignore[assignment]
@@ -57,7 +57,11 @@ class _Job(_Engine):
     pipeline_model_parallel_size: int = Field(ge=1, description="Stages that split the layers.")
     sequence_parallel: bool = Field(description="Split the norms' work along the sequence too.")
     activation_checkpointing: bool = Field(
-        False, description="Recompute each layer in the backward pass, to save memory."
+        False, description="Recompute each layer in the backward pass. Default: if memory needs it."
+    )
+    reshard_each_pass: bool = Field(
+        False,
+        description="Gather weights in each pass, not once a step. Default: if memory needs it.",
     )
 
     @field_validator("split", mode="before")
@@ -72,11 +76,12 @@ class _Job(_Engine):
 class Gemma2Settings(NoEffectOnTorch, AlwaysSo, Architecture, _Job):
     model_config = Settings.model_config
     aliases = ALIASES
+    memory_savers = ("reshard_each_pass", "activation_checkpointing")
     free_on_resume = (
         *("engine_python", "mindspeed_dir", "load", "init_method_std", "eval_iters"),
         *("data_path", "json_key", "data_cache_path", "tokenizer_name_or_path", "train_tokenizer"),
         *("tensor_model_parallel_size", "pipeline_model_parallel_size", "sequence_parallel"),
-        "activation_checkpointing",
+        *memory_savers,
         *AlwaysSo.model_fields,
         *NoEffectOnTorch.model_fields,
     )
@@ -92,6 +97,10 @@ class Gemma2Settings(NoEffectOnTorch, AlwaysSo, Architecture, _Job):
     @property
     def micro_batches(self) -> int:
         return self.global_batch_size // (self.micro_batch_size * self.data_parallel_size)
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(math.prod(shape) for shape in self.weight_shapes().values())
 
     @property
     def split_shares(self) -> tuple[float, float]:

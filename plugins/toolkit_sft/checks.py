@@ -25,6 +25,9 @@ def check(run: Run[SftSettings], machine: Machine) -> list[Finding]:
     ]
     if facts := study.model:
         findings += slow_paths(settings, facts.plain_because, facts.has_linear_attention)
+        if settings.gradient_checkpointing and not facts.can_recompute:
+            message = f"{facts.architecture} has no gradient checkpointing."
+            findings.append(Finding("error", "model", message, "Pass --no-gradient-checkpointing."))
     return findings
 
 

@@ -4,19 +4,20 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
-from toolkit import Run
+from toolkit import Machine, Run
 from toolkit_sft.settings import SftSettings
-from toolkit_sft.speed import missing_compiler, repays_compiling
 from toolkit_sft.study import context_length, study_run
 
 Derived = Iterator[tuple[str, Any, str]]
 
 
-def derive(run: Run[SftSettings]) -> dict[str, tuple[Any, str]]:
+def derive(run: Run[SftSettings], machine: Machine) -> dict[str, tuple[Any, str]]:
     derived = {}
-    for rule in (_folder, _workers, _batch, _length, _attention, _steps, _path, _compile):
+    compiling = partial(_compiling, machine)
+    for rule in (_folder, _workers, _batch, _length, _attention, _steps, _path, compiling):
         for name, value, reason in rule(run):
             if name not in run.given:
                 derived[name] = (value, reason)
@@ -85,16 +86,11 @@ def _path(run: Run[SftSettings]) -> Derived:
         yield "fast_path", run.resume.settings.get("fast_path", False), "as in the checkpoint"
 
 
-def _compile(run: Run[SftSettings]) -> Derived:
+def _compiling(machine: Machine, run: Run[SftSettings]) -> Derived:
     settings, study = run.settings, study_run(run)
     facts, lengths = study.model, study.survey.train.lengths
-    open_question = settings.torch_compile is None and settings.fast_path
-    if not (open_question and facts and lengths) or facts.plain_because:
+    if not (settings.fast_path and facts and lengths) or facts.plain_because:
         return
     mean = sum(length * count for length, count in lengths.items()) / sum(lengths.values())
-    if not repays_compiling(settings, facts.total, mean):
-        return
-    if needed := missing_compiler(settings.device):
-        yield "torch_compile", False, f"since it needs {needed}"
-    else:
-        yield "torch_compile", True, "since the run is long enough to repay it"
+    for name, (value, reason) in settings.derive_compiling(machine, facts.total, mean).items():
+        yield name, value, reason

@@ -60,7 +60,7 @@ def _method(s: SftSettings, facts: ModelFacts | None) -> str:
         "base in NF4": s.load_in_4bit,
         "sharded with FSDP2": s.fsdp,
         "gradient checkpointing": s.gradient_checkpointing,
-        f"fast path{', compiled' if s.torch_compile else ''}": fast,
+        "fast path": fast,
     }
     return "; ".join([method, *(text for text, on in extras.items() if on)])
 

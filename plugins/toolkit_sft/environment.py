@@ -18,12 +18,7 @@ def chosen_gpus(settings: SftSettings) -> list[int]:
 
 
 def worker_environment(settings: SftSettings) -> dict[str, str]:
-    from toolkit.data import default_cache
-
     env = {name: os.environ.get(name) or value for name, value in _UNLESS_SET.items()}
-    if settings.torch_compile:  # torch's own default is under /tmp, which a reboot empties.
-        name = "TORCHINDUCTOR_CACHE_DIR"
-        env[name] = os.environ.get(name) or str(default_cache() / "compiled")
     if settings.device != "cuda":
         return env
     if gpus := chosen_gpus(settings):

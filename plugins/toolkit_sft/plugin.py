@@ -37,10 +37,10 @@ def register_data_commands() -> dict[str, Callable[..., None]]:
 
 
 @hookimpl
-def derive_settings(run: Run[SftSettings]) -> dict[str, tuple[Any, str]]:
+def derive_settings(run: Run[SftSettings], machine: Machine) -> dict[str, tuple[Any, str]]:
     from toolkit_sft.derive import derive
 
-    return derive(run)
+    return derive(run, machine)
 
 
 @hookimpl

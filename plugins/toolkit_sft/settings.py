@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from toolkit import Recipe, Settings
+from toolkit import CompileSettings, Recipe, Settings
 
 
 class Data(Settings):
@@ -58,10 +58,12 @@ class Model(Settings):
     use_dora: bool = Field(False, description="DoRA: learn each row's magnitude apart.")
     load_in_4bit: bool = Field(False, description="QLoRA: hold the base in NF4.")
     fsdp: bool = Field(False, description="Shard the model over the workers, with FSDP2.")
-    gradient_checkpointing: bool = Field(description="Recompute each layer, to save memory.")
+    gradient_checkpointing: bool = Field(
+        description="Recompute each layer in the backward pass. Default: if memory needs it."
+    )
 
 
-class _Training(Settings):
+class _Training(CompileSettings):
     heading: ClassVar[str] = "Batches, optimizer and speed"
 
     gpu_count: Literal[0, 1, 2] | None = Field(
@@ -83,9 +85,6 @@ class _Training(Settings):
         "adamw_torch_fused",
     ] = Field(description="The optimizer, as transformers names it.")
     fast_path: bool = Field(True, description="Run known families packed, with fused LoRA.")
-    torch_compile: bool | None = Field(
-        None, description="Compile the fast path. Default: if the run is long enough to repay it."
-    )
 
 
 # pydantic orders fields from the last base to the first, and so does --help.
@@ -93,11 +92,12 @@ class SftSettings(_Training, Model, Data):
     model_config = Settings.model_config
     data_settings = ("train_file", "dev_file")
     schedule_lag = 1
+    memory_savers = ("gradient_checkpointing",)
     free_on_resume = (
         *("train_file", "dev_file", "prompt_field", "completion_field", "skip_invalid"),
         *("chat_template", "trust_remote_code", "attn_implementation", "gradient_checkpointing"),
         *("fsdp", "gpu_count", "gradient_accumulation_steps", "per_device_eval_batch_size"),
-        *("num_train_epochs", "fast_path", "torch_compile"),
+        *("num_train_epochs", "fast_path"),
     )
     aliases: ClassVar = {
         "--per-device-train-batch-size": "micro_batch_size",
@@ -105,6 +105,7 @@ class SftSettings(_Training, Model, Data):
         "--lr-scheduler-type": "lr_decay_style",
         "--max-grad-norm": "clip_grad",
         "--bf16": ("precision", "bf16"),
+        "--fp16": ("precision", "fp16"),
         "MODEL_NAME": "model_name",
         "MAX_LENGTH": "max_length",
         "MAX_PROMPT_LENGTH": "max_prompt_length",

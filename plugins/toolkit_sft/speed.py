@@ -1,7 +1,5 @@
-"""Which runs take the fast path, and which of those are compiled. The plan says both."""
+"""Which runs take the fast path, and what the plan says of those that will be slow."""
 
-import os
-import shutil
 from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
@@ -11,9 +9,6 @@ from toolkit_sft.settings import SftSettings
 
 FAMILIES = {"llama": 0.0, "mistral": 0.0, "qwen2": 0.0, "qwen3": 0.0, "qwen3_5_text": 1.0}
 """By `model_type`, what each adds to a norm's weight to make its gain."""
-
-# Tokens × parameters on one worker. It is about half an hour on two CPU cores, or on a recent GPU.
-_REPAYS_COMPILING = {"cpu": 5e13, "cuda": 5e16}
 
 
 def why_plain(config: Any, max_length: int) -> str | None:
@@ -30,20 +25,6 @@ def why_plain(config: Any, max_length: int) -> str | None:
     return None
 
 
-def repays_compiling(settings: SftSettings, parameters: int, tokens_per_sequence: float) -> bool:
-    tokens = settings.max_steps * settings.global_batch_size * tokens_per_sequence
-    return tokens * parameters / settings.world_size >= _REPAYS_COMPILING[settings.device]
-
-
-def missing_compiler(device: str) -> str | None:
-    if device == "cpu":
-        names = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "clang++"]
-        return None if any(map(shutil.which, names)) else "a C++ compiler, such as g++"
-    if not any(map(shutil.which, (os.environ.get("CC") or "gcc", "clang"))):
-        return "a C compiler, such as gcc"
-    return None if find_spec("triton") else "triton"
-
-
 def slow_paths(
     settings: SftSettings, plain_because: str | None, has_linear_attention: bool
 ) -> Iterator[Finding]:
@@ -53,15 +34,7 @@ def slow_paths(
         fix = "transformers' own forward pass gives the same result, more slowly."
         yield Finding("warning" if on_gpu else "info", "plain-path", message, fix)
     if settings.torch_compile and (plain_because or not settings.fast_path):
-        yield Finding("info", "compile", "--torch-compile has no effect off the fast path.")
-    elif settings.torch_compile and (needed := missing_compiler(settings.device)):
-        message = f"--torch-compile needs {needed}, and this machine has none."
-        yield Finding("error", "compile", message, "Install it, or drop the flag.")
-    packages = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"}
-    missing = [name for module, name in packages.items() if not find_spec(module)]
-    if on_gpu and has_linear_attention and missing:
+        yield Finding("info", "compile", "Off the fast path, --torch-compile fuses only the loss.")
+    if on_gpu and has_linear_attention and not find_spec("fla"):
         message = "This model's linear attention will take a slow path."
-        yield Finding("warning", "slow", message, f"pip install {' '.join(missing)}")
-    if on_gpu and settings.precision == "fp32":
-        message = "In fp32 a GPU uses neither its tensor cores nor FlashAttention."
-        yield Finding("warning", "slow", message, "--precision bf16 keeps fp32 master weights.")
+        yield Finding("warning", "slow", message, "pip install flash-linear-attention")

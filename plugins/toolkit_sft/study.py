@@ -48,6 +48,7 @@ class ModelFacts(BaseModel):
     """Parameters in the linear layers that NF4 would hold."""
     adapted_layers: int
     has_linear_attention: bool
+    can_recompute: bool
     plain_because: str | None
     """What keeps the model off the fast path."""
     stored_width: int
@@ -93,6 +94,7 @@ def study_run(run: Run[SftSettings]) -> Study:
 
 def study(settings: SftSettings, with_model: bool = True) -> Study:
     values = settings.model_dump(mode="json", include=_RELEVANT)
+    values["gradient_checkpointing"] = False  # The plan tries both, and must not tokenize twice.
     return _study(json.dumps(values), with_model)
 
 

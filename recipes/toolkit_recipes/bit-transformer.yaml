@@ -42,7 +42,7 @@ profiles:
     seq_length: 288
 
     device: cpu
-    precision: fp32
+    precision: auto
     nproc: 2
     micro_batch_size: 8
     global_batch_size: 16

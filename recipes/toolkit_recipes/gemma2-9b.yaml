@@ -63,6 +63,7 @@ profiles:
     init_method_std: 0.05
 
     device: cpu
+    precision: auto
     nproc: 2
     tensor_model_parallel_size: 2
 

@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
+from toolkit_sft.engine.fast.elementwise import Elementwise
 from torch import nn
 from torch.testing import assert_close
 from transformers.models.llama import modeling_llama
@@ -17,7 +18,6 @@ from tests.sft.one_step import ALONE, build_task, one_step
 from toolkit.training.torch.distributed import process_group
 from toolkit_sft.engine import task as task_module
 from toolkit_sft.engine.fast import delta, dropout
-from toolkit_sft.engine.fast.elementwise import Elementwise
 from toolkit_sft.engine.fast.lora import project
 from toolkit_sft.engine.packing import Packing
 

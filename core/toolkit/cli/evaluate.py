@@ -30,7 +30,7 @@ def evaluate(
     ] = 50,
     device: Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="Where to run.")] = "auto",
     precision: Annotated[
-        Literal["bf16", "fp32"] | None, typer.Option(help="Default: the run's.")
+        Literal["bf16", "fp16", "fp32"] | None, typer.Option(help="Default: the run's.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
@@ -40,9 +40,11 @@ def evaluate(
         raise UserError(f"{run} belongs to no run.", "Give a run, its final/, or a checkpoint.")
     settings = saved.run.settings
     where = choose_device(saved, device, machine, say)
-    if not precision and settings.precision == "bf16" and where == "cpu" != settings.device:
-        precision = "fp32"
-        say("The run computed in bf16. On the CPU this uses fp32, unless given --precision bf16.")
+    if not precision and settings.precision != "fp32" and where == "cpu" != settings.device:
+        precision, own = "fp32", settings.precision
+        say(
+            f"The run computed in {own}. On the CPU this uses fp32, unless given --precision {own}."
+        )
     how = {"device": where, "precision": precision or settings.precision}
     with TemporaryDirectory(prefix="toolkit-") as scratch:
         worker = "toolkit.trained.evaluator:evaluate"

@@ -12,7 +12,8 @@ from toolkit.preflight.defaults import DEFAULT
 from toolkit.preflight.fit import Room, Writing, needed_bytes, peak_parts
 from toolkit.preflight.plan import Plan
 from toolkit.runs.run import Run
-from toolkit.settings.common import Settings, core_view
+from toolkit.settings.common import Settings, core_view, is_fp16
+from toolkit.settings.compiling import compiles
 
 
 def show_plan(console: Console, plan: Plan, with_command: bool) -> None:
@@ -47,7 +48,15 @@ def _rows(plan: Plan, run: Run[Settings]) -> Iterator[tuple[str, str]]:
     workers = units.counted(settings.world_size, "worker")
     yield "Devices", f"{workers}{nodes} on {settings.device} ({hardware})"
     masters = " with fp32 masters" if settings.precision != "fp32" else ""
-    yield "Engine", f"{settings.engine}, {settings.precision}{masters}"
+    job = core_view(settings)
+    extras = {
+        "dynamic loss scaling": is_fp16(settings),
+        "fp32 products in TF32": job.tf32 and settings.device == "cuda",
+        "compiled": compiles(settings) and settings.engine == "torch",
+        "deterministic": job.deterministic,
+    }
+    engine = f"{settings.engine}, {settings.precision}{masters}"
+    yield "Engine", "; ".join([engine, *(text for text, on in extras.items() if on)])
     if (needed := needed_bytes(settings, about)) is not None:
         parts, room = peak_parts(settings, about), Room.find(settings, plan.machine)
         text = f"{'about' if parts else 'at least'} {units.size(needed)} for each worker"
@@ -68,7 +77,7 @@ def _rows(plan: Plan, run: Run[Settings]) -> Iterator[tuple[str, str]]:
         f"{'constant' if settings.lr_decay_style == 'constant' else decay}",
     )
     every = f"every {units.counted(settings.save_steps, 'step')} and " * (settings.save_steps > 0)
-    kept = core_view(settings).keep_checkpoints
+    kept = job.keep_checkpoints
     keeping = f"; the last {kept} and the best are kept" if kept else "; all are kept"
     yield (
         "Output",

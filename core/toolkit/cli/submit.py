@@ -15,7 +15,7 @@ from toolkit.redaction import redact
 from toolkit.runs import index
 
 # Findings about the machine that made the plan, which will not be the one that trains.
-_ABOUT_THIS_MACHINE = ("devices", "memory", "bf16", "port", "try-local")
+_ABOUT_THIS_MACHINE = ("devices", "memory", "bf16", "compile", "port", "try-local")
 _DETECTED = "found on this machine"  # The source of a device that was `auto`.
 
 

@@ -3,15 +3,22 @@
 import os
 import shlex
 import sys
+from importlib.metadata import version
 
 from toolkit.findings import UserError
 from toolkit.launch.launch import Launch
 from toolkit.preflight.machine import Machine
 from toolkit.runs.run import Run
-from toolkit.settings.common import Settings
+from toolkit.settings.common import Settings, core_view
+from toolkit.settings.compiling import CompileSettings, compiles
 
 _DEFAULT_PORT = 29500
 _SAVE_SECONDS = 1800
+_DETERMINISTIC = {
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "NCCL_ALGO": "Ring",
+    "FLASH_ATTENTION_DETERMINISTIC": "1",
+}
 
 
 def torchrun(run: Run[Settings], machine: Machine) -> Launch:
@@ -27,6 +34,13 @@ def torchrun(run: Run[Settings], machine: Machine) -> Launch:
     if settings.device == "cpu":
         # Huge pages for large tensors: a new one is otherwise mostly page faults.
         env["THP_MEM_ALLOC_ENABLE"] = "1"
+    if settings.device == "cuda" and core_view(settings).deterministic:
+        env |= _DETERMINISTIC
+    if compiles(settings) or (settings.device == "cuda" and isinstance(settings, CompileSettings)):
+        from toolkit.data import default_cache
+
+        # torch's own default is under /tmp, which a reboot empties.
+        env["TORCHINDUCTOR_CACHE_DIR"] = str(default_cache() / "compiled")
     port = None
     if settings.nnodes == 1:
         # Port 0 lets the kernel choose, so two runs cannot race for one port.
@@ -46,12 +60,10 @@ def torchrun(run: Run[Settings], machine: Machine) -> Launch:
             f"--master-port={port}",
         ]
     argv = [
-        *(sys.executable, "-P", "-m", "torch.distributed.run"),
+        *_patient_torchrun(),
         f"--nnodes={settings.nnodes}",
         f"--nproc-per-node={settings.nproc}",
         *rendezvous,
-        # A scheduler's SIGTERM reaches torchrun too, which would kill the workers 30 s into a save.
-        f"--shutdown-timeout={_SAVE_SECONDS}",
         "--no-python",
         run.worker_argv[0],
         # torchrun reads these as templates, in which $local_rank is replaced and $$ is one $.
@@ -59,3 +71,13 @@ def torchrun(run: Run[Settings], machine: Machine) -> Launch:
     ]
     env = {name: os.environ.get(name, value) for name, value in env.items()}
     return Launch(argv, env, rendezvous_port=port)
+
+
+def _patient_torchrun() -> list[str]:
+    """A scheduler's SIGTERM reaches torchrun too, which would kill the workers 30 s into a save."""
+    command = [sys.executable, "-P", "-m", "torch.distributed.run"]
+    if [*map(int, version("torch").split(".")[:2])] >= [2, 13]:
+        return [*command, f"--shutdown-timeout={_SAVE_SECONDS}"]
+    # With no such flag, it is made to ignore the signal. The driver and the workers act on it.
+    ignoring = ["sh", "-c", 'trap "" TERM; exec "$@"', "sh"]
+    return [*ignoring, *command, "--signals-to-handle=SIGINT,SIGHUP,SIGQUIT"]

@@ -16,6 +16,7 @@ from toolkit.runs.control import Control
 from toolkit.runs.presence import is_beating
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings, core_view
+from toolkit.settings.compiling import CompileSettings
 from toolkit.settings.spellings import flag
 
 _DEVICE_NAMES = {"cuda": ("CUDA device", "GPUs"), "npu": ("Ascend NPU", "NPUs")}
@@ -24,6 +25,8 @@ _DEVICE_NAMES = {"cuda": ("CUDA device", "GPUs"), "npu": ("Ascend NPU", "NPUs")}
 def check_run(run: Run[Settings], machine: Machine) -> list[Finding]:
     return [
         *_devices(run.settings, machine),
+        *_precision(run.settings, machine),
+        *_compiler(run.settings, machine),
         *_arithmetic(run.settings),
         *_nodes(run.settings),
         *check_folder(run),
@@ -74,14 +77,42 @@ def _devices(settings: Settings, machine: Machine) -> Iterator[Finding]:
             message += f" {machine.accelerator_problem}"
         fix = f"Pass --nproc {found}." if found else f"Use a machine with {kind}, or --device cpu."
         yield Finding("error", "devices", message, fix)
-    if settings.precision != "bf16":
-        return
-    if settings.device == "cpu" and not machine.cpu_bf16:
+    for gpu in machine.accelerators[: settings.nproc]:
+        if gpu.problem and gpu.kind == settings.device:
+            message = f"torch cannot run on {gpu.name}: {gpu.problem}."
+            fix = "Install a build of torch for this card. A V100 needs one for CUDA 12.6."
+            yield Finding("error", "devices", message, fix)
+
+
+def _precision(settings: Settings, machine: Machine) -> Iterator[Finding]:
+    if settings.device == "cpu" and settings.precision == "bf16" and not machine.cpu_bf16:
         message = "No bf16 instructions were found on this CPU, so bf16 may be slow."
         yield Finding("warning", "bf16", message, "--precision fp32 is faster on such CPUs.")
-    if settings.device == "cuda":
-        for name in {gpu.name for gpu in machine.accelerators[: settings.nproc] if not gpu.bf16}:
-            yield Finding("error", "bf16", f"{name} has no bf16.", "Pass --precision fp32.")
+    if settings.device == "cpu" and settings.precision == "fp16":
+        message = "fp16 is for GPUs that have no bf16. Most CPUs emulate it, slowly."
+        yield Finding("warning", "fp16", message, "Pass --precision auto.")
+    if settings.device != "cuda":
+        return
+    older = {gpu.name for gpu in machine.accelerators[: settings.nproc] if not gpu.bf16}
+    for name in older if settings.precision == "bf16" else ():
+        yield Finding("error", "bf16", f"{name} has no bf16.", "Pass --precision fp16, or fp32.")
+    if settings.precision == "fp32" and not core_view(settings).tf32:
+        message = "In fp32 a GPU uses neither its tensor cores nor FlashAttention."
+        fix = "--precision auto keeps fp32 master weights."
+        fix += "" if older else " --tf32 speeds up fp32's matrix products."
+        yield Finding("warning", "slow", message, fix)
+
+
+def _compiler(settings: Settings, machine: Machine) -> Iterator[Finding]:
+    needed = machine.compiling_needs.get(settings.device)
+    if not (needed and isinstance(settings, CompileSettings) and settings.engine == "torch"):
+        return
+    if settings.torch_compile:
+        message = f"--torch-compile needs {needed}, and this machine has none."
+        yield Finding("error", "compile", message, "Install it, or drop the flag.")
+    elif any(gpu.kind == settings.device for gpu in machine.accelerators):
+        message = f"The tuned GPU kernels need {needed}, and this machine has none."
+        yield Finding("warning", "compile", message, "Install it, or the run will be much slower.")
 
 
 def _arithmetic(settings: Settings) -> Iterator[Finding]:

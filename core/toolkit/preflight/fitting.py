@@ -1,8 +1,8 @@
-"""`--fit`: the least change to the micro-batch and to recomputation with which a plan fits."""
+"""The least change to the memory savers, and for `--fit` the micro-batch, with which a plan fits."""
 
 import math
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,9 +38,26 @@ class Choice:
 
 
 def choose(settings: Settings, room: Room, estimate: Callable[[Settings], int]) -> Choice:
+    """For `--fit`."""
+    return _first_to_fit(settings, _options(settings), room, estimate)
+
+
+def choose_savers(
+    settings: Settings, names: Sequence[str], room: Room, estimate: Callable[[Settings], int]
+) -> list[str]:
+    """Which of the switches `names` to turn on."""
+    return [*_first_to_fit(settings, _switched_on(settings, names), room, estimate).changes]
+
+
+def _first_to_fit(
+    settings: Settings,
+    options: Iterable[dict[str, Any]],
+    room: Room,
+    estimate: Callable[[Settings], int],
+) -> Choice:
     """The first that fits with room to spare, or else the one that needs least."""
     tried = []
-    for values in _options(settings):
+    for values in options:
         changes = {n: value for n, value in values.items() if value != getattr(settings, n)}
         tried.append(Choice(changes, estimate(settings.model_copy(update=changes))))
         if room.surely_holds(tried[-1].peak_bytes):
@@ -60,9 +77,17 @@ def _options(settings: Settings) -> Iterator[dict[str, Any]]:
     )
     low = [size for size in range(1, min(now, math.isqrt(share)) + 1) if share % size == 0]
     smaller = sorted({size for one in low for size in (one, share // one) if size < now})
-    switches = [{name: True} for name in RECOMPUTATION if getattr(settings, name, None) is False]
-    for recomputation in ({}, *switches[:1]):
-        yield recomputation
+    for switches in _switched_on(settings, settings.memory_savers or RECOMPUTATION):
+        yield switches
         for size in reversed(smaller):
             passes = {_ACCUMULATION: share // size} if getattr(settings, _ACCUMULATION, 0) else {}
-            yield {"micro_batch_size": size, **passes, **recomputation}
+            yield {"micro_batch_size": size, **passes, **switches}
+
+
+def _switched_on(settings: Settings, names: Sequence[str]) -> list[dict[str, Any]]:
+    """Every combination of those that are off, from none to all. Later names cost more."""
+    combinations: list[dict[str, Any]] = [{}]
+    for name in names:
+        if getattr(settings, name, None) is False:
+            combinations += [{**earlier, name: True} for earlier in combinations]
+    return combinations

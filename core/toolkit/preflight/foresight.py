@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from toolkit import units
@@ -14,7 +14,7 @@ from toolkit.preflight.hardware import Hardware
 from toolkit.preflight.machine import Machine
 from toolkit.preflight.plan import Plan, Request, by_severity, make_plan
 from toolkit.registry import InstalledRecipe, Registry
-from toolkit.settings.common import Settings, core_view
+from toolkit.settings.common import core_view
 from toolkit.settings.resolve import Value
 
 _FORCEABLE = ("memory", "disk")
@@ -48,6 +48,7 @@ def foresee(
 
     hardware = None
     request = replace(request, may_fall_back=request.may_fall_back and not asked.only_plans)
+    request = replace(request, may_save_memory=not asked.fit)
     try:
         hardware = None if asked.hardware is None else Hardware.parse(asked.hardware)
     except UserError as error:
@@ -87,14 +88,9 @@ def _choose(plan: Plan) -> tuple[Choice, Room] | None:
     room = run and Room.find(run.settings, plan.machine)
     if not (run and room and plan.description.peak_memory_parts):
         return None
-
-    def estimate(settings: Settings) -> int:
-        about = plan.hooks.call.describe(run=replace(run, settings=settings), machine=plan.machine)
-        return needed_bytes(settings, about) or sys.maxsize
-
     # A hook that fails on other sizes than the plan's has no choice to offer.
-    with suppress(Exception), redirect_stdout(sys.stderr):
-        return choose(run.settings, room, estimate), room
+    with suppress(Exception):
+        return choose(run.settings, room, plan.estimate), room
     return None
 
 

@@ -2,7 +2,10 @@
 
 import os
 import shutil
-from dataclasses import dataclass
+import sysconfig
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 
 from toolkit.findings import UserError
@@ -20,6 +23,8 @@ class Accelerator:
     name: str
     memory_bytes: int
     bf16: bool
+    problem: str | None = None
+    """Why the installed torch cannot run a kernel on it."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class Machine:
     accelerators: tuple[Accelerator, ...] = ()
     accelerator_problem: str | None = None
     """Why a driver is present and its devices still cannot be used."""
+    compiling_needs: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """By device, such as "cuda": what `torch.compile` needs there and this machine lacks."""
 
 
 def detect_machine() -> Machine:
@@ -55,7 +62,22 @@ def detect_machine() -> Machine:
         cpu_bf16="bf16" in _read("/proc/cpuinfo"),
         accelerators=accelerators,
         accelerator_problem=problem,
+        compiling_needs={d: needed for d in ("cpu", "cuda") if (needed := _compiling_needs(d))},
     )
+
+
+def _compiling_needs(device: str) -> str:
+    if device == "cpu":
+        variable, compilers, wanted = "CXX", ["g++", "clang++"], "a C++ compiler, such as g++"
+    else:
+        variable, compilers, wanted = "CC", ["gcc", "clang"], "a C compiler, such as gcc"
+    chosen = os.environ.get(variable)
+    there = {
+        wanted: any(map(shutil.which, [chosen] if chosen else compilers)),
+        "Python.h, from python3-dev": Path(sysconfig.get_path("include"), "Python.h").exists(),
+        "triton": device == "cpu" or find_spec("triton"),
+    }
+    return " and ".join(name for name, found in there.items() if not found)
 
 
 def _memory_bytes() -> int:

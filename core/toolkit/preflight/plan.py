@@ -4,7 +4,7 @@ import os
 import shlex
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -14,9 +14,10 @@ from toolkit.files import user_path
 from toolkit.findings import Finding, UserError, has_errors
 from toolkit.hooks import Hooks
 from toolkit.launch.launch import Launch
-from toolkit.preflight.defaults import derive_defaults
+from toolkit.preflight.defaults import automatic_precision, derive_defaults
 from toolkit.preflight.description import Description
-from toolkit.preflight.fit import DOES_NOT_FIT, Writing, check_fit, needed_bytes, peak_parts
+from toolkit.preflight.fit import DOES_NOT_FIT, Room, Writing, check_fit, needed_bytes, peak_parts
+from toolkit.preflight.fitting import choose_savers
 from toolkit.preflight.hardware import Hardware
 from toolkit.preflight.machine import Machine
 from toolkit.recipe import RecipeFile
@@ -25,7 +26,7 @@ from toolkit.registry import CORE, InstalledRecipe, Registry
 from toolkit.runs.checkpoints import Checkpoint, find_checkpoint
 from toolkit.runs.run import Run
 from toolkit.settings import resolve
-from toolkit.settings.common import Settings
+from toolkit.settings.common import Settings, redefines
 from toolkit.settings.spellings import value_type
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ class Request:
     extra_args: tuple[str, ...] = ()
     mistakes: tuple[Finding, ...] = ()  # Words on the command line that made no sense.
     may_fall_back: bool = True  # A bare command with no accelerator becomes the local profile.
+    may_save_memory: bool = True  # Not before --fit has tried smaller micro-batches.
 
     def given(self, settings: type[Settings]) -> list[resolve.Value]:
         """The values of --config, the environment and the flags, lowest first."""
@@ -75,6 +77,14 @@ class Plan:
     def misread(self) -> bool:
         """The settings are not the ones that the user meant, and a plan of them would mislead."""
         return any(finding.code in ("setting", "unknown-setting") for finding in self.findings)
+
+    def estimate(self, settings: Settings) -> int:
+        """A worker's peak bytes if the run had these settings."""
+        assert self.run
+        with redirect_stdout(sys.stderr):
+            run = replace(self.run, settings=settings)
+            about = self.hooks.call.describe(run=run, machine=self.machine)
+        return needed_bytes(settings, about) or sys.maxsize
 
     def as_json(self) -> dict[str, Any]:
         settings, launch, about = self.run and self.run.settings, self.launch, self.description
@@ -117,6 +127,8 @@ def make_plan(
         plan.run = _derive(plan, run)
         if resume := _find_resume(plan, plan.run):  # Its folder had to be derived first.
             plan.run = _derive(plan, replace(run, resume=resume))
+        if request.may_save_memory:
+            plan.run = _save_memory(plan, plan.run)
         _check(plan, plan.run)
     plan.findings = by_severity([*plan.findings, *registry.warnings()])
     return plan
@@ -162,6 +174,9 @@ def _derive(plan: Plan, run: Run[Settings]) -> Run[Settings]:
         known = get_args(value_type(type(run.settings), "device"))
         device = next((a.kind for a in plan.machine.accelerators if a.kind in known), "cpu")
         run = _with_values(plan, run, {"device": (device, "found on this machine")})
+    if run.settings.precision == "auto" and not redefines(run.settings, "precision"):
+        run = replace(run, given=run.given - {"precision"})  # An engine may know better.
+        run = _with_values(plan, run, {"precision": automatic_precision(run, plan.machine)})
     if isinstance(file := plan.recipe.lineage[0], RecipeFile) and run.settings.output_dir is None:
         derived = derive_defaults(replace(run, recipe=file.name, profile=plan.profile))
         run = _with_values(plan, run, {"output_dir": derived["output_dir"]})
@@ -170,6 +185,15 @@ def _derive(plan: Plan, run: Run[Settings]) -> Run[Settings]:
             for derived in derive(run=run, machine=plan.machine):
                 free = {name: entry for name, entry in derived.items() if name not in run.given}
                 run = _with_values(plan, run, free)
+    return run
+
+
+def _save_memory(plan: Plan, run: Run[Settings]) -> Run[Settings]:
+    free = [name for name in run.settings.memory_savers if name not in run.given]
+    if free and (room := Room.find(run.settings, plan.machine)):
+        with suppress(Exception):  # `_check` reports a `describe` that fails.
+            chosen = choose_savers(run.settings, free, room, plan.estimate)
+            return _with_values(plan, run, dict.fromkeys(chosen, (True, "to fit in memory")))
     return run
 
 

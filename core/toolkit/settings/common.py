@@ -12,7 +12,7 @@ SLURM_SETTINGS = (
 )
 # A recipe that is older than these settings may have given their names a meaning of its own.
 _YIELDING = (
-    *("report_to", "keep_checkpoints", "background_saves"),
+    *("report_to", "keep_checkpoints", "background_saves", "deterministic", "tf32"),
     *("resume_with_changes", "max_restarts", "hang_timeout", *SLURM_SETTINGS),
 )
 
@@ -61,6 +61,12 @@ class Settings(BaseModel):
     it is only warned of. List what names or reads the data too: `data_fingerprint` judges that.
     """
 
+    memory_savers: ClassVar[tuple[str, ...]] = ()
+    """Switches that save memory and cost speed, the cheapest first, such as recomputation.
+
+    The plan turns on those that the run needs in order to fit, unless the user gave them.
+    """
+
     schedule_lag: ClassVar[int] = 0
     """Step n takes the rate after n - lag steps: 0 in Megatron, and 1 in transformers."""
 
@@ -78,8 +84,15 @@ class Settings(BaseModel):
     device: Literal["auto", "cpu", "cuda"] = Field(
         "auto", description="Where to train. 'auto' is cuda if there is a GPU, else cpu."
     )
-    precision: Literal["bf16", "fp32"] = Field(
-        "fp32", description="Of the computation. Weights and optimizer state stay in fp32."
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = Field(
+        "fp32",
+        description="Of the computation; 'auto' is the device's fastest. Master weights are fp32.",
+    )
+    tf32: bool = Field(
+        False, description="Run a GPU's fp32 products in TF32. Default: on in bf16 runs."
+    )
+    deterministic: bool = Field(
+        False, description="Repeat and resume bit for bit on a GPU too, at some cost in speed."
     )
     nproc: int = Field(1, ge=1, description="Workers on each node, one for each device.")
     nnodes: int = Field(1, ge=1, description="Nodes. Run the same command on each.")
@@ -149,6 +162,11 @@ class Settings(BaseModel):
         return self.nproc * self.nnodes
 
     @property
+    def activation_bytes(self) -> int:
+        """The size of one number in `precision`."""
+        return 4 if self.precision == "fp32" else 2
+
+    @property
     def warmup_steps(self) -> float:
         return self.lr_warmup_fraction * self.max_steps
 
@@ -158,8 +176,18 @@ class Settings(BaseModel):
         return self.world_size
 
 
+def redefines(settings: Settings, name: str) -> bool:
+    """Whether the recipe declares one of core's settings again, and so gives it its own meaning."""
+    later = (c for c in type(settings).__mro__ if c is not Settings)
+    return any(name in inspect.get_annotations(c) for c in later)
+
+
+def is_fp16(settings: Settings) -> bool:
+    """Core's fp16, which scales the loss."""
+    return settings.precision == "fp16" and not redefines(settings, "precision")
+
+
 def core_view(settings: Settings) -> Settings:
     """`settings` for core to read: where a recipe has taken over a name, core's default holds."""
-    later = (c for c in type(settings).__mro__ if c is not Settings)
-    taken = {name for c in later for name in inspect.get_annotations(c) if name in _YIELDING}
+    taken = [name for name in _YIELDING if redefines(settings, name)]
     return settings.model_copy(update={n: Settings.model_fields[n].default for n in taken})

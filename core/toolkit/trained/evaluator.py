@@ -14,6 +14,7 @@ from toolkit.redaction import redact
 from toolkit.runs.checkpoints import read_manifest
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
+from toolkit.settings.compiling import compiles
 from toolkit.trained.saved import Opened, open_saved, refuse_if_damaged
 from toolkit.training.loop import split_batch
 from toolkit.training.task import Task, Worker
@@ -28,6 +29,8 @@ def evaluate(
     os.environ.pop("MASTER_PORT", None)  # Else it would wait for peers, inside a scheduler's job.
     opened = open_saved(name)
     alone = {"nproc": 1, "nnodes": 1, "node_rank": 0, "output_dir": scratch}
+    if opened.saved.run and compiles(opened.saved.run.settings):
+        alone["torch_compile"] = False  # Only training runs the compiled layers.
     run = _prepare(opened, data, {**alone, **changes})
     worker = Worker(0, 1, 0, "cpu" if run.settings.device == "cpu" else f"{run.settings.device}:0")
     with _engine(run, worker):
@@ -81,6 +84,9 @@ def _held_out(opened: Opened, run: Run[Settings], worker: Worker) -> dict[str, f
         fix = "A recipe that starts another trainer is evaluated with that trainer's tools."
         raise UserError(f"No plugin's build_task returned a toolkit.Task for {run.recipe}.", fix)
     with opened.blaming(opened.candidates[0], "build_task"):
+        for finding in task.startup_findings():
+            if finding.severity != "info":
+                _say(finding.message)
         if not (samples := task.eval_samples()):
             raise UserError("There is no held-out data.", "Give some with --data FILE.")
         if run.resume:

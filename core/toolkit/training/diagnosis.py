@@ -51,7 +51,7 @@ def _less_memory(settings: Settings) -> str:
             f"Lower --micro-batch-size from {micro} to {smaller}, "
             f"and keep --global-batch-size {settings.global_batch_size}."
         )
-    for name in RECOMPUTATION:
+    for name in reversed(settings.memory_savers or RECOMPUTATION):
         if getattr(settings, name, None) is False:
             return f"--micro-batch-size is 1 already. Pass {flag(name)}."
     shorter = [f"Lower {flag(name)}, or use" for name in _LENGTH if hasattr(settings, name)]

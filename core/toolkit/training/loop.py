@@ -53,6 +53,7 @@ class Loop:
             self._task.load(self._run.resume.path)
         self._progressed()
         self._emit("start", world_size=self._worker.world_size, max_steps=settings.max_steps)
+        self._report(self._task.startup_findings())
         while self._step < settings.max_steps:
             if reason := self._reason_to_stop():
                 self._checkpoint()
@@ -84,9 +85,12 @@ class Loop:
         loss = total.loss / max(total.targets, 1)
         grad_norm = task.scale_gradients(1 / max(total.targets, 1))
         if not (math.isfinite(loss) and math.isfinite(grad_norm)):
+            fix = "Lower --learning-rate, and check the data and the initial weights."
+            if settings.precision == "fp16":
+                fix += " A model that was trained in bf16 may overflow fp16: use bf16 or fp32."
             raise UserError(
                 f"Step {step} has loss {loss} and gradient norm {grad_norm}, and was not applied.",
-                "Lower --learning-rate, and check the data and the initial weights.",
+                fix,
                 code="non-finite",
             )
         task.update(rate)
@@ -105,9 +109,12 @@ class Loop:
                 peak_memory_bytes=int(memory),
                 **task.metrics("metrics", loss),
             )
+        self._report(findings)
+        return next((finding for finding in findings if finding.severity == "error"), None)
+
+    def _report(self, findings: Sequence[Finding]) -> None:
         for finding in findings:
             self._emit("finding", **{**asdict(finding), "message": redact(finding.message)})
-        return next((finding for finding in findings if finding.severity == "error"), None)
 
     def _evaluate(self) -> None:
         samples, size = self._task.eval_samples(), self._settings.global_batch_size

@@ -40,6 +40,9 @@ class Task(ABC):
     For torch, subclass `toolkit.training.torch.TorchTask`, which implements most of this.
     """
 
+    scales_loss = False
+    """Whether it keeps fp16 gradients in range. If not, `--precision fp16` is refused."""
+
     @property
     @abstractmethod
     def data_rank(self) -> int:
@@ -68,6 +71,10 @@ class Task(ABC):
     @abstractmethod
     def evaluate(self, micro_batches: MicroBatches) -> Tally:
         """The loss on held-out samples, at most a global batch of them at a time."""
+
+    def startup_findings(self) -> Sequence[Finding]:
+        """What to tell the user before the first step, such as a kernel that failed its check."""
+        return ()
 
     def review(self, step: int, loss: float) -> Sequence[Finding]:
         """Judge the run after each step, alike on every worker. An `error` saves and stops it."""

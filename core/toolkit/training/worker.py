@@ -17,7 +17,7 @@ from toolkit.registry import Registry
 from toolkit.runs.control import NODE_VARIABLE, Control, WorkerState, rank_log
 from toolkit.runs.presence import Pulse
 from toolkit.runs.run import Run, read_run_file, restore_run
-from toolkit.settings.common import Settings, core_view
+from toolkit.settings.common import Settings, core_view, is_fp16
 from toolkit.training.diagnosis import diagnose
 from toolkit.training.loop import Loop
 from toolkit.training.task import Task, Worker
@@ -50,6 +50,9 @@ def main(run_file: Path) -> None:
                     f"No plugin's build_task returned a toolkit.Task for {run.recipe}.",
                     "Implement build_task, or make the recipe extend one that does.",
                 )
+            if is_fp16(settings) and not task.scales_loss:
+                message = f"{run.recipe} has no loss scaling, which --precision fp16 needs."
+                raise UserError(message, "Pass --precision bf16, or fp32.")
             # Again, since an engine may have installed its own handlers meanwhile.
             faulthandler.unregister(STACK_SIGNAL)
             faulthandler.register(STACK_SIGNAL)
@@ -78,8 +81,9 @@ def _identify(settings: Settings, rank: int) -> Worker:
 def _engine(run: Run[Settings], worker: Worker) -> AbstractContextManager[None]:
     if run.settings.engine != "torch":
         return nullcontext()
-    from toolkit.training.torch.distributed import process_group
+    from toolkit.training.torch.distributed import process_group, set_numerics
 
+    set_numerics(run.settings)
     return process_group(worker, run.settings.seed)
 
 

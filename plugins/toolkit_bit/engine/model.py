@@ -1,12 +1,14 @@
 """The BitTransformer: a causal transformer on bits, made of reversible layers."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toolkit_bit.architecture import Architecture
-from toolkit_bit.engine.positions import phase_signal, rotate
-from toolkit_bit.engine.reversible import Trail, couple, to_stream
+from toolkit_bit.engine.positions import phase_signal, rotate, turns
+from toolkit_bit.engine.reversible import Arithmetic, Trail, couple
 
 
 class KeysAndValues:
@@ -26,21 +28,46 @@ class KeysAndValues:
         return self._held[0, :, :, : self.length], self._held[1, :, :, : self.length]
 
 
-class Attention(nn.Module):
+class Branch(nn.Module):
+    """Half of a layer. `compute` is the part that is compiled, for training."""
+
+    compiled: Callable[..., Tensor] | None = None
+    compute: Callable[..., Tensor]
+
+    def tables(self, x: Tensor) -> tuple[Tensor, ...]:
+        """What `compute` takes after `x`."""
+        return ()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.compiled and self.training:
+            return self.compiled(self, x, *self.tables(x))
+        return self.compute(x, *self.tables(x))
+
+
+class Attention(Branch):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
-        self.shape = shape
+        self.shape, self.heads = shape, shape.num_heads
         self.norm = nn.LayerNorm(shape.d_model)
         self.qkv = nn.Linear(shape.d_model, 3 * shape.d_model, bias=False)
         self.out = nn.Linear(shape.d_model, shape.d_model, bias=False)
         self.dropout = nn.Dropout(shape.dropout)
 
+    def tables(self, x: Tensor, start: int = 0) -> tuple[Tensor, ...]:
+        shape = self.shape
+        return (turns(start, start + x.shape[1], shape.seq_length, shape.head_size, x.device),)
+
     def forward(self, x: Tensor, cache: KeysAndValues | None = None) -> Tensor:
         """A cache that is not empty takes one position at a time."""
-        heads, start = self.shape.num_heads, cache.length if cache else 0
+        if cache is None:
+            return super().forward(x)
+        return self.compute(x, self.tables(x, cache.length)[0], cache)
+
+    def compute(self, x: Tensor, turns: Tensor, cache: KeysAndValues | None = None) -> Tensor:
+        heads, start = self.heads, cache.length if cache else 0
         qkv = self.qkv(self.norm(x)).unflatten(-1, (3 * heads, -1))
         qk, v = qkv.split([2 * heads, heads], dim=2)
-        q, k = rotate(qk, start, self.shape.seq_length).chunk(2, dim=2)
+        q, k = rotate(qk, turns).chunk(2, dim=2)
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))  # [batch, heads, positions, size]
         if cache:
             k, v = cache.extend(k, v)
@@ -48,7 +75,7 @@ class Attention(nn.Module):
         return self.dropout(self.out(mixed.transpose(1, 2).flatten(2)))
 
 
-class FeedForward(nn.Module):
+class FeedForward(Branch):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(shape.d_model)
@@ -56,7 +83,7 @@ class FeedForward(nn.Module):
         self.out = nn.Linear(shape.dim_feedforward, shape.d_model, bias=False)
         self.dropout = nn.Dropout(shape.dropout)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def compute(self, x: Tensor) -> Tensor:
         return self.dropout(self.out(F.gelu(self.up(self.norm(x)))))
 
 
@@ -78,6 +105,7 @@ class BitTransformer(nn.Module):
         self.embedding = nn.Embedding(2, shape.d_model)
         self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.num_layers))
         self.head = nn.Linear(shape.d_model, 2, bias=False)
+        self.arithmetic = Arithmetic()
         for name, module in self.layers.named_modules():
             if isinstance(module, nn.Linear):
                 # At any depth, the branches together add less to a stream than the input does.
@@ -87,11 +115,11 @@ class BitTransformer(nn.Module):
 
     def forward(self, bits: Tensor) -> Tensor:
         """bits [batch, n] give logits [batch, n, 2]: each bit's, from the bits before it."""
-        x1 = x2 = to_stream(self.embed(bits[:, :-1]))
-        trail = Trail()
+        trail = Trail(self.arithmetic if self.training else Arithmetic())
+        x1 = x2 = trail.begin(self.embed(bits[:, :-1]), self.head.weight.dtype)
         for layer in self.layers:
             x1, x2 = layer(x1, x2, trail)
-        return self.read_out(x1, x2)
+        return self.read_out(*trail.end(x1, x2))
 
     def new_cache(self) -> list[KeysAndValues]:
         return [KeysAndValues(self.shape.seq_length) for _ in self.layers]

@@ -15,11 +15,20 @@ def phase_signal(start: int, stop: int, width: int, device: torch.device) -> Ten
     return _walsh_rows(width, device)[torch.arange(start, stop, device=device) % FRAME]
 
 
-def rotate(x: Tensor, start: int, seq_length: int) -> Tensor:
-    """Rotary positions for x [batch, positions, heads, head size], which begins at `start`."""
-    turns = _turns(max(seq_length, start + x.shape[1]), x.shape[-1], x.device)
-    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * turns[start : start + x.shape[1]]).flatten(-2).to(x.dtype)
+def turns(start: int, stop: int, seq_length: int, head_size: int, device: torch.device) -> Tensor:
+    """[positions, 1, head size / 2, 2]: the cosine and sine by which `rotate` turns each pair."""
+    return _turns(max(seq_length, stop), head_size, device)[start:stop]
+
+
+def rotate(x: Tensor, turns: Tensor) -> Tensor:
+    """Rotary positions for x [batch, positions, heads, head size], on neighbouring channels."""
+    pairs = x.float().unflatten(-1, (-1, 2))
+    if torch.compiler.is_compiling():  # Inductor fuses no complex numbers.
+        signs = 2 * torch.arange(2, device=x.device) - 1
+        turned = pairs * turns[..., :1] + pairs.flip(-1) * (turns[..., 1:] * signs)
+    else:
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
+    return turned.flatten(-2).to(x.dtype)
 
 
 @lru_cache(maxsize=8)
@@ -32,7 +41,6 @@ def _walsh_rows(width: int, device: torch.device) -> Tensor:
 @lru_cache(maxsize=8)
 @torch.inference_mode(False)
 def _turns(length: int, head_size: int, device: torch.device) -> Tensor:
-    """[length, 1, head size / 2] complex numbers of modulus 1."""
     speeds = _ROTARY_BASE ** -(torch.arange(0, head_size, 2, dtype=torch.float64) / head_size)
     angles = torch.arange(length)[:, None, None] * speeds
-    return torch.polar(torch.ones_like(angles), angles).to(device, torch.complex64)
+    return torch.stack([angles.cos(), angles.sin()], dim=-1).to(device, torch.float32)

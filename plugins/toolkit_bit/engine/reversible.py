@@ -7,12 +7,16 @@ In floating point, (x + y) - y is not x. The next branch would magnify the diffe
 down the stack. So the streams are fixed-point numbers: multiples of 2^-32, held in fp64, where sums
 below 2^21 in size are exact. An integer type would be as exact, but would hide a NaN.
 
+A `Trail` holds the streams, and their gradients in fp32. What passes from layer to layer is a copy
+in the weights' type, which is what the next branch reads.
+
 Each layer is its own node of the graph, with its parameters as inputs. So FSDP2's hooks gather and
 free a layer's weights around its backward pass, as they do for any other module.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,17 +26,72 @@ from torch.autograd.function import once_differentiable
 _SCALE = 2.0**32
 
 
-class Trail:
-    """All that one forward pass keeps of its layers: the streams after the last of them."""
+def _add_to_stream(stream: Tensor, y: Tensor, sign: int) -> tuple[Tensor, Tensor]:
+    """`stream + sign * y`, with `y` rounded to fixed point, and a copy of that in `y`'s type."""
+    # bf16 and fp32 have the range, so only the rounding is inexact.
+    units = (y.float() if y.dtype == torch.float16 else y).mul(_SCALE).round_()
+    total = stream.add(units, alpha=sign / _SCALE)
+    return total, total.to(y.dtype)
 
-    streams: tuple[Tensor, Tensor]
+
+def _add_to_gradient(grad: Tensor, through: Tensor) -> tuple[Tensor, Tensor]:
+    total = grad + through
+    return total, total.to(through.dtype)
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """What is done between the branches. Compiled, each is one pass over memory."""
+
+    add_to_stream: Callable[..., tuple[Tensor, Tensor]] = _add_to_stream
+    add_to_gradient: Callable[..., tuple[Tensor, Tensor]] = _add_to_gradient
+
+
+class Trail:
+    """All that one forward pass keeps of its layers. Each of the pairs is (exact, narrow copy)."""
+
+    streams: list[tuple[Tensor, Tensor]]
+    gradients: list[tuple[Tensor, Tensor]] | None = None
     depth = 0
 
+    def __init__(self, arithmetic: Arithmetic) -> None:
+        self._arithmetic = arithmetic
 
-def to_stream(x: Tensor) -> Tensor:
-    """`x` in fixed point. Its gradient passes straight through the rounding."""
-    wide = x.double()
-    return (wide - wide.detach()) + _in_units(wide.detach()) / _SCALE
+    def begin(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """Both streams start as `x`. Its gradient passes straight through the rounding."""
+        exact, _ = _add_to_stream(torch.zeros_like(x, dtype=torch.float64), x.detach(), 1)
+        # Narrowed by the kernel that will narrow it again in the backward pass.
+        start = self._arithmetic.add_to_stream(exact, torch.zeros_like(x, dtype=dtype), 1)
+        self._dtype, self.streams = dtype, [start, start]
+        return start[1] + (x - x.detach()).to(dtype)
+
+    def end(self, *narrow: Tensor) -> list[Tensor]:
+        """The last layer's outputs, with the digits that their copies lack."""
+        pairs = zip(self.streams, narrow, strict=True)
+        return [exact.float() + (x - x.detach()) for (exact, _), x in pairs]
+
+    def add(self, which: int, y: Tensor, sign: int) -> None:
+        y = y.detach().to(self._dtype)  # Under autocast it is narrower than the weights.
+        self.streams[which] = self._arithmetic.add_to_stream(self.streams[which][0], y, sign)
+
+    def take_gradients(self, *grads: Tensor) -> None:
+        """Between layers they are the copies that this gave out, unless a hook has added to them."""
+        held = self.gradients or [(None, None)] * 2
+        self.gradients = [
+            (grad.float() if exact is None else exact, grad)
+            if exact is None or grad is given
+            else (exact + (grad - given), grad)
+            for grad, (exact, given) in zip(grads, held, strict=True)
+        ]
+
+    def undo(self, which: int, call: "_Call") -> list[Tensor]:
+        """Take a branch's output off the stream `which`. Returns its parameters' gradients."""
+        assert self.gradients
+        other = 1 - which
+        y, through, own = call.again(self.streams[other][1], self.gradients[which][1])
+        self.add(which, y, -1)
+        self.gradients[other] = self._arithmetic.add_to_gradient(self.gradients[other][0], through)
+        return own
 
 
 def couple(
@@ -46,29 +105,29 @@ class _Coupling(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, f: nn.Module, g: nn.Module, trail: Trail, x1: Tensor, x2: Tensor, *_: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         ctx.f = _Call(f, x2.device)
-        y1 = x1.add(_in_units(f(_narrowed(x2, f))), alpha=1 / _SCALE)
+        trail.add(0, ctx.f.first(trail.streams[1][1]), 1)
         ctx.g = _Call(g, x2.device)
-        y2 = x2.add(_in_units(g(_narrowed(y1, g))), alpha=1 / _SCALE)
-        trail.streams, trail.depth = (y1.detach(), y2.detach()), trail.depth + 1
+        trail.add(1, ctx.g.first(trail.streams[0][1]), 1)
+        trail.depth += 1
         ctx.trail, ctx.depth = trail, trail.depth
-        return y1, y2
+        return tuple(narrow.detach() for _, narrow in trail.streams)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad1: Tensor, grad2: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         trail = ctx.trail
         if trail.depth != ctx.depth:
             raise RuntimeError("reversible layers allow one backward pass for each forward pass")
-        y1, y2 = trail.streams
-        x2, through_g, of_g = ctx.g.undo(y1, y2, grad2)
-        grad1 = grad1 + through_g
-        x1, through_f, of_f = ctx.f.undo(x2, y1, grad1)
-        trail.streams, trail.depth = (x1, x2), trail.depth - 1
-        if not trail.depth:
-            del trail.streams  # The graph, and so the trail, lives as long as the loss does.
-        return None, None, None, grad1, grad2 + through_f, *of_f, *of_g
+        trail.take_gradients(*grads)
+        of_g = trail.undo(1, ctx.g)
+        of_f = trail.undo(0, ctx.f)
+        grads = tuple(narrow for _, narrow in trail.gradients)
+        trail.depth -= 1
+        if not trail.depth:  # The graph, and so the trail, lives as long as the loss does.
+            del trail.streams, trail.gradients
+        return None, None, None, *grads, *of_f, *of_g
 
 
 class _Call:
@@ -80,15 +139,19 @@ class _Call:
         self._autocast = torch.is_autocast_enabled(device.type)
         self._autocast_dtype = torch.get_autocast_dtype(device.type)
 
-    def undo(
-        self, source: Tensor, total: Tensor, grad: Tensor
-    ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """`total - branch(source)`, and the gradients of `source` and of the parameters."""
-        x = _narrowed(source, self._branch).detach().requires_grad_()
+    def first(self, x: Tensor) -> Tensor:
+        """As if for a backward pass, since other kernels would round differently than `again`."""
+        keep_nothing = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda none: none)
+        with torch.set_grad_enabled(self._branch.training), keep_nothing:
+            return self._branch(x.detach().requires_grad_())
+
+    def again(self, x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The branch's output, and the gradients of `x` and of the parameters."""
+        x = x.detach().requires_grad_()
         with self._as_before():
             y = self._branch(x)
         through, *own = torch.autograd.grad(y, (x, *_trained(self._branch)), grad.to(y.dtype))
-        return total.sub(_in_units(y.detach()), alpha=1 / _SCALE), through, own
+        return y, through, own
 
     @contextmanager
     def _as_before(self) -> Iterator[None]:
@@ -106,18 +169,9 @@ class _Call:
             generator.set_state(present)
 
     def _generator(self) -> torch.Generator:
-        if self._device.type == "cuda":
-            return torch.cuda.default_generators[self._device.index]
-        return torch.default_generator
-
-
-def _in_units(x: Tensor) -> Tensor:
-    """Whole multiples of 2^-32. bf16 and fp32 have the range, so only the rounding is inexact."""
-    return x.mul(_SCALE).round_()
-
-
-def _narrowed(stream: Tensor, branch: nn.Module) -> Tensor:
-    return stream.to(next(branch.parameters()).dtype)
+        if self._device.type == "cpu":
+            return torch.default_generator
+        return torch.get_device_module(self._device).default_generators[self._device.index]
 
 
 def _trained(branch: nn.Module) -> list[Tensor]:

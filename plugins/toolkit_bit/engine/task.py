@@ -15,6 +15,7 @@ from toolkit import Finding, Run, Tally, UserError, Worker
 from toolkit.training.torch import Loss, TorchTask
 from toolkit_bit.bits import FRAME, PARITY
 from toolkit_bit.config import Config
+from toolkit_bit.engine.compiling import can_compile, compile_layers
 from toolkit_bit.engine.model import BitTransformer
 from toolkit_bit.engine.sampler import Sampler
 from toolkit_bit.monitor import Monitor
@@ -33,7 +34,10 @@ class BitTask(TorchTask):
                 f"build_model returned a {type(model).__name__}, which this task cannot train.",
                 "Wrap the hook and change the model that it returns, or implement build_task too.",
             )
+        self.keeps_weights_gathered = not run.settings.reshard_each_pass
         super().__init__(run, worker, model)
+        if self._compiles:
+            compile_layers(model, run.settings, self.tuner)
         self.samples = Samples([ByteFile(**file) for file in run.prepared["corpus"]], run.settings)
         self.monitor = Monitor(run.settings)
         # The parity bits' summed loss and their count: of each micro-batch, and for each event.
@@ -42,7 +46,8 @@ class BitTask(TorchTask):
 
     def parallelize(self, policy: MixedPrecisionPolicy) -> None:
         mesh = init_device_mesh(self.device.type, (self.worker.world_size,))
-        policy = replace(policy, cast_forward_inputs=False)  # The streams must keep every digit.
+        self._compiles = self.run.settings.torch_compile and can_compile(self.model, self.tuner)
+        policy = replace(policy, cast_forward_inputs=False)  # They have the weights' type already.
         for module in (*self.model.layers, self.model):
             fully_shard(module, mesh=mesh, mp_policy=policy)
 
@@ -55,8 +60,10 @@ class BitTask(TorchTask):
 
     def loss(self, samples: Sequence[int], training: bool) -> Loss:
         bits, real = map(torch.from_numpy, self.samples.batch(samples, training))
-        count, bits, real = int(real.sum()), bits.to(self.device, torch.long), real.to(self.device)
-        losses = F.cross_entropy(self.model(bits).transpose(1, 2), bits, reduction="none") * real
+        count = int(real.sum())
+        bits, real = (x.to(self.device, non_blocking=True) for x in (bits.long(), real))
+        losses = F.cross_entropy(self.model(bits).flatten(0, 1), bits.flatten(), reduction="none")
+        losses = losses.view_as(real) * real
         parity = [losses.detach()[:, PARITY].sum(), real[:, PARITY].sum()]
         self._parity_of_batches.append(torch.stack(parity))
         return Loss(losses.sum(), targets=count, tokens=count)
@@ -65,9 +72,10 @@ class BitTask(TorchTask):
         self._parity_of_batches.clear()
         self._parity["metrics"].zero_()
         tally = super().accumulate(micro_batches, training)
-        for samples, parity in zip(micro_batches, self._parity_of_batches, strict=True):
+        parities = torch.stack(self._parity_of_batches).cpu()
+        for samples, parity in zip(micro_batches, parities, strict=True):
             if len(samples):  # An empty micro-batch ran on a stand-in, which does not count.
-                self._parity["metrics" if training else "eval"] += parity.cpu()
+                self._parity["metrics" if training else "eval"] += parity
         return tally
 
     def review(self, step: int, loss: float) -> Sequence[Finding]:
@@ -81,6 +89,7 @@ class BitTask(TorchTask):
         total, count = map(sum, zip(*self.exchange(self._parity[event].tolist()), strict=True))
         self._parity[event].zero_()
         return {
+            **super().metrics(event, loss),
             "bits_per_byte": FRAME * loss / math.log(2),
             "parity_bits_per_byte": total / count / math.log(2),
             **(self.monitor.take_metrics() if event == "metrics" else {}),

@@ -11,7 +11,9 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from toolkit import UserError
+from toolkit.training.torch import DTYPES
 from toolkit_sft.base_model import location
+from toolkit_sft.engine.linear_attention import leave_fla_out
 from toolkit_sft.settings import Model, SftSettings
 
 _NOT_CAUSAL = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForPreTraining")
@@ -20,7 +22,7 @@ _NOT_CAUSAL = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForPreT
 def load_model(settings: SftSettings, folder: str, device: str) -> nn.Module:
     config = _config(settings, folder)
     # What is trained has an fp32 master. What is frozen needs none.
-    dtype = torch.bfloat16 if settings.precision == "bf16" and settings.lora_r else torch.float32
+    dtype = DTYPES[settings.precision] if settings.lora_r else torch.float32
     options: dict[str, Any] = {}
     if settings.load_in_4bit:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
@@ -39,6 +41,7 @@ def load_model(settings: SftSettings, folder: str, device: str) -> nn.Module:
         attn_implementation=settings.attn_implementation,
         trust_remote_code=settings.trust_remote_code,
         output_loading_info=True,
+        use_kernels=False,  # On a GPU, transformers would download code from the hub.
         **options,
     )
     if missing := sorted(loaded["missing_keys"]):
@@ -52,7 +55,10 @@ def load_model(settings: SftSettings, folder: str, device: str) -> nn.Module:
             layer.support_avx512bf16_for_cpu = False
     base.name_or_path = location(settings.model_name)  # The adapter records it.
     if settings.gradient_checkpointing:
-        base.activation_checkpointing_enable({"use_reentrant": False})
+        renamed = getattr(base, "activation_checkpointing_enable", None)  # Not in 5.17.
+        (renamed or base.gradient_checkpointing_enable)({"use_reentrant": False})
+    if device == "cpu":
+        leave_fla_out(base)
     torch.manual_seed(settings.seed)  # Every worker draws the same adapter.
     return make_trainable(base, settings)
 
@@ -60,15 +66,11 @@ def load_model(settings: SftSettings, folder: str, device: str) -> nn.Module:
 def build_on_meta(settings: Model) -> Any:
     config = _config(settings, location(settings.model_name))
     with torch.device("meta"):
-        base = auto_class(config).from_config(
+        return auto_class(config).from_config(
             config,
             attn_implementation=settings.attn_implementation or None,
             trust_remote_code=settings.trust_remote_code,
         )
-    if settings.gradient_checkpointing and not base.supports_gradient_checkpointing:
-        message = f"{type(base).__name__} has no gradient checkpointing."
-        raise UserError(message, "Pass --no-gradient-checkpointing.", code="model")
-    return base
 
 
 def auto_class(config: Any) -> Any:

@@ -46,6 +46,7 @@ class Optimizer:
             from bitsandbytes import optim
 
             self.inner = getattr(optim, _BITSANDBYTES[settings.optim])(groups, **options)
+            self.inner.step = self._step_without_waiting
         self._allocate()
 
     def lend_gradients(self) -> None:
@@ -69,6 +70,17 @@ class Optimizer:
         if not self._is_torch:
             for name, parameter in self._named.items():
                 self.inner.state[parameter]["step"] = int(state[name]["step"])
+
+    @torch.no_grad()
+    def _step_without_waiting(self) -> None:
+        """bitsandbytes' own `step` waits for the GPU after each parameter. This waits once."""
+        for group_index, group in enumerate(self.inner.param_groups):
+            for index, parameter in enumerate(group["params"]):
+                if parameter.grad is not None:
+                    self.inner.prefetch_state(parameter)
+                    self.inner.update_step(group, parameter, group_index, index)
+        if self.inner.is_paged and any(p.is_cuda for p in self._named.values()):
+            torch.cuda.synchronize()  # The host reads paged state directly, when it saves.
 
     def _allocate(self) -> None:
         """Now and not at the first step, so that a checkpoint has somewhere to go."""

@@ -1,4 +1,4 @@
-"""A micro-batch: its examples end to end, T tokens in all, with no padding."""
+"""A micro-batch: its examples end to end, T tokens in all, with no padding between them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,11 +13,16 @@ _GPU_MULTIPLE = 128  # cuDNN builds a plan for each length that it meets, and ke
 
 
 class Packing:
-    def __init__(self, examples: Sequence[Example], device: torch.device) -> None:
+    def __init__(self, examples: Sequence[Example], device: torch.device, most: int = 0) -> None:
+        """On a GPU a lone example is padded at its end, to at most `most` tokens."""
+        self.on_cpu, self.tokens = device.type == "cpu", sum(len(ids) for ids, _ in examples)
+        if len(examples) == 1 and not self.on_cpu:  # Once, and not around each layer's attention.
+            ids, learnt = examples[0]
+            rest = (0, min(-len(ids) % _GPU_MULTIPLE, max(0, most - len(ids))))
+            examples = [(np.pad(ids, rest), np.pad(learnt, rest))]
         ids, supervised = (np.concatenate(column) for column in zip(*examples, strict=True))
         self.lengths = [len(tokens) for tokens, _ in examples]
         self.scored_counts = [int(learnt.sum()) for _, learnt in examples]
-        self.on_cpu = device.type == "cpu"
         targets = np.flatnonzero(supervised)  # Never an example's first, which is the prompt's.
         positions = np.concatenate([np.arange(length) for length in self.lengths])
         rows = np.repeat(np.arange(len(examples)), self.lengths)
@@ -47,10 +52,10 @@ class Packing:
 
     def apart(self, mix: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         """Call the causal `mix`, which takes and gives [B, S, ...], on each example alone."""
-        if not self.on_cpu:  # A GPU would idle between one example's small kernels and the next's.
-            return self.unpadded(mix(*(self.padded(x, _GPU_MULTIPLE) for x in tensors)))
         if len(self.lengths) == 1:
             return mix(*(x[None] for x in tensors)).squeeze(0)
+        if not self.on_cpu:  # A GPU would idle between one example's small kernels and the next's.
+            return self.unpadded(mix(*(self.padded(x, _GPU_MULTIPLE) for x in tensors)))
         examples = zip(*(x.split(self.lengths) for x in tensors), strict=True)
         return torch.cat([mix(*(x[None] for x in example)).squeeze(0) for example in examples])
 

@@ -73,6 +73,7 @@ def _measure(settings: _Settings) -> tuple[ModelFacts, int]:
         quantizable=quantizable,
         adapted_layers=sum(hasattr(module, "lora_A") for module in base.modules()),
         has_linear_attention="linear_attention" in layer_types,
+        can_recompute=base.supports_gradient_checkpointing,
         plain_because=why_plain(base.config.get_text_config(), settings.max_length),
         stored_width=stored_width,
         sizes=measure_sizes(base, [*layers.values()]),

@@ -13,14 +13,16 @@ from torch import Tensor
 from transformers.initialization import no_init_weights
 
 from toolkit import Run
-from toolkit.training.torch import ChunkedLoss
+from toolkit.training.torch.kernels import ChunkedLoss, DeltaNet
 from toolkit_sft.base_model import location
 from toolkit_sft.engine import task
-from toolkit_sft.engine.fast import delta, trial
+from toolkit_sft.engine.fast import trial
 from toolkit_sft.engine.fast.decoder import FastDecoder
 from toolkit_sft.engine.packing import Example
 from toolkit_sft.engine.scoring import Scorer
 from toolkit_sft.settings import SftSettings
+
+_CHUNK = 64  # The delta rule's.
 
 
 def stand_in(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, Any]:
@@ -40,14 +42,12 @@ def stand_in(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, Any
     patch.object(trial, "speed_up", _assume_the_trial_passes).start()
     say("weights that are not read, and trials of the head and the fast path that pass")
 
-    def all_chunks_at_once(*tensors: Tensor) -> Tensor:
+    def all_chunks_at_once(net: DeltaNet, *tensors: Tensor) -> Tensor:
         say("linear attention's chunks side by side, where a run takes them in turn")
-        return _side_by_side(rule, *tensors)
+        return _side_by_side(partial(mix, net), *tensors)
 
-    rule = delta.delta_rule
-    patch.object(delta, "delta_rule", all_chunks_at_once).start()
-    if settings.torch_compile:
-        say("uncompiled kernels for compiled ones")
+    mix = DeltaNet.__call__
+    patch.object(DeltaNet, "__call__", all_chunks_at_once).start()
     return {"weights": location(settings.model_name)}
 
 
@@ -61,12 +61,16 @@ def _unread(
     return base, {"missing_keys": []}
 
 
-def _side_by_side(rule: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+def _side_by_side(
+    mix: Callable[..., Tensor], qkv: Tensor, weight: Tensor, *gates: Tensor
+) -> Tensor:
     """It keeps the same tensors. Tracing each of 64 chunks in each layer would take minutes."""
-    batch, length = tensors[0].shape[:2]
-    if rest := -length % delta._CHUNK:
-        tensors = tuple(F.pad(x, (0, 0) * (x.ndim - 2) + (0, rest)) for x in tensors)
-    out = rule(*(x.reshape(-1, delta._CHUNK, *x.shape[2:]) for x in tensors))
+    batch, length = qkv.shape[:2]
+    tensors = (
+        F.pad(x, (0, 0, 0, -length % _CHUNK)) if length % _CHUNK else x for x in (qkv, *gates)
+    )
+    qkv, g, beta = (x.reshape(-1, _CHUNK, x.shape[-1]) for x in tensors)
+    out = mix(qkv, weight, g, beta)
     return out.reshape(batch, -1, *out.shape[2:])[:, :length]
 
 
@@ -75,6 +79,5 @@ def _assume_a_usual_head(scorer: Scorer, device: torch.device) -> None:
     scorer.loss = ChunkedLoss(getattr(config, "final_logit_softcapping", None) or 0.0)
 
 
-def _assume_the_trial_passes(scorer: Scorer, *_: object) -> list[Any]:
-    scorer.fast = FastDecoder(scorer.model.get_decoder())
-    return []
+def _assume_the_trial_passes(scorer: Scorer, _tuner: object, delta_net: DeltaNet | None) -> None:
+    scorer.fast = FastDecoder(scorer.model.get_decoder(), delta_net)

@@ -63,9 +63,13 @@ class Scorer(nn.Module):
         ):
             self.loss = ChunkedLoss(cap, scale=scale)
 
+    def autocast(self, device: torch.device) -> torch.autocast:
+        narrow = self.dtype != torch.float32
+        return torch.autocast(device.type, self.dtype if narrow else torch.bfloat16, narrow)
+
     def _hidden(self, batch: Packing) -> Tensor:
         if self.fast:
-            with self._autocast(batch):
+            with self.autocast(batch.ids.device):
                 return self.fast(batch)
         taken = []
 
@@ -78,8 +82,5 @@ class Scorer(nn.Module):
         return batch.unpadded(taken[0], scored=True)
 
     def _logits(self, batch: Packing) -> Tensor:
-        with self._autocast(batch):
+        with self.autocast(batch.ids.device):
             return self.model(input_ids=batch.padded(batch.ids), use_cache=False).logits
-
-    def _autocast(self, batch: Packing) -> torch.autocast:
-        return torch.autocast(batch.ids.device.type, torch.bfloat16, self.dtype == torch.bfloat16)

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
@@ -16,11 +16,13 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from toolkit import Finding, Run, Tally, Worker
-from toolkit.training.torch import Loss, TorchTask
+from toolkit.training.torch import DTYPES, Loss, TorchTask
 from toolkit_sft.data.order import batch_of
 from toolkit_sft.data.store import PREPARED, TOKENIZER, Split
+from toolkit_sft.engine import linear_attention
 from toolkit_sft.engine.export import write_final
-from toolkit_sft.engine.fast import trial
+from toolkit_sft.engine.fast import lora, trial
+from toolkit_sft.engine.gradients import WorkingCopies, sum_over_workers
 from toolkit_sft.engine.optimizer import Optimizer
 from toolkit_sft.engine.packing import Packing
 from toolkit_sft.engine.scoring import Scorer
@@ -34,32 +36,34 @@ class SftTask(TorchTask):
     def __init__(self, run: Run[SftSettings], worker: Worker, model: Any) -> None:
         self.settings = run.settings
         self.train, self.dev = (Split(run.folder / PREPARED, name) for name in ("train", "dev"))
-        dtype = torch.bfloat16 if run.settings.precision == "bf16" else torch.float32
         for layer in model.modules():
             if isinstance(layer, LoraLayer):
                 # Else peft widens each input to fp32, only for autocast to narrow it again.
                 layer.cast_input_dtype_enabled = False
         config = model.config.get_text_config()
         # The plan has said why a model is not known. Only here is it seen to have been altered.
-        known = self.settings.fast_path and not why_plain(config, self.settings.max_length)
-        altered = trial.alteration(model.get_decoder()) if known else None  # Before FSDP's hooks.
-        super().__init__(run, worker, Scorer(model, dtype))
+        self._known = self.settings.fast_path and not why_plain(config, self.settings.max_length)
+        super().__init__(run, worker, Scorer(model, DTYPES[run.settings.precision]))
+        delta_net = linear_attention.tune(model, self.tuner)
         self.model.calibrate(self.device)
-        self._remarks = []
-        if self.model.loss is None:
-            message = "This model's head is unusual, so logits are made at every position."
-            fix = "The loss is the same, in more memory."
-            self._remarks = [Finding("warning", "whole-logits", message, fix)]
-        if known and self._agreed(not altered and self.model.loss is not None):
-            compiled = bool(self.settings.torch_compile)
-            self._remarks = trial.speed_up(self.model, self.device, compiled, self._agreed)
-        elif known and not self._remarks:
-            self._remarks = [trial.stepping_aside(altered or "another worker's model is altered")]
-        self.uses_all_parameters = self.model.fast is not None
+        compiled = bool(self.settings.torch_compile)
+        if self.tuner.agreed(self.model.loss is not None) and self.model.loss:
+            self.model.loss.tune(self.tuner, model.get_output_embeddings().out_features, compiled)
+            if self._known:
+                trial.speed_up(self.model, self.tuner, delta_net)
+        self.uses_all_parameters, self._copies = self.model.fast is not None, None
+        if self.model.fast and self.dtype != torch.float32 and not self.settings.fsdp:
+            with self.model.autocast(self.device):
+                matrices = lora.adapter_matrices(model.get_decoder())
+            self._copies = WorkingCopies(matrices, self.dtype) if matrices else None
+        if self.model.fast and compiled:
+            with self._working_weights():
+                trial.compile_layers(self.model, self.tuner)
         if isinstance(self.model, FSDPModule):
             self.model.reshard()
 
     def parallelize(self, policy: MixedPrecisionPolicy) -> None:
+        self._known = self._known and trial.unaltered(self.model.model.get_decoder(), self.tuner)
         if not self.settings.fsdp:
             if not self.settings.load_in_4bit:
                 self.model.to(self.device)  # A plugin's build_model may have left it elsewhere.
@@ -84,8 +88,16 @@ class SftTask(TorchTask):
 
     def loss(self, samples: Sequence[int], training: bool) -> Loss:
         split = self.train if training else self.dev
-        batch = Packing([split[sample] for sample in samples], self.device)
-        return Loss(self.model(batch), len(batch.labels), len(batch.ids))
+        if self._copies:
+            self._copies.collect()
+        # Only the fast path's own kernels are known to leave the padding out of the result.
+        most = self.settings.max_length if self.model.fast else 0
+        batch = Packing([split[sample] for sample in samples], self.device, most)
+        return Loss(self.model(batch), len(batch.labels), batch.tokens)
+
+    def accumulate(self, micro_batches: Sequence[Sequence[int]], training: bool) -> Tally:
+        with self._working_weights():
+            return super().accumulate(micro_batches, training)
 
     def backward(self, step: int, micro_batches: Sequence[Sequence[int]]) -> Tally:
         tally = super().backward(step, micro_batches)
@@ -93,9 +105,7 @@ class SftTask(TorchTask):
             if parameter.grad is None:  # Such as an expert that no token of this worker chose.
                 parameter.grad = torch.zeros_like(parameter)
         if self.worker.world_size > 1 and not self.settings.fsdp:
-            # Once a step, however many passes it had.
-            for pending in [dist.all_reduce(p.grad, async_op=True) for p in self._trained.values()]:
-                pending.wait()
+            sum_over_workers([p.grad for p in self._trained.values() if p.grad is not None])
         return tally
 
     def update(self, learning_rate: float) -> None:
@@ -110,9 +120,12 @@ class SftTask(TorchTask):
         passes = math.ceil(len(micro_batches) * self.settings.micro_batch_size / size)
         return super().evaluate([samples[at * size : (at + 1) * size] for at in range(passes)])
 
-    def review(self, step: int, loss: float) -> Sequence[Finding]:
-        remarks, self._remarks = self._remarks, []
-        return remarks
+    def startup_findings(self) -> Sequence[Finding]:
+        message = "This model's head is unusual, so logits are made at every position."
+        unusual = Finding(
+            "warning", "whole-logits", message, "The loss is the same, in more memory."
+        )
+        return [*super().startup_findings(), *([] if self.model.loss else [unusual])]
 
     def load(self, folder: Path) -> None:
         state = self.state_to_save()
@@ -134,8 +147,8 @@ class SftTask(TorchTask):
             base, tokenizer = self.run.prepared["weights"], self.run.folder / PREPARED / TOKENIZER
             write_final(folder, model, weights, Path(base), tokenizer)
 
-    def _agreed(self, mine: bool) -> bool:
-        return all(theirs for (theirs,) in self.exchange([mine]))
+    def _working_weights(self) -> AbstractContextManager[None]:
+        return self._copies.in_use() if self._copies else nullcontext()
 
     def state_to_save(self) -> dict[str, Any]:
         """What is trained, and no more: the base comes from `--model-name`."""

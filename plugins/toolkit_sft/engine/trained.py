@@ -13,9 +13,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from toolkit import SavedModel, UserError
-from toolkit.training.torch import read_weights
+from toolkit.training.torch import DTYPES, read_weights
 from toolkit_sft.data.store import PREPARED, TOKENIZER
 from toolkit_sft.engine.export import write_final
+from toolkit_sft.engine.linear_attention import leave_fla_out
 from toolkit_sft.engine.model import auto_class, build_on_meta, load_model, make_trainable
 from toolkit_sft.saved import base_folder, is_adapter, on_one_worker
 
@@ -81,14 +82,23 @@ def load_base(saved: SavedModel, folder: Path, device: str, precision: str | Non
         return adapted.unload().eval()
     trust = {"trust_remote_code": trusts_code(saved)}
     config = transformers.AutoConfig.from_pretrained(folder, **trust)
-    dtype = {"bf16": torch.bfloat16, "fp32": torch.float32, None: "auto"}[precision]
-    return auto_class(config).from_pretrained(folder, dtype=dtype, device_map={"": device}, **trust)
+    model = auto_class(config).from_pretrained(
+        folder,
+        dtype=DTYPES[precision] if precision else "auto",
+        device_map={"": device},
+        use_kernels=False,
+        **trust,
+    )
+    if device == "cpu":
+        leave_fla_out(model)
+    return model
 
 
 def load_trained(saved: SavedModel, device: str, precision: str | None = None) -> tuple[Any, Any]:
     """The model, with the generation config that training saved, and the tokenizer."""
     transformers.logging.set_verbosity_error()  # Its notes would land in the middle of the text.
-    precision = precision or ("fp32" if device == "cpu" else None)
+    trained_in = saved.run.settings.precision if saved.run else None
+    precision = precision or ("fp32" if device == "cpu" else trained_in)
     with final_folder(saved) as final:
         base = base_folder(saved) if is_adapter(saved) else final
         model = load_base(saved, base, device, precision)

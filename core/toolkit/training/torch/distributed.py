@@ -1,4 +1,4 @@
-"""Joining the other workers: NCCL on CUDA, gloo on the CPU."""
+"""Sets up a torch worker: its numerics, and NCCL on CUDA or gloo on the CPU."""
 
 import os
 import socket
@@ -10,10 +10,21 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from toolkit.settings.common import Settings, core_view
 from toolkit.training.task import Worker
 
 # Never the first to notice a hang: the driver has --hang-timeout, and collects every rank's stack.
 TIMEOUT = timedelta(days=14)
+
+
+def set_numerics(settings: Settings) -> None:
+    job = core_view(settings)
+    if job.tf32:
+        torch.backends.cuda.matmul.allow_tf32 = True
+    if job.deterministic:
+        torch.use_deterministic_algorithms(True)
+        # It would write every new tensor once more, only to expose reads of uninitialized memory.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 @contextmanager
@@ -35,6 +46,8 @@ def process_group(worker: Worker, seed: int) -> Iterator[None]:
         world_size=worker.world_size,
         timeout=TIMEOUT,
     )
+    # A mesh's subgroups do not inherit the timeout, and take these: 30 and 10 minutes.
+    vars(dist.distributed_c10d).update(default_pg_timeout=TIMEOUT, default_pg_nccl_timeout=TIMEOUT)
     torch.manual_seed(seed)
     yield
     # Not on failure: peers would report a lost connection before this worker reports the cause.

@@ -19,9 +19,11 @@ from toolkit.preflight.rehearsal import RankTrace, Rehearsal
 from toolkit.redaction import redact
 from toolkit.registry import Registry
 from toolkit.runs.run import read_run_file, restore_run
+from toolkit.settings.compiling import compiles
 from toolkit.training.loop import split_batch
 from toolkit.training.task import Worker
 from toolkit.training.torch.fakes import Ledger, culprit, faking, held_bytes, place
+from toolkit.training.torch.kernels import loss
 from toolkit.training.torch.task import TorchTask
 
 _BUILD, _PASSES, _UPDATE = "building and sharding", "forward and backward", "the update"
@@ -61,11 +63,15 @@ class _Stage:
         prepared = pkgutil.resolve_name(stand_ins)(self.run, say) if stand_ins else {}
         if self._device != "cpu":
             say(f"the CPU's kernels for {self._device}'s, which may keep other tensors")
+            loss.CHUNK_LOGITS = loss.GPU_CHUNK_LOGITS
         settings, passes = self.run.settings, self._passes
         batch = passes * settings.micro_batch_size * settings.data_parallel_size
         if batch < settings.global_batch_size:
             say(f"{passes} micro-batches for all of a step's, which repeat them")
             settings = settings.model_copy(update={"global_batch_size": batch})
+        if compiles(settings):
+            say("uncompiled layers for compiled ones, which keep fewer tensors")
+            settings = settings.model_copy(update={"torch_compile": False})
         settings = settings.model_copy(update={"device": "cpu"})
         self.run = replace(self.run, settings=settings, prepared=_Prepared(prepared or {}))
 

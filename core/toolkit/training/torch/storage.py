@@ -1,6 +1,7 @@
 """Training state on Distributed Checkpoint, and final weights as safetensors."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, partial
@@ -38,7 +39,9 @@ def begin_writing_state(folder: Path, state: State, local_workers: int) -> Calla
         return None
     _refuse_non_finite(state)
     copy = tree_map_only(Tensor, _host_copy, state)
-    return partial(dcp.save, copy, checkpoint_id=folder, process_group=_writers(dist.group.WORLD))
+    # Copying ahead calls CUDA, and a new thread's device is GPU 0: every rank would open it.
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    return partial(dcp.save, copy, storage_writer=writer, process_group=_writers(dist.group.WORLD))
 
 
 def _refuse_non_finite(state: State) -> None:
@@ -49,7 +52,10 @@ def _refuse_non_finite(state: State) -> None:
     shards = _shards({**state, "model": trained})
     floats = (s for s in shards if s.is_floating_point() and s.element_size() > 1 and s.numel())
     # The extremes, since `isfinite` would allocate a mask as large as each tensor.
-    if _on_any_worker(any(not torch.stack(shard.aminmax()).isfinite().all() for shard in floats)):
+    extremes: dict[torch.device, list[Tensor]] = defaultdict(list)  # One wait for each device.
+    for shard in floats:
+        extremes[shard.device] += shard.aminmax()
+    if _on_any_worker(not all(torch.stack(each).isfinite().all() for each in extremes.values())):
         raise UserError(
             "The weights or the optimizer's state are no longer finite, and were not saved.",
             "Lower --learning-rate, and resume from the last checkpoint.",

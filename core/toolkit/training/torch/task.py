@@ -5,8 +5,9 @@ import math
 import resource
 import sys
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,16 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from toolkit.findings import Finding, UserError
 from toolkit.runs.run import Run
-from toolkit.settings.common import Settings
+from toolkit.settings.common import Settings, is_fp16
 from toolkit.training.task import MicroBatches, Tally, Task, Worker
 from toolkit.training.torch import storage
+from toolkit.training.torch.loss_scale import LossScale
+from toolkit.training.torch.tuning import Tuner
 
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+"""By `--precision`."""
 _UNSHARDED_GRADIENTS = 1 << 27  # Elements: 512 MiB.
 
 
@@ -35,24 +41,45 @@ class Loss:
 
 
 class TorchTask(Task):
-    """FSDP2 with fp32 masters, AdamW, clipping and checkpoints.
+    """FSDP2 with fp32 masters, AdamW, clipping, fp16's loss scaling and checkpoints.
 
     A subclass implements `train_samples` and `loss`, and `eval_samples` if it holds some out.
     """
 
     uses_all_parameters = False
     """Set it if every pass does. Small gradients are then reduced once a step, not once a pass."""
+    keeps_weights_gathered = False
+    """Set it if memory has room for the whole model and its gradients, and every pass uses all of
+    it. Weights are then gathered and cast, and gradients reduced, once a step.
+    """
+    scales_loss = True
+    _loss_scale: LossScale | None = None
+    _was_scaled = False
 
     def __init__(self, run: Run[Settings], worker: Worker, model: nn.Module) -> None:
         self.run, self.worker, self.model = run, worker, model
         self.device = torch.device(worker.device)
         self.dtype = torch.bfloat16 if run.settings.precision == "bf16" else torch.float32
+        if is_fp16(run.settings):
+            self.dtype = torch.float16
+            self._loss_scale = LossScale.read(run.resume.path) if run.resume else LossScale()
         self.parallelize(MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32))
         for module in self._sharded_modules():
             # Sum over the workers, where FSDP would average: the loop does the one division.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
+            if self.keeps_weights_gathered:
+                module.set_reshard_after_forward(False, recurse=False)
         self.optimizer = self.build_optimizer()
+
+    @cached_property
+    def tuner(self) -> Tuner:
+        """Checks tuned paths while the task is built. The user is told what it decided."""
+        return Tuner(self.device, self.dtype, self.exchange)
+
+    def startup_findings(self) -> Sequence[Finding]:
+        # A subclass may have given the name to something of its own.
+        return [*self.tuner.findings()] if isinstance(self.tuner, Tuner) else []
 
     @abstractmethod
     def loss(self, samples: Sequence[int], training: bool) -> Loss:
@@ -97,9 +124,18 @@ class TorchTask(Task):
     def backward(self, step: int, micro_batches: MicroBatches) -> Tally:
         # Dropout is a function of the step, so a checkpoint needs no generator state.
         key = f"{self.run.settings.seed}/{step}/{self.data_rank}".encode()
-        torch.manual_seed(int.from_bytes(hashlib.sha256(key).digest()[:8]))
         self.model.train()
-        return self.accumulate(micro_batches, training=True)
+        while True:
+            torch.manual_seed(int.from_bytes(hashlib.sha256(key).digest()[:8]))
+            tally = self.accumulate(micro_batches, training=True)
+            if not (self._loss_scale and self._overflowed(self._loss_scale, tally)):
+                return tally
+            self.model.zero_grad()  # The step is run again, where other trainers skip its samples.
+
+    def with_loss_scale(self, loss: Tensor) -> Tensor:
+        """What to call `backward` on, for a subclass that replaces `accumulate`."""
+        self._was_scaled = True
+        return loss * self._loss_scale.value if self._loss_scale else loss
 
     def evaluate(self, micro_batches: MicroBatches) -> Tally:
         self.model.eval()
@@ -115,30 +151,33 @@ class TorchTask(Task):
         targets = tokens = 0
         patient = self._sharded_modules() if training and self._can_hold_gradients() else []
         for count, samples in enumerate(micro_batches, start=1):
-            for module in patient:  # They are reduced once, after the step's last pass.
-                module.set_requires_gradient_sync(count == len(micro_batches), recurse=False)
+            last = count == len(micro_batches)
+            for module in patient if last or count == 1 else ():
+                module.set_requires_gradient_sync(last, recurse=False)
+                if self.keeps_weights_gathered:
+                    module.set_reshard_after_backward(last, recurse=False)
             # A worker with nothing to do still joins the collectives, on a sample of no weight.
             loss = self.loss(samples if len(samples) else self._any_sample(training), training)
             if training:
-                (loss.total if len(samples) else loss.total * 0).backward()
+                self.with_loss_scale(loss.total if len(samples) else loss.total * 0).backward()
             if len(samples):
                 total += loss.total.detach()
                 targets, tokens = targets + loss.targets, tokens + loss.tokens
         return Tally(total.item(), targets, tokens)
 
     def scale_gradients(self, factor: float) -> float:
-        shards = [(p, _local(p.grad)) for p in self.model.parameters() if p.grad is not None]
+        trained = [(p, _local(p.grad)) for p in self.model.parameters() if p.grad is not None]
+        grads = [grad for _, grad in trained]
         squares = torch.zeros((), dtype=torch.float64, device=self.device)
-        for parameter, grad in shards:
-            # Row by row, then in fp64: one fp32 sum over a large matrix loses digits on the CPU.
-            rows = torch.linalg.vector_norm(grad, dim=-1)
-            squares += rows.double().square().sum() / self.copies(parameter)
+        if grads:
+            copies = torch.tensor([self.copies(parameter) for parameter, _ in trained])
+            squares += (_squared_norms(grads) / copies.to(self.device, non_blocking=True)).sum()
         dist.all_reduce(squares)
         norm = math.sqrt(squares.item()) * factor
         if limit := self.run.settings.clip_grad:
             factor *= min(1.0, limit / (norm + 1e-6))
-        for _, grad in shards:
-            grad.mul_(factor)
+        if grads:
+            torch._foreach_mul_(grads, factor)
         return norm
 
     def update(self, learning_rate: float) -> None:
@@ -151,10 +190,16 @@ class TorchTask(Task):
         """A checkpoint's live tensors, under "model" and "optimizer", each by parameter name."""
         return storage.live_state(self.model, self.optimizer)
 
+    def metrics(self, event: str, loss: float) -> Mapping[str, float]:
+        scale = self._loss_scale
+        return {"loss_scale": scale.value} if scale and event == "metrics" else {}
+
     def save(self, folder: Path) -> None:
+        self._save_loss_scale(folder)
         storage.write_state(folder, self.state_to_save())
 
     def begin_background_save(self, folder: Path) -> Callable[[], None] | None:
+        self._save_loss_scale(folder)
         return storage.begin_writing_state(folder, self.state_to_save(), self.run.settings.nproc)
 
     def load(self, folder: Path) -> None:
@@ -185,13 +230,42 @@ class TorchTask(Task):
         return (self.train_samples(1) if training else self.eval_samples())[:1]
 
     def _can_hold_gradients(self) -> bool:
-        """Whether they are small enough to stay unsharded between passes, as an adapter's are."""
-        trained = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
+        """Whether they may stay unsharded between passes, as an adapter's always may."""
+        if self.keeps_weights_gathered:
+            return True
+        trained = (p.numel() for p in self.model.parameters() if p.requires_grad)
         shared = self.uses_all_parameters and self.run.settings.data_parallel_size > 1
-        return shared and trained <= _UNSHARDED_GRADIENTS
+        return shared and sum(trained) <= _UNSHARDED_GRADIENTS
+
+    def _overflowed(self, scale: LossScale, tally: Tally) -> bool:
+        """If so, the scale is lowered. If not, the gradients are divided by it."""
+        if not self._was_scaled:
+            message = f"{self.run.recipe} does not scale its loss, which --precision fp16 needs."
+            raise UserError(message, "Pass --precision bf16, or have it call with_loss_scale.")
+        grads = [_local(p.grad) for p in self.model.parameters() if p.grad is not None]
+        if grads:
+            torch._foreach_mul_(grads, 1 / scale.value)
+        here = tally.loss, _squared_norms(grads).sum().item() if grads else 0.0
+        loss, squares = map(sum, zip(*self.exchange(here), strict=True))
+        if math.isfinite(squares):
+            scale.count_good_step()
+            return False
+        return math.isfinite(loss) and scale.lower()  # No scale mends the forward pass.
+
+    def _save_loss_scale(self, folder: Path) -> None:
+        if self._loss_scale and self.worker.rank == 0:
+            self._loss_scale.write(folder)
 
     def _sharded_modules(self) -> list[FSDPModule]:
         return [module for module in self.model.modules() if isinstance(module, FSDPModule)]
+
+
+def _squared_norms(grads: list[Tensor]) -> Tensor:
+    if not grads[0].is_cpu:
+        return torch.stack(torch._foreach_norm(grads)).double().square()
+    # Row by row, then in fp64: one fp32 sum over a large matrix loses digits on the CPU.
+    rows = (torch.linalg.vector_norm(grad, dim=-1) for grad in grads)
+    return torch.stack([norms.double().square().sum() for norms in rows])
 
 
 def _local(tensor: Tensor) -> Tensor:

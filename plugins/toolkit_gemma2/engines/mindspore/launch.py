@@ -67,6 +67,9 @@ def _target(settings: Gemma2Settings) -> Iterator[Finding]:
     if settings.device == "cpu" and settings.precision == "bf16":
         message = "MindSpore has no bf16 on the CPU."
         yield Finding("error", "bf16", message, "Pass --precision fp32, or --engine torch.")
+    if settings.precision == "fp16":
+        message = "The mindspore engine has no fp16."
+        yield Finding("error", "fp16", message, "Pass --precision auto, or --engine torch.")
     if (stages := settings.pipeline_model_parallel_size) > 1:
         message = f"--pipeline-model-parallel-size {stages}: the mindspore engine has one stage."
         other = "mindspeed" if settings.device == "npu" else "torch"

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 def look_up(embedding: nn.Embedding, ids: Tensor) -> tuple[Tensor, Tensor]:
     """The rows of `ids`, and the weight to use as the head."""
-    hooked = embedding._forward_hooks or embedding._forward_pre_hooks  # As when it is split.
+    hooked = (
+        embedding._forward_hooks or embedding._forward_pre_hooks or "forward" in vars(embedding)
+    )
     # A GPU would add a repeated id's rows in no fixed order, and a resume would not be exact.
     if hooked or type(embedding) is not nn.Embedding or not ids.is_cpu:
         return embedding(ids), embedding.weight

@@ -3,14 +3,18 @@
 Shapes: B batch, S sequence, H hidden, N heads, D head size, V vocabulary.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolkit.training.torch import ChunkedLoss
+from toolkit.training.torch.kernels import CappedAttention, ChunkedLoss, rms_norm, rotate, soft_cap
 from toolkit_gemma2.architecture import Architecture
-from toolkit_gemma2.engines.torch.attention import attend, soft_cap
 from toolkit_gemma2.engines.torch.embedding import look_up
+
+Rotary = tuple[Tensor, Tensor]  # Cosines and sines, [S, 1, D / 2].
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class RMSNorm(nn.Module):
@@ -22,23 +26,13 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.zeros(arch.hidden_size))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.float(), x.shape[-1:], 1 + self.weight.float(), self.eps).to(x.dtype)
-
-
-def rotate(x: Tensor, base: float) -> Tensor:
-    """Rotary positions on [B, N, S, D], pairing channel i with channel i + D/2."""
-    length, size = x.shape[-2:]
-    frequencies = 1 / base ** (torch.arange(0, size, 2, device=x.device).float() / size)
-    angles = torch.outer(torch.arange(length, device=x.device).float(), frequencies)  # [S, D/2]
-    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+        return rms_norm(x, self.weight, self.eps, offset=1.0)
 
 
 class Attention(nn.Module):
-    def __init__(self, arch: Architecture, layer: int) -> None:
+    def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.arch, self.window = arch, arch.window(layer)
+        self.head_size = arch.kv_channels
         queries = arch.num_attention_heads * arch.kv_channels
         keys = arch.num_query_groups * arch.kv_channels
         self.q_proj = nn.Linear(arch.hidden_size, queries, bias=False)
@@ -46,16 +40,14 @@ class Attention(nn.Module):
         self.v_proj = nn.Linear(arch.hidden_size, keys, bias=False)
         self.o_proj = nn.Linear(queries, arch.hidden_size, bias=False)
 
-    def forward(self, x: Tensor) -> Tensor:
-        arch = self.arch
+    def forward(self, x: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
         # The number of heads is left open: under tensor parallelism a worker has only some.
         q, k, v = (
-            project(x).unflatten(-1, (-1, arch.kv_channels)).transpose(1, 2)  # [B, N, S, D]
+            project(x).unflatten(-1, (-1, self.head_size))  # [B, S, N, D]
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
-        q, k = rotate(q, arch.rotary_base), rotate(k, arch.rotary_base)
-        scale = arch.query_pre_attn_scalar**-0.5
-        mixed = attend(q, k, v, scale, arch.attn_logit_softcapping, self.window)
+        q, k = rotate(q, *rotary), rotate(k, *rotary)
+        mixed = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
 
@@ -71,17 +63,20 @@ class MLP(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, arch: Architecture, layer: int) -> None:
+    """All layers run the same code, so that one compiled graph serves them all."""
+
+    def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.self_attn = Attention(arch, layer)
+        self.self_attn = Attention(arch)
         self.mlp = MLP(arch)
         self.input_layernorm = RMSNorm(arch)
         self.post_attention_layernorm = RMSNorm(arch)
         self.pre_feedforward_layernorm = RMSNorm(arch)
         self.post_feedforward_layernorm = RMSNorm(arch)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x)))
+    def forward(self, x: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
+        mixed = self.self_attn(self.input_layernorm(x), rotary=rotary, attend=attend)
+        x = x + self.post_attention_layernorm(mixed)
         x = x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
         return x
 
@@ -94,9 +89,14 @@ class Gemma2(nn.Module):
         self.arch = arch
         self.embed_tokens = nn.Embedding(arch.vocab_size, arch.hidden_size)
         # By name and not by position, so that a pipeline stage can drop some and rename none.
-        self.layers = nn.ModuleDict({str(i): Layer(arch, i) for i in range(arch.num_layers)})
+        self.layers = nn.ModuleDict({str(i): Layer(arch) for i in range(arch.num_layers)})
         self.norm = RMSNorm(arch)
+        self.attention = CappedAttention(
+            arch.query_pre_attn_scalar**-0.5, arch.attn_logit_softcapping
+        )
         self.loss: nn.Module = ChunkedLoss(arch.output_logit_softcapping)
+        self.sequence_parts = 1  # Under sequence parallelism, a worker's stream is one of them.
+        self._positions: dict[object, tuple[Rotary, Attend]] = {}
 
     def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
         """From tokens [B, S]: the loss summed over `labels` [B, S], or else logits [B, S, V].
@@ -109,8 +109,8 @@ class Gemma2(nn.Module):
             x, head = look_up(self.embed_tokens, x)
             # Rounded, as published.
             x = x * torch.tensor(self.arch.hidden_size**0.5, dtype=x.dtype)
-        for layer in self.layers.values():
-            x = layer(x)
+        for name, layer in self.layers.items():
+            x = layer(x, *self.positions(int(name), x))
         if str(self.arch.num_layers - 1) not in self.layers:
             return x
         assert head is not None
@@ -119,3 +119,18 @@ class Gemma2(nn.Module):
             logits = F.linear(x, head)
             return soft_cap(logits, self.arch.output_logit_softcapping)
         return self.loss(x, head, labels)
+
+    def positions(self, layer: int, x: Tensor) -> tuple[Rotary, Attend]:
+        """What a layer needs beside its input `x`. It is made once for each length."""
+        length, window = x.shape[1] * self.sequence_parts, self.arch.window(layer)
+        if (key := (length, window, x.device, x.dtype)) not in self._positions:
+            attend = self.attention.over(length, window, x.device)
+            self._positions[key] = _rotary(self.arch, length, x), attend
+        return self._positions[key]
+
+
+def _rotary(arch: Architecture, length: int, like: Tensor) -> Rotary:
+    channels = torch.arange(0, arch.kv_channels, 2, device=like.device).float()
+    frequencies = 1 / arch.rotary_base ** (channels / arch.kv_channels)
+    angles = torch.outer(torch.arange(length, device=like.device).float(), frequencies)[:, None]
+    return angles.cos().to(like.dtype), angles.sin().to(like.dtype)

@@ -1,18 +1,26 @@
 """Cuts the plain model to one worker's part: its stage, its tensor shard, then its FSDP2 shard."""
 
+from dataclasses import replace
 from functools import partial
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Placement,
+    Replicate,
+    Shard,
+    distribute_tensor,
+)
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     PrepareModuleInput,
     RowwiseParallel,
     parallelize_module,
 )
-from torch.utils.checkpoint import checkpoint
 
 from toolkit.training.torch import ChunkedLoss
 from toolkit_gemma2.engines.torch.model import Gemma2, RMSNorm
@@ -35,8 +43,7 @@ def parallelize(
     _keep_stage(model, settings.stage_layers(mesh.get_local_rank("pp")))
     if settings.tensor_model_parallel_size > 1:
         _split_tensors(model, mesh["tp"], settings.sequence_parallel)
-    for layer in model.layers.values() if settings.activation_checkpointing else ():
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    policy = replace(policy, cast_forward_inputs=False)  # They have the weights' type already.
     # Even a lone worker uses FSDP2 in bf16: it keeps the fp32 masters and casts them.
     if mesh.size() > 1 or settings.precision != "fp32":
         for module in (*model.layers.values(), model):
@@ -57,9 +64,12 @@ def _split_tensors(model: Gemma2, mesh: DeviceMesh, sequence_parallel: bool) -> 
     # How the residual stream [B, S, H] lies between blocks, where it is a plain local tensor.
     stream = Shard(1) if sequence_parallel else Replicate()
     gather = partial(PrepareModuleInput, input_layouts=stream, desired_input_layouts=Replicate())
+    model.sequence_parts = mesh.size() if sequence_parallel else 1
     if hasattr(model, "embed_tokens"):
-        by_vocabulary = RowwiseParallel(input_layouts=Replicate(), output_layouts=stream)
-        parallelize_module(model.embed_tokens, mesh, by_vocabulary)
+        table = model.embed_tokens
+        rows = distribute_tensor(table.weight.data, mesh, [Shard(0)], src_data_rank=None)
+        table.weight = nn.Parameter(rows, table.weight.requires_grad)
+        table.forward = partial(_look_up_own_rows, table, stream)  # type: ignore[method-assign]
     for layer in model.layers.values():
         plan = {
             "self_attn": gather(),
@@ -77,6 +87,16 @@ def _split_tensors(model: Gemma2, mesh: DeviceMesh, sequence_parallel: bool) -> 
         if isinstance(norm, RMSNorm):
             _replicate(norm, mesh, stream)
     model.loss = _VocabularyParallelLoss(model.arch.output_logit_softcapping, mesh, stream)
+
+
+def _look_up_own_rows(table: nn.Embedding, stream: Placement, ids: Tensor) -> Tensor:
+    """DTensor's own lookup would make a gradient for the whole vocabulary on every worker."""
+    assert isinstance(table.weight, DTensor)
+    mesh, rows = table.weight.device_mesh, table.weight.to_local()
+    ids = ids - mesh.get_local_rank() * len(rows)
+    held = ids.clamp(0, len(rows) - 1)
+    share = F.embedding(held, rows) * (ids == held)[..., None]
+    return DTensor.from_local(share, mesh, [Partial()]).redistribute(mesh, [stream]).to_local()
 
 
 def _replicate(norm: RMSNorm, mesh: DeviceMesh, stream: Placement) -> None:

@@ -1,6 +1,6 @@
 """Pipeline stages on torch's 1F1B schedule, and the embedding that two of them share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,8 +22,10 @@ class Pipeline:
         mesh: DeviceMesh,
         device: torch.device,
         dtype: torch.dtype,
+        with_loss_scale: Callable[[Tensor], Tensor],
     ) -> None:
         self._model, self._settings, self._mesh, self._device = model, settings, mesh, device
+        self._with_loss_scale = with_loss_scale
         stage, stages = mesh.get_local_rank("pp"), settings.pipeline_model_parallel_size
         self.first, self.last = stage == 0, stage == stages - 1
 
@@ -43,7 +45,7 @@ class Pipeline:
                 group=mesh.get_group("pp"),
             ),
             settings.micro_batches,
-            loss_fn=lambda loss, _labels: loss,  # The last stage returns the loss itself.
+            loss_fn=lambda loss, _labels: with_loss_scale(loss),  # The last stage returns the loss.
             scale_grads=False,
         )
         ends = [[ranks[0], ranks[-1]] for ranks in mesh.mesh.flatten(1).T.tolist()]
@@ -61,7 +63,8 @@ class Pipeline:
             gradient = self._model.embed_tokens.weight.grad
             assert isinstance(gradient, DTensor)
             dist.all_reduce(gradient.to_local(), group=self._ends)
-        return torch.stack(losses).detach().double().sum().item() if self.last else 0.0
+        scale = self._with_loss_scale(torch.ones((), dtype=torch.float64)).item()
+        return torch.stack(losses).detach().double().sum().item() / scale if self.last else 0.0
 
     def gather(self, mine: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Given each stage's whole weights, gives rank 0 all of the model's, one at a time."""

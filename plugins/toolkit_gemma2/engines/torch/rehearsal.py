@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from toolkit import Run
+from toolkit.training.torch.kernels import CappedAttention
 from toolkit_gemma2.engines.torch import model, task, weights
 from toolkit_gemma2.settings import Gemma2Settings
 
@@ -18,7 +19,7 @@ def stand_in(run: Run[Gemma2Settings], say: Callable[[str], None]) -> dict[str, 
     patch.object(weights, "fill", lambda *_: None).start()
     say("zeros for the data, and weights that are neither drawn nor read")
     if run.settings.device == "cuda":
-        patch.object(model, "attend", _FlexAttention.apply).start()
+        patch.object(CappedAttention, "over", lambda *_: _FlexAttention.apply).start()
         patch.object(model, "look_up", lambda table, ids: (table(ids), table.weight)).start()
         say("for flex attention, which needs a GPU, a function that keeps the same tensors")
     return {"corpus": []}
@@ -38,7 +39,7 @@ class _FlexAttention(torch.autograd.Function):
     """The kernel keeps its inputs, its output and each row's log-sum-exp, and never the scores."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if k.shape != v.shape or q.shape[1] % k.shape[1] or q.shape[2:] != k.shape[2:]:
             raise ValueError(f"attention cannot take q {q.shape}, k {k.shape} and v {v.shape}")
         out = torch.empty_like(q)
@@ -46,5 +47,5 @@ class _FlexAttention(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *map(torch.empty_like, ctx.saved_tensors[:3]), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(torch.empty_like, ctx.saved_tensors[:3]))

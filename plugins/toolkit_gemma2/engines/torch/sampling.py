@@ -8,12 +8,13 @@ import torch
 import transformers
 
 from toolkit import Export, Generation, UserError
-from toolkit.training.torch import stream_tokens
+from toolkit.training.torch import DTYPES, stream_tokens
 from toolkit_gemma2.export import export_weights
 from toolkit_gemma2.weights.source import Source
 
 
-def continue_text(source: Source, generation: Generation) -> None:
+def continue_text(source: Source, generation: Generation, precision: str | None) -> None:
+    """`precision` is the run's, if the weights belong to one."""
     if generation.system:
         raise UserError("A pretrained model has no system message.", "Drop --system.")
     if source.tokenizer is None:
@@ -29,7 +30,8 @@ def continue_text(source: Source, generation: Generation) -> None:
             source.open(source.model({}))  # transformers would make up a missing tensor.
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
-            dtype=torch.float32 if generation.device == "cpu" else "auto",
+            dtype=_dtype(generation.device, precision),
+            use_kernels=False,  # On a GPU, transformers would download code from the hub.
             device_map={"": generation.device},
         )
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -39,3 +41,12 @@ def continue_text(source: Source, generation: Generation) -> None:
         raise UserError("This model needs some text to start from.", "Give it with --prompt.")
     generation.write(generation.prompt or "")
     stream_tokens(model, tokenizer, prompt, generation)
+
+
+def _dtype(device: str, precision: str | None) -> torch.dtype:
+    """Not the files' own: a run writes its fp32 masters, which are 34 GiB of the 9B model."""
+    if device == "cpu" or precision == "fp32":
+        return torch.float32
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return DTYPES[precision or "bf16"]
+    return torch.float16 if precision == "fp16" else torch.float32  # Else fp16 might overflow.

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from toolkit import Run, Tally, UserError, Worker
 from toolkit.training.torch import Loss, TorchTask
-from toolkit_gemma2.engines.torch import weights
+from toolkit_gemma2.engines.torch import compiling, weights
 from toolkit_gemma2.engines.torch.model import Gemma2
 from toolkit_gemma2.engines.torch.parallelize import build_mesh, parallelize
 from toolkit_gemma2.engines.torch.pipeline import Pipeline
@@ -38,10 +38,14 @@ class Gemma2Task(TorchTask):
         self.settings = run.settings
         self.samples = Samples(run.prepared["corpus"], run.settings)
         self.mesh = build_mesh(run.settings)
+        self.keeps_weights_gathered = not run.settings.reshard_each_pass
         super().__init__(run, worker, model)
+        compiling.tune(model, self.settings, self.mesh, self.tuner, self._compiles)
         self.pipeline = None
         if self.settings.pipeline_model_parallel_size > 1:
-            self.pipeline = Pipeline(model, self.settings, self.mesh, self.device, self.dtype)
+            self.pipeline = Pipeline(
+                model, self.settings, self.mesh, self.device, self.dtype, self.with_loss_scale
+            )
 
     def parallelize(self, policy: MixedPrecisionPolicy) -> None:
         # A plugin's build_model may bring weights of its own.
@@ -51,11 +55,17 @@ class Gemma2Task(TorchTask):
                 "build_model gave the model weights, which --load or random ones would replace.",
                 "Leave them all on the meta device, or give them all values and drop --load.",
             )
-        parallelize(self.model, self.settings, self.mesh, policy)
+        wanted = bool(self.settings.torch_compile)
+        self._compiles = wanted and compiling.can_compile(self.model, self.tuner)
+        # `toolkit eval` needs no fp32 masters, which would be 34 GiB of the 9B model.
+        evaluates = self.run.prepared.get("evaluates_only")
+        if not evaluates:
+            parallelize(self.model, self.settings, self.mesh, policy)
+        dtype = self.dtype if evaluates else torch.float32
         if not any(empty):
-            self.model.to(self.device, torch.float32)
+            self.model.to(self.device, dtype)
             return
-        self.model.to_empty(device=self.device)
+        self.model.to(dtype).to_empty(device=self.device)
         if "weights" in self.run.prepared:
             weights.fill(self.model, weights.stored_weights(self.run.prepared["weights"]))
         elif not self.run.resume:
@@ -108,4 +118,6 @@ class Gemma2Task(TorchTask):
 
     def _batch(self, samples: Sequence[int], training: bool) -> tuple[Tensor, Tensor, int]:
         inputs, labels = map(torch.from_numpy, self.samples.batch(samples, training))
-        return inputs.to(self.device), labels.to(self.device), int((labels != IGNORED).sum())
+        count = int((labels != IGNORED).sum())
+        inputs, labels = (x.to(self.device, non_blocking=True) for x in (inputs, labels))
+        return inputs, labels, count

@@ -1,24 +1,37 @@
-"""One decoder layer of the families that the fast path knows, on packed tokens."""
+"""One decoder layer of the families that the fast path knows, on packed tokens.
 
-import sys
-from collections.abc import Callable
+A layer is two halves, before and after the attention that mixes its tokens. A half treats every
+token alike, so it is compiled once for any number and any lengths of examples.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from toolkit_sft.engine.fast import delta
-from toolkit_sft.engine.fast.elementwise import Elementwise
-from toolkit_sft.engine.fast.lora import project
+from toolkit.training.torch.kernels import DeltaNet, rms_norm, rotate, swiglu
+from toolkit_sft.engine.fast import lora
 from toolkit_sft.engine.packing import Packing
 
-_HAS_FLA = find_spec("fla") is not None
+Project = Callable[..., Sequence[Tensor]]  # As `lora.project`.
+_MLP = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
+
+
+@dataclass(frozen=True)
+class Half:
+    name: str
+    compute: Callable[..., Any]
+    """Of the layer, a `Project`, what the family adds to a norm's weight, and tensors [T, ...]."""
+    linears: tuple[str, ...]
+    """Those that it projects by, in order."""
+
+    def __call__(self, layer: Any, offset: float, *tensors: Tensor) -> Any:
+        return self.compute(layer, lora.project, offset, *tensors)
 
 
 @dataclass(frozen=True)
@@ -28,56 +41,50 @@ class Block:
     packing: Packing
     cos: Tensor
     sin: Tensor
-    ops: Elementwise
     gain_offset: float
+    delta_net: DeltaNet | None
+    call: Callable[..., Any] = Half.__call__
+    """How a half is run."""
     last: bool = False
-    """The last layer's output is needed only at the scored places, and has only those."""
+    """The last layer's output is needed only at the scored positions, and has only those."""
 
     def run(self, layer: Any, x: Tensor) -> Tensor:
         """transformers' `layer` on x [T, H]."""
-        mix = self._delta_net if hasattr(layer, "linear_attn") else self._attention
-        x = self._scored(x) + mix(layer, x)
-        mlp = layer.mlp
-        gate, up = self._normed((mlp.gate_proj, mlp.up_proj), layer.post_attention_layernorm, x)
-        return x + project([mlp.down_proj], self.ops.swiglu, gate, up)[0]
-
-    def norm(self, module: Any) -> Callable[[Tensor, Tensor], Tensor]:
-        """What `module` computes, as a function of its input and its weight."""
-        return partial(self.ops.norm, eps=_epsilon(module), offset=self.gain_offset)
-
-    def _normed(self, layers: tuple[Any, ...], norm: Any, x: Tensor) -> Any:
-        return project(layers, self.norm(norm), x, norm.weight)
+        if hasattr(layer, "linear_attn"):
+            after, mixed = _AFTER_DELTA_NET, self._delta_net(layer, x)
+        elif self.last and self.packing.on_cpu:
+            after, mixed = _AFTER_ATTENTION, self._attend_where_scored(layer, x)
+        else:
+            after, mixed = _AFTER_ATTENTION, self._attend(layer, x)
+        return self.call(after, layer, self.gain_offset, self._scored(x), *mixed)
 
     def _scored(self, x: Tensor) -> Tensor:
         return x[self.packing.scored] if self.last else x
 
-    def _attention(self, layer: Any, x: Tensor) -> Tensor:
-        attention, norm, size = layer.self_attn, layer.input_layernorm, layer.self_attn.head_dim
-        few = self.last and self.packing.on_cpu  # Only the scored places ask.
-        asking = self._scored if few else _same
-        if few:
-            (q,) = self._normed((attention.q_proj,), norm, asking(x))
-            k, v = self._normed((attention.k_proj, attention.v_proj), norm, x)
-        else:
-            q, k, v = self._normed((attention.q_proj, attention.k_proj, attention.v_proj), norm, x)
-        q = q.unflatten(1, (attention.config.num_attention_heads, -1))
-        # Qwen3.5 has a gate beside each query.
-        q, *gate = q.split(size, dim=-1)
-        k, v = (t.unflatten(1, (-1, size)) for t in (k, v))  # [T, N, D]
-        if hasattr(attention, "q_norm"):
-            q = self.norm(attention.q_norm)(q, attention.q_norm.weight)
-            k = self.norm(attention.k_norm)(k, attention.k_norm.weight)
-        q = self.ops.rotate(q, asking(self.cos), asking(self.sin))
-        k = self.ops.rotate(k, self.cos, self.sin)
-        if few:
-            inputs = [self._attend_scored(attention, q, k, v), *gate]
-        else:
-            mixed = self.packing.apart(partial(_attend, attention), q, k, v)
-            inputs = [self._scored(t) for t in (mixed, *gate)]
-        return project([attention.o_proj], _merge_heads, *inputs)[0]
+    def _delta_net(self, layer: Any, x: Tensor) -> list[Tensor]:
+        def mix(qkv: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+            assert self.delta_net
+            return self.delta_net(qkv, layer.linear_attn.conv1d.weight[:, 0], decay, beta)
 
-    def _attend_scored(self, attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        packing, outputs = self.packing, []
+        gate, *inputs = self.call(_BEFORE_DELTA_NET, layer, self.gain_offset, x)
+        return [self._scored(t) for t in (self.packing.apart(mix, *inputs), gate)]
+
+    def _attend(self, layer: Any, x: Tensor) -> list[Tensor]:
+        q, k, v, *gate = self.call(
+            _BEFORE_ATTENTION, layer, self.gain_offset, x, self.cos, self.sin
+        )
+        mixed = self.packing.apart(partial(_attend, layer.self_attn), q, k, v)
+        return [self._scored(t) for t in (mixed, *gate)]
+
+    def _attend_where_scored(self, layer: Any, x: Tensor) -> list[Tensor]:
+        """Computes queries only at the scored positions."""
+        attention, packing, offset = layer.self_attn, self.packing, self.gain_offset
+        normed = _norm(layer.input_layernorm, offset), layer.input_layernorm.weight
+        (q,) = lora.project([attention.q_proj], normed[0], self._scored(x), normed[1])
+        k, v = lora.project([attention.k_proj, attention.v_proj], normed[0], x, normed[1])
+        q, *gate = _queries(attention, offset, q, self._scored(self.cos), self._scored(self.sin))
+        k, v = _keys_and_values(attention, offset, k, v, self.cos, self.sin)
+        outputs = []
         asking = (t.split(packing.scored_counts) for t in (q, self._scored(packing.positions)))
         seen = (t.split(packing.lengths) for t in (k, v, packing.positions))
         for queries, at, keys, values, places in zip(*asking, *seen, strict=True):
@@ -86,23 +93,17 @@ class Block:
                 q, k, v, places <= at[:, None], scale=attention.scaling, enable_gqa=True
             )
             outputs.append(out[0].transpose(0, 1))
-        return torch.cat(outputs)
+        return [torch.cat(outputs), *gate]
 
-    def _delta_net(self, layer: Any, x: Tensor) -> Tensor:
-        net = layer.linear_attn
-        layers = net.in_proj_qkv, net.in_proj_z, net.in_proj_a, net.in_proj_b
-        qkv, gate, a, b = self._normed(layers, layer.input_layernorm, x)
-        decay = -net.A_log.float().exp() * F.softplus(a.float() + net.dt_bias)
-        mixed = self.packing.apart(
-            partial(_recur, net, self.packing.on_cpu), qkv, decay, b.sigmoid()
-        )
 
-        def gated(mixed: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
-            normed = self.ops.norm(mixed, weight, _epsilon(net.norm))
-            return self.ops.swiglu(gate, normed.flatten(1))
+def normalize(module: Any, offset: float, x: Tensor) -> Tensor:
+    return _norm(module, offset)(x, module.weight)
 
-        inputs = self._scored(mixed), self._scored(gate), net.norm.weight
-        return project([net.out_proj], gated, *inputs)[0]
+
+def _norm(module: Any, offset: float) -> Callable[[Tensor, Tensor], Tensor]:
+    """What `module` computes, as a function of its input and its weight."""
+    eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
+    return partial(rms_norm, eps=eps, offset=offset)
 
 
 def _attend(attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -112,36 +113,77 @@ def _attend(attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return kernel(attention, *heads, None, scaling=attention.scaling)[0]
 
 
-def _recur(net: Any, on_cpu: bool, qkv: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
-    def heads(mixed: Tensor) -> list[Tensor]:
-        parts = mixed.split([net.key_dim, net.key_dim, net.value_dim], dim=-1)
-        sizes = net.head_k_dim, net.head_k_dim, net.head_v_dim
-        return [part.unflatten(2, (-1, size)) for part, size in zip(parts, sizes, strict=True)]
-
-    def mix(qkv: Tensor, weight: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
-        if on_cpu:
-            q, k, v = heads(delta.convolve(qkv, weight))
-            return delta.delta_rule(q, k, v, decay, beta)
-        # transformers hands these two to the kernels that it finds.
-        family = sys.modules[type(net).__module__]
-        q, k, v = heads(family.causal_conv1d_fn(qkv.mT, weight, None, activation="silu").mT)
-        rule = family.torch_chunk_gated_delta_rule
-        return rule(q, k, v, g=decay, beta=beta, use_qk_l2norm_in_kernel=True)[0]
-
-    inputs = qkv, net.conv1d.weight[:, 0], decay, beta
-    if _HAS_FLA and not on_cpu:
-        return mix(*inputs)
-    # In plain torch it has little arithmetic, and would save more than all the rest of the layer.
-    return checkpoint(mix, *inputs, use_reentrant=False)
+def _before_attention(
+    layer: Any, project: Project, offset: float, x: Tensor, cos: Tensor, sin: Tensor
+) -> list[Tensor]:
+    attention, norm = layer.self_attn, layer.input_layernorm
+    linears = attention.q_proj, attention.k_proj, attention.v_proj
+    q, k, v = project(linears, _norm(norm, offset), x, norm.weight)
+    q, *gate = _queries(attention, offset, q, cos, sin)
+    return [q, *_keys_and_values(attention, offset, k, v, cos, sin), *gate]
 
 
-def _epsilon(norm: Any) -> float:
-    return norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
+def _queries(attention: Any, offset: float, q: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+    """[T, N, D]. Qwen3.5 has a gate beside each query."""
+    q, *gate = q.unflatten(1, (attention.config.num_attention_heads, -1)).split(
+        attention.head_dim, dim=-1
+    )
+    if hasattr(attention, "q_norm"):
+        q = normalize(attention.q_norm, offset, q)
+    return [rotate(q, cos, sin), *(t.contiguous() for t in gate)]
 
 
-def _same(x: Tensor) -> Tensor:
-    return x
+def _keys_and_values(
+    attention: Any, offset: float, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor
+) -> tuple[Tensor, Tensor]:
+    k, v = (t.unflatten(1, (-1, attention.head_dim)) for t in (k, v))
+    if hasattr(attention, "k_norm"):
+        k = normalize(attention.k_norm, offset, k)
+    return rotate(k, cos, sin), v
+
+
+def _after_attention(
+    layer: Any, project: Project, offset: float, x: Tensor, *mixed_and_gate: Tensor
+) -> Tensor:
+    (out,) = project([layer.self_attn.o_proj], _merge_heads, *mixed_and_gate)
+    return _with_mlp(layer, project, offset, x + out)
 
 
 def _merge_heads(x: Tensor, gate: Tensor | None = None) -> Tensor:
     return (x if gate is None else x * gate.sigmoid()).flatten(1)
+
+
+def _before_delta_net(layer: Any, project: Project, offset: float, x: Tensor) -> list[Tensor]:
+    net, norm = layer.linear_attn, layer.input_layernorm
+    linears = net.in_proj_qkv, net.in_proj_z, net.in_proj_a, net.in_proj_b
+    qkv, gate, a, b = project(linears, _norm(norm, offset), x, norm.weight)
+    decay = -net.A_log.float().exp() * F.softplus(a.float() + net.dt_bias)
+    return [gate, qkv, decay, b.sigmoid()]
+
+
+def _after_delta_net(
+    layer: Any, project: Project, offset: float, x: Tensor, mixed: Tensor, gate: Tensor
+) -> Tensor:
+    net = layer.linear_attn
+
+    def gated(mixed: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
+        return swiglu(gate, _norm(net.norm, 0.0)(mixed, weight).flatten(1))
+
+    (out,) = project([net.out_proj], gated, mixed, gate, net.norm.weight)
+    return _with_mlp(layer, project, offset, x + out)
+
+
+def _with_mlp(layer: Any, project: Project, offset: float, x: Tensor) -> Tensor:
+    mlp, norm = layer.mlp, layer.post_attention_layernorm
+    gate, up = project([mlp.gate_proj, mlp.up_proj], _norm(norm, offset), x, norm.weight)
+    return x + project([mlp.down_proj], swiglu, gate, up)[0]
+
+
+_BEFORE_ATTENTION = Half(
+    "before attention", _before_attention, tuple(f"self_attn.{n}_proj" for n in "qkv")
+)
+_AFTER_ATTENTION = Half("after attention", _after_attention, ("self_attn.o_proj", *_MLP))
+_BEFORE_DELTA_NET = Half(
+    "before DeltaNet", _before_delta_net, tuple(f"linear_attn.in_proj_{n}" for n in ("qkv", *"zab"))
+)
+_AFTER_DELTA_NET = Half("after DeltaNet", _after_delta_net, ("linear_attn.out_proj", *_MLP))

@@ -5,57 +5,68 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 
-from toolkit_sft.engine.fast.block import Block
-from toolkit_sft.engine.fast.elementwise import Elementwise
+from toolkit.training.torch import Tuner
+from toolkit.training.torch.kernels import DeltaNet
+from toolkit_sft.engine.fast.block import Block, normalize
+from toolkit_sft.engine.fast.compiled import CompiledHalves
 from toolkit_sft.engine.packing import Packing
 from toolkit_sft.speed import FAMILIES
 
-_MANY = 1001  # Unlike any width: torch.compile takes sizes that are equal once to be so always.
+# A kernel is tuned for the first size that it meets. Unlike any width, since torch.compile takes
+# sizes that are equal once to be so always.
+_TRIAL_LENGTHS = 601, 400
 
 
 class FastDecoder:
-    def __init__(self, decoder: Any) -> None:
-        self._decoder, self._ops = decoder, Elementwise()
+    def __init__(self, decoder: Any, delta_net: DeltaNet | None) -> None:
+        self._decoder, self._delta_net = decoder, delta_net
+        self._compiled: CompiledHalves | None = None
         for layer in decoder.layers:
             # Inside the layer's call, so that FSDP gathers its weights around ours too.
             layer.forward = partial(_either, layer, layer.forward)
 
     def __call__(self, packing: Packing) -> Tensor:
-        """What the head is given at the scored places."""
+        """What the head is given at the scored positions."""
         decoder = self._decoder
         x = decoder.embed_tokens(packing.ids[None]).squeeze(0)
-        angles = self._angles(x, packing.positions)
-        block = Block(packing, *angles, self._ops, FAMILIES[decoder.config.model_type])
+        block = self._block(packing, x)
+        if self._compiled:
+            block = replace(block, call=self._compiled)
+            x = x if x.requires_grad else x.detach().requires_grad_()  # As in every other layer.
         for layer in decoder.layers:
             x = layer(x, block=replace(block, last=layer is decoder.layers[-1]).run)
-        return block.norm(decoder.norm)(x, decoder.norm.weight)
+        return normalize(decoder.norm, block.gain_offset, x)
 
-    def compile(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Now, and on many tokens: a kernel is tuned for the first size that it meets."""
-        ops, config = Elementwise(compiled=True), self._decoder.config
-        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    def compile(self, tuner: Tuner) -> None:
+        """Call it in training mode, and under training's autocast."""
+        examples = [(np.zeros(n, np.int64), np.arange(n) > 0) for n in _TRIAL_LENGTHS]
+        decoder, compiled = self._decoder, CompiledHalves()
+        x = tuner.random(sum(_TRIAL_LENGTHS), decoder.config.hidden_size)
+        x = x.to(tuner.dtype if isinstance(decoder.layers[0], FSDPModule) else decoder.norm.weight)
+        block = self._block(Packing(examples, tuner.device), x)
+        block = replace(block, call=partial(compiled.trying, tuner))
+        for layer in {hasattr(each, "linear_attn"): each for each in decoder.layers[::-1]}.values():
+            if isinstance(layer, FSDPModule):
+                layer.unshard()
+            block.run(layer, x)
+            if isinstance(layer, FSDPModule):
+                layer.reshard()
+        self._compiled = compiled
 
-        def ones(*shape: int) -> Tensor:
-            return torch.ones(_MANY, *shape, device=device, dtype=dtype, requires_grad=True)
-
-        x, heads = ones(config.hidden_size), ones(config.num_attention_heads, size)
-        for out in (
-            ops.norm(x, x.detach()[0], 1e-6),
-            ops.swiglu(ones(config.intermediate_size), ones(config.intermediate_size)),
-            ops.rotate(heads, *self._angles(x, torch.arange(_MANY, device=device))),
-        ):
-            out.sum().backward()
-        self._ops = ops
-
-    def _angles(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, [T, 1, R / 2]. transformers repeats each to make R."""
-        both = self._decoder.rotary_emb(x, positions[None])
-        cos, sin = (half[0, :, None].chunk(2, dim=-1)[0].contiguous() for half in both)
-        return cos, sin
+    def _block(self, packing: Packing, x: Tensor) -> Block:
+        """Its cosines and sines are [T, 1, R / 2]. transformers repeats each to make R."""
+        rotary, positions = self._decoder.rotary_emb, packing.positions[None]
+        if hasattr(rotary, "mrope_section"):  # Time, height and width, which text has alike.
+            positions = positions.expand(3, -1, -1)
+        cos, sin = (t[0, :, None].chunk(2, dim=-1)[0].contiguous() for t in rotary(x, positions))
+        offset = FAMILIES[self._decoder.config.model_type]
+        return Block(packing, cos, sin, offset, self._delta_net)
 
 
 def _either(layer: Any, own: Callable[..., Any], *args: Any, block: Any = None, **more: Any) -> Any:

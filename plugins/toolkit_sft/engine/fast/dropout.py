@@ -41,9 +41,17 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, dropped: Tensor | No
             total.addmm_(left, right)
 
 
+def as_mask(dropped: Tensor | None, x: Tensor) -> Tensor | None:
+    if dropped is None or dropped.dtype == torch.bool:
+        return dropped
+    kept = x.new_ones(x.shape, dtype=torch.bool)
+    kept.view(-1).index_fill_(0, dropped.long(), False)
+    return kept
+
+
 def draw_mask(x: Tensor, rate: float) -> Tensor:
     """True where an element is kept."""
-    return torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - rate)
+    return x.new_empty(x.shape, dtype=torch.bool).bernoulli_(1 - rate)
 
 
 def draw_places(x: Tensor, rate: float) -> Tensor:

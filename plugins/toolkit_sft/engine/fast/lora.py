@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from toolkit_sft.engine.fast import dropout
 
@@ -41,6 +42,53 @@ def project(
     return _Projection.apply([layer for layer, _ in parts], function, *adapters, *inputs)
 
 
+def project_plainly(
+    masks: list[Tensor | None],
+    layers: Sequence[nn.Module],
+    function: Callable[..., Tensor],
+    *inputs: Tensor,
+) -> Sequence[Tensor]:
+    """`project` for torch.compile to differentiate. It uses up one of `masks` for each layer."""
+
+    def thinned(mask: Tensor | None, *inputs: Tensor) -> Tensor:
+        x = function(*inputs)
+        return x if mask is None else x * mask
+
+    x, outputs = function(*inputs), []
+    for layer in layers:
+        mask = masks.pop(0)
+        if not _is_plain(layer):
+            outputs.append(layer(x))
+            continue
+        base, (a, b) = _take_apart(layer)
+        out = F.linear(x.to(base.weight.dtype), base.weight, base.bias)
+        if a is not None and b is not None:
+            # Made again in the backward pass. Kept, these would double a layer's memory.
+            kept = checkpoint(thinned, mask, *inputs, use_reentrant=False)
+            out = torch.addmm(out, kept.to(a.dtype) @ a.T, b.T, alpha=base.scale)
+        outputs.append(out)
+    return outputs
+
+
+def draw_mask(layer: Any, like: Tensor) -> Tensor | None:
+    """What `project` would keep of the layer's input, which has as many tokens as `like`."""
+    if type(layer) is not lora.Linear or not _is_plain(layer) or not (rate := _rate(layer)):
+        return None
+    shaped = like.new_empty(()).expand(len(like), layer.in_features)
+    return dropout.as_mask(dropout.draw(shaped, rate), shaped)
+
+
+def adapter_matrices(model: nn.Module) -> list[Any]:
+    """The A and B, as linear layers, of each adapter that `project` runs itself."""
+    fused = (m for m in model.modules() if type(m) is lora.Linear and _is_plain(m))
+    halves = (half[_ADAPTER] for layer in fused for half in (layer.lora_A, layer.lora_B))
+    return [half for half in halves if half.weight.requires_grad]
+
+
+def _rate(layer: Any) -> float:
+    return getattr(layer.lora_dropout[_ADAPTER], "p", 0.0) if layer.training else 0.0
+
+
 def _is_plain(layer: Any) -> bool:
     if type(layer) is lora.Linear:
         if layer.lora_variant or [*layer.lora_A] != [_ADAPTER] or layer.lora_bias[_ADAPTER]:
@@ -56,8 +104,7 @@ def _is_plain(layer: Any) -> bool:
 def _take_apart(layer: Any) -> tuple[_Layer, tuple[Tensor | None, Tensor | None]]:
     if type(layer) is nn.Linear:
         return _Layer(layer.weight, layer.bias), (None, None)
-    base = layer.base_layer
-    rate = getattr(layer.lora_dropout[_ADAPTER], "p", 0.0) * layer.training
+    base, rate = layer.base_layer, _rate(layer)
     a, b = (half[_ADAPTER].weight.to(base.weight.dtype) for half in (layer.lora_A, layer.lora_B))
     return _Layer(base.weight, base.bias, layer.scaling[_ADAPTER] / (1 - rate), rate), (a, b)
 

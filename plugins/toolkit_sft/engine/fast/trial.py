@@ -1,72 +1,74 @@
 """Puts a model on the fast path, once a trial on that very model has shown that it may be."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from toolkit import Finding
+from toolkit.training.torch import Tuner
+from toolkit.training.torch.kernels import DeltaNet
 from toolkit_sft.engine.fast.decoder import FastDecoder
 from toolkit_sft.engine.packing import Example, Packing
 from toolkit_sft.engine.scoring import Scorer
 
-_LIBRARIES = ("transformers.", "peft.", "torch.", "bitsandbytes.")
-# Of the hidden states' size. Rounding over many layers stays well below, and a wrong model above.
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+NAME = "the fast path"
+_DEPTH_SLACK = 3  # Rounding grows through the layers and back.
 
 
-def alteration(decoder: Any) -> str | None:
-    """What a plugin or the model's own code has done, which the fast path would pass over."""
-    for name, module in decoder.named_modules():
-        kind = type(module)
-        if not kind.__module__.startswith(_LIBRARIES):
-            return f"{name or 'the decoder'} is a {kind.__name__}, of the model's or a plugin's own"
-        called_as_ever = module is decoder.embed_tokens
-        if not called_as_ever and _is_hooked(module):
-            return f"{name or 'the decoder'} has a hook"
-    return None
+def unaltered(decoder: Any, tuner: Tuner) -> bool:
+    """The fast path calls none of the decoder's modules but the embedding and the layers."""
+    modules = decoder.named_modules(prefix="decoder")
+    return tuner.unaltered(NAME, (pair for pair in modules if pair[1] is not decoder.embed_tokens))
 
 
-def speed_up(
-    scorer: Scorer, device: torch.device, compiled: bool, agreed: Callable[[bool], bool]
-) -> list[Finding]:
-    """`agreed` is true only where it was given True on every worker."""
+def speed_up(scorer: Scorer, tuner: Tuner, delta_net: DeltaNet | None) -> None:
     draw, words = np.random.default_rng(0), len(scorer.model.get_input_embeddings().weight)
     first, other, second = ((draw.integers(0, words, n), np.arange(n) > 0) for n in (5, 5, 8))
+    decoder = scorer.model.get_decoder()
+    fast = FastDecoder(decoder, delta_net)
 
-    def hidden(*examples: Example) -> Tensor:
+    def hidden(path: FastDecoder | None, *examples: Example) -> Tensor:
+        scorer.fast = path
+        return scorer.eval()(Packing(examples, tuner.device), "hidden")
+
+    def sealed(path: FastDecoder | None) -> tuple[Tensor, Tensor]:
+        """The second example's results must not change by one bit with the first's tokens."""
         with torch.no_grad():
-            return scorer.eval()(Packing(examples, device), "hidden").float()
+            pair = [hidden(path, one, second)[-len(second[0]) + 1 :] for one in (first, other)]
+        same = (pair[0] == pair[1]).all() | (path is None)
+        return hidden(path, first, second), same
 
-    plain = hidden(first, second)
-    scorer.fast = fast = FastDecoder(scorer.model.get_decoder())
+    # The first layer's gradients have passed through all the others.
+    layers = (layer for layer in decoder.layers if any(p.requires_grad for p in layer.parameters()))
+    earliest = [*next(layers, decoder).parameters()]
+    ways = (partial(sealed, path) for path in (None, fast))
+    with _adapters_astir(decoder):
+        passed = tuner.passes(NAME, *ways, parameters=earliest, slack=_DEPTH_SLACK)
+    scorer.fast = fast if passed else None
+    scorer.zero_grad()
+
+
+def compile_layers(scorer: Scorer, tuner: Tuner) -> None:
+    assert scorer.fast
+    with _adapters_astir(scorer.model.get_decoder()), scorer.train().autocast(tuner.device):
+        scorer.fast.compile(tuner)
+
+
+@contextmanager
+def _adapters_astir(decoder: nn.Module) -> Iterator[None]:
+    """A new adapter's B is zero, which would hide any fault in what comes before it."""
+    named = decoder.named_parameters()
+    matrices = [p.detach() for name, p in named if ".lora_B." in name and p.ndim == 2]
+    kept = [matrix.clone() for matrix in matrices]
+    for matrix in matrices:
+        shard = getattr(matrix, "_local_tensor", matrix)
+        shard += 0.01 * torch.arange(shard.numel(), device=shard.device).sin().view_as(shard)
     try:
-        packed, beside_another = hidden(first, second), hidden(other, second)
-        same = bool((packed - plain).norm() <= _TOLERANCE[scorer.dtype] * plain.norm())
-        sealed = torch.equal(packed[-len(second[0]) + 1 :], beside_another[-len(second[0]) + 1 :])
-    except (AttributeError, TypeError, RuntimeError):  # The layers are not as we know them.
-        same = sealed = False
-    if not agreed(same and sealed):
-        scorer.fast = None
-        return [stepping_aside("in a trial, it did not give what the model's own code gives")]
-    if compiled:
-        try:
-            fast.compile(device, scorer.dtype)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            message = f"torch.compile failed, so the run is not compiled: {error}".splitlines()[0]
-            return [Finding("warning", "compile", message, "Check the compiler's installation.")]
-    return []
-
-
-def stepping_aside(reason: str) -> Finding:
-    fix = "transformers' own forward pass is used. --no-fast-path asks for that."
-    return Finding("warning", "plain-path", f"The fast path steps aside: {reason}.", fix)
-
-
-def _is_hooked(module: nn.Module) -> bool:
-    hooks = module._forward_hooks, module._forward_pre_hooks
-    return any((*hooks, module._backward_hooks, module._backward_pre_hooks)) or (
-        "forward" in vars(module)
-    )
+        yield
+    finally:
+        for matrix, before in zip(matrices, kept, strict=True):
+            matrix.copy_(before)

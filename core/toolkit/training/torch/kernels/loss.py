@@ -1,0 +1,243 @@
+"""Cross-entropy that makes logits a chunk of rows at a time.
+
+Each chunk's gradient is taken while its logits exist, so none are stored or made twice. The
+vocabulary may be split over a process group: only per-row numbers cross it.
+"""
+
+from collections.abc import Callable
+from copy import copy
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from toolkit.training.torch.kernels.attention import soft_cap
+from toolkit.training.torch.tuning import Tuner
+
+CHUNK_LOGITS = 1 << 26  # Of 256,000 words, 262 rows: with fewer, the products wait on memory.
+GPU_CHUNK_LOGITS = 1 << 29  # Each chunk reads and writes the head's whole fp32 gradient.
+WIDENED_LOGITS = 1 << 25  # The most that the unfused path holds in fp32.
+_CACHED_LOGITS = 1 << 19
+_FP16_BOOST = 1024.0  # A rare word's probability is below fp16's normal numbers.
+_TRIAL_ROWS, _TRIAL_WIDTH = 201, 64
+IGNORED = -100
+
+
+class ChunkedLoss(nn.Module):
+    """The loss of the logits `cap * tanh(scale * (hidden @ weight.T + bias) / cap)`; 0 is no cap.
+
+    With a `group`, `weight` is this worker's rows, and the gradient of `hidden` its share.
+    """
+
+    def __init__(
+        self, cap: float = 0.0, group: dist.ProcessGroup | None = None, scale: float = 1.0
+    ) -> None:
+        super().__init__()
+        self.cap, self.group, self.scale = cap, group, scale
+        self._add_product = _add_product
+        self._fused: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+
+    def forward(
+        self, hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        """hidden [..., H], weight [V, H] and labels [...] give the sum in fp32. -100 is skipped."""
+        rows = hidden.flatten(0, -2), weight, bias, labels.flatten()
+        return _Loss.apply(*rows, self, torch.is_grad_enabled())
+
+    def tune(self, tuner: Tuner, vocabulary: int, compiled: bool) -> None:
+        """For this worker's rows of the head. Compiled, a chunk's softmax is two kernels."""
+        if tuner.device.type != "cpu" and tuner.dtype != torch.float32:
+            factors = tuner.random(2, _TRIAL_WIDTH, _TRIAL_WIDTH).detach()
+            ways = (
+                lambda a, b, add=add: add(b.float(), a.T, b)
+                for add in (_add_product, _add_product_in_fp32)
+            )
+            if tuner.passes("matrix products that accumulate in fp32", *ways, *factors):
+                self._add_product = _add_product_in_fp32
+        if not compiled:
+            return
+        plain = ChunkedLoss(self.cap, scale=self.scale)  # With no group, so with no collectives.
+        tuned = copy(plain)
+        tuned._fused = tuner.compile_whole(_statistics), tuner.compile_whole(_to_gradient)
+        std = (max(self.cap / 4, 1) / self.scale / _TRIAL_WIDTH**0.5) ** 0.5  # For the cap to bite.
+        hidden, weight = (tuner.random(n, _TRIAL_WIDTH, std=std) for n in (_TRIAL_ROWS, vocabulary))
+        labels = torch.arange(_TRIAL_ROWS, device=tuner.device) * 7919 % vocabulary
+        labels[::10] = IGNORED
+        if tuner.passes("the fused loss", plain, tuned, hidden, weight, labels):
+            self._fused = tuned._fused
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        how: ChunkedLoss,
+        training: bool,
+    ) -> Tensor:
+        most = CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS
+        chunks, fp16 = _even_slices(len(hidden), most // len(weight)), hidden.dtype == torch.float16
+        boost = (_FP16_BOOST if fp16 else 1.0) if training else None
+        total = torch.zeros((), dtype=torch.float64, device=hidden.device)
+        grad_hidden = torch.empty_like(hidden) if training else None
+        # A frozen head's gradient would be the largest tensor here.
+        trains_weight, trains_bias = (training and needed for needed in ctx.needs_input_grad[1:3])
+        grad_weight = grad_bias = None
+        for chunk in chunks:
+            logits = F.linear(hidden[chunk], weight, bias)  # [rows, V]
+            score = _score_fused if how._fused and len(logits) > 1 else _score
+            total += score(logits, labels[chunk], how, boost)
+            if grad_hidden is not None:
+                grad_hidden[chunk] = logits @ weight
+            if trains_bias:
+                summed = logits.sum(dim=0, dtype=torch.float32)
+                grad_bias = summed if grad_bias is None else grad_bias + summed
+            if trains_weight and len(chunks) == 1 and not fp16:
+                grad_weight = logits.T @ hidden
+            elif trains_weight:
+                grad_weight = how._add_product(grad_weight, logits.T, hidden[chunk])
+            del logits  # Before the next chunk's are made.
+        grads = [grad_hidden, grad_weight, grad_bias]
+        if not fp16:  # There, only the loss scale, which comes later, keeps a sum in range.
+            grads = [None if g is None else g.to(weight.dtype) for g in grads]
+        ctx.save_for_backward(*grads)
+        ctx.scale = how.scale / (boost or 1)
+        return total.float()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grads, factor = ctx.saved_tensors, grad * ctx.scale
+        # It is nearly always 1. Asking spares a copy of the head, but would make a GPU's host wait.
+        if not (type(factor) is Tensor and factor.is_cpu and factor == 1):
+            grads = [None if g is None else _times(g, factor) for g in grads]
+        return *grads, None, None, None
+
+
+def _times(grad: Tensor, factor: Tensor) -> Tensor:
+    """The factor would be rounded to the gradient's type, and may be outside fp16's range."""
+    return (grad.float() if grad.dtype == torch.float16 else grad) * factor
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """`total + left @ right` in fp32, in place."""
+    if left.dtype == torch.bfloat16:
+        return (left @ right).float() if total is None else total.add_(left @ right)
+    left, right = left.float(), right.float()
+    return left @ right if total is None else total.addmm_(left, right)
+
+
+def _add_product_in_fp32(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """cuBLAS adds it as it goes, where the plain way makes three more passes over the head."""
+    if total is None:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+
+
+def _even_slices(count: int, most: int) -> list[slice]:
+    pieces = -(-count // max(1, most))
+    return [slice(count * at // pieces, count * (at + 1) // pieces) for at in range(pieces)]
+
+
+def _columns(labels: Tensor, vocabulary: int, group: dist.ProcessGroup | None) -> Tensor:
+    """[rows, 1]. One outside this worker's vocabulary is another worker's, or is ignored."""
+    return labels[:, None] - (group.rank() * vocabulary if group else 0)
+
+
+def _score_fused(logits: Tensor, labels: Tensor, how: ChunkedLoss, boost: float | None) -> Tensor:
+    """As `_score`, reading the logits twice and writing them once."""
+    assert how._fused
+    statistics, to_gradient = how._fused
+    column, supervised = _columns(labels, logits.shape[1], how.group), (labels != IGNORED)[:, None]
+    with torch.autocast(logits.device.type, enabled=False):  # Which would be compiled for apart.
+        normalizer, target = statistics(*_any_rows(logits, column), how.scale, how.cap)
+        if how.group:
+            mine = torch.stack([normalizer, target])
+            shares = mine.new_empty(how.group.size() * 2, *mine.shape[1:])
+            dist.all_gather(list(shares.split(2)), mine, how.group)
+            normalizer, target = shares[::2].logsumexp(dim=0), shares[1::2].sum(dim=0)
+        if boost:
+            rows = _any_rows(logits, column, normalizer, supervised.float() * boost)
+            to_gradient(*rows, how.scale, how.cap)
+    return ((normalizer - target) * supervised).sum(dtype=torch.float64)
+
+
+def _any_rows(*tensors: Tensor) -> tuple[Tensor, ...]:
+    for tensor in tensors:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return tensors
+
+
+def _statistics(logits: Tensor, column: Tensor, scale: float, cap: float) -> tuple[Tensor, Tensor]:
+    """Each row's log-sum-exp, and its label's logit if that is here."""
+    held = column.clamp(0, logits.shape[1] - 1)
+    target = _capped(logits.gather(1, held), scale, cap) * (column == held)
+    scores = _capped(logits, scale, cap)
+    # Under a small cap no exponential leaves fp32's range, which spares a pass for the maximum.
+    peak = cap if 0 < cap <= 40 else scores.amax(dim=1, keepdim=True)
+    return (scores - peak).exp().sum(dim=1, keepdim=True).log() + peak, target
+
+
+def _to_gradient(
+    logits: Tensor, column: Tensor, normalizer: Tensor, weight: Tensor, scale: float, cap: float
+) -> None:
+    scores = _capped(logits, scale, cap)
+    is_label = torch.arange(logits.shape[1], device=logits.device) == column
+    grad = ((scores - normalizer).exp() - is_label.float()) * weight
+    logits.copy_(grad * (1 - (scores / cap).square()) if cap else grad)
+
+
+def _capped(logits: Tensor, scale: float, cap: float) -> Tensor:
+    return soft_cap(logits.float() * scale, cap)
+
+
+def _score(logits: Tensor, labels: Tensor, how: ChunkedLoss, boost: float | None) -> Tensor:
+    """The summed loss. In training, `boost` times its gradient takes the place of `logits`."""
+    # A CPU takes a few rows through every pass while they are in its cache. Otherwise the pieces
+    # only bound the fp32 copies, and each costs kernel launches or collectives.
+    cached = type(logits) is Tensor and logits.is_cpu and not how.group
+    most = (_CACHED_LOGITS if cached else WIDENED_LOGITS) // logits.shape[1]
+    losses = []
+    for rows in _even_slices(len(logits), most):
+        wide = logits[rows].float()
+        if how.scale != 1:
+            wide.mul_(how.scale)
+        losses.append(_cross_entropy(wide, labels[rows], how.cap, how.group, boost))
+        if boost and logits.dtype != wide.dtype:
+            logits[rows] = wide
+    return torch.cat(losses).sum(dtype=torch.float64)
+
+
+def _cross_entropy(
+    logits: Tensor, labels: Tensor, cap: float, group: dist.ProcessGroup | None, boost: float | None
+) -> Tensor:
+    """Each row's loss. In training, `logits` becomes its gradient by the uncapped logits."""
+    squared = None
+    if cap:
+        logits.div_(cap).tanh_()
+        squared = logits.square() if boost else None
+        logits.mul_(cap)
+    peak = logits.amax(dim=1, keepdim=True)
+    if group:
+        dist.all_reduce(peak, dist.ReduceOp.MAX, group)
+    logits.sub_(peak)
+
+    column = _columns(labels, logits.shape[1], group)
+    held = column.clamp(0, logits.shape[1] - 1)
+    mine = column == held
+    target = logits.gather(1, held) * mine
+    sums = torch.stack([target, logits.exp_().sum(dim=1, keepdim=True)])
+    if group:
+        dist.all_reduce(sums, group=group)
+    target, normalizer = sums
+    supervised = (labels != IGNORED)[:, None]
+    loss = (normalizer.log() - target) * supervised
+    if boost:
+        logits.mul_(supervised * boost / normalizer).scatter_add_(1, held, mine * -boost)
+    if squared is not None:
+        logits.addcmul_(logits, squared, value=-1)  # The cap's slope is 1 - tanh².
+    return loss

@@ -1,0 +1,39 @@
+"""fp16's dynamic loss scale, which keeps small gradients from rounding to zero."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+from toolkit import files
+
+FILE, FORMAT_VERSION = "loss_scale.json", 1
+GROWTH_STEPS = 1000
+_SMALLEST, _LARGEST = 2.0**-16, 2.0**24
+
+
+@dataclass
+class LossScale:
+    # The loss is a sum. Over a thousand tokens this is the usual start, 2^16 times their mean.
+    value: float = 64.0
+    good_steps: int = 0
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> Self:
+        """One that was saved in another precision has none."""
+        if not (checkpoint / FILE).exists():
+            return cls()
+        stored = files.read_versioned(checkpoint / FILE, FORMAT_VERSION, ("value", "good_steps"))
+        return cls(stored["value"], stored["good_steps"])
+
+    def write(self, checkpoint: Path) -> None:
+        files.write_json(checkpoint / FILE, {"format_version": FORMAT_VERSION, **asdict(self)})
+
+    def lower(self) -> bool:
+        """After an overflow. False if it is so low that the cause must be another."""
+        self.value, self.good_steps = self.value / 2, 0
+        return self.value >= _SMALLEST
+
+    def count_good_step(self) -> None:
+        self.good_steps += 1
+        if self.good_steps >= GROWTH_STEPS:
+            self.value, self.good_steps = min(2 * self.value, _LARGEST), 0

@@ -1,0 +1,80 @@
+"""For a model that every worker holds whole: casting and summing once a step, in a few kernels."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+_BUCKET = 1 << 24  # Elements: 64 MiB.
+
+
+class WorkingCopies:
+    """Some fp32 linear layers' weights in the type of the computation, for the length of a step.
+
+    Otherwise each of an adapter's hundreds of matrices takes three kernels in every pass: a cast,
+    the cast of its gradient, and an addition.
+    """
+
+    def __init__(self, layers: Sequence[nn.Linear], dtype: torch.dtype) -> None:
+        self._layers, self._masters = layers, [layer.weight for layer in layers]
+        self._copies = [nn.Parameter(torch.empty_like(p, dtype=dtype)) for p in self._masters]
+        self._total: Tensor | None = None
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Afterwards the masters have the gradients of all the passes."""
+        with torch.no_grad():
+            torch._foreach_copy_([*self._copies], [*self._masters])
+        self._install(self._copies)
+        try:
+            yield
+            self.collect()
+        finally:
+            self._install(self._masters)
+        if self._total is not None:
+            for master, grad in zip(self._masters, _split(self._total, self._masters), strict=True):
+                master.grad = grad if master.grad is None else master.grad + grad
+        self._total = None
+
+    def collect(self) -> None:
+        """Between passes, so that their gradients add up in fp32."""
+        grads = [copy.grad for copy in self._copies if copy.grad is not None]
+        if grads:
+            flat = torch.cat([grad.flatten() for grad in grads])
+            self._total = flat.float() if self._total is None else self._total.add_(flat)
+        for copy in self._copies:
+            copy.grad = None
+
+    def _install(self, weights: Sequence[nn.Parameter]) -> None:
+        for layer, weight in zip(self._layers, weights, strict=True):
+            layer._parameters["weight"] = weight
+
+
+def sum_over_workers(grads: Sequence[Tensor]) -> None:
+    """In place, with one all-reduce for each bucket of small tensors."""
+    for bucket in _buckets(grads):
+        if len(bucket) == 1:
+            dist.all_reduce(bucket[0])
+            continue
+        flat = torch.cat([grad.flatten() for grad in bucket])
+        dist.all_reduce(flat)
+        torch._foreach_copy_(bucket, _split(flat, bucket))
+
+
+def _buckets(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    buckets: list[list[Tensor]] = []
+    room = 0
+    for tensor in tensors:
+        if tensor.numel() > room:
+            buckets.append([])
+            room = _BUCKET
+        buckets[-1].append(tensor)
+        room -= tensor.numel()
+    return buckets
+
+
+def _split(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    pieces = flat.split([tensor.numel() for tensor in like])
+    return [piece.view(tensor.shape) for piece, tensor in zip(pieces, like, strict=True)]
