@@ -8,27 +8,30 @@ _FP32, _FP64 = 4, 8
 
 
 def hidden_state_bytes(s: BitSettings) -> int:
-    return _width(s) * s.micro_batch_size * s.seq_length * s.d_model
+    return s.activation_bytes * s.micro_batch_size * s.seq_length * s.d_model
 
 
 def peak_parts(s: BitSettings) -> dict[str, int]:
-    width, total, workers = _width(s), s.parameter_count, s.world_size
+    width, total, workers = s.activation_bytes, s.parameter_count, s.world_size
     shard, layer = _FP32 * total / workers, total / s.num_layers
     tokens, state = s.micro_batch_size * s.seq_length, {"weights": shard, "optimizer": 2 * shard}
 
     # One branch at a time is run again, and holds its inner tensors and their gradients. Beside it
-    # are both streams and their gradients, and by attention's turn three that replace them.
-    stream = _FP64 * s.d_model
-    attention = 7 * stream + 13 * width * s.d_model
-    feed_forward = 4 * stream + width * (4 * s.d_model + 3 * s.dim_feedforward)
+    # are both streams, their gradients and a narrow copy of each.
+    streams = s.d_model * (2 * _FP64 + 2 * _FP32 + (4 if width < _FP32 else 2) * width)
+    attention = s.d_model * (_FP64 + 13 * width)
+    feed_forward = width * (4 * s.d_model + 3 * s.dim_feedforward)
     dropout = 2 * width * s.d_model * (s.dropout > 0)
     accumulates = s.global_batch_size > s.micro_batch_size * workers
+    summed = shard if s.reshard_each_pass else _FP32 * total
+    # A layer, and the next as it arrives.
+    gathered = layer * (1 + (workers > 1)) if s.reshard_each_pass else total
     step = {
         **state,
-        "gradients": shard * (1 if accumulates else 1 - 1 / s.num_layers),
-        "activations": tokens * (max(attention, feed_forward) + dropout),
-        # A layer, its gradient, the next layer as it arrives, and the last one's being reduced.
-        "gathered": layer * (width * (2 + (workers > 1)) + _FP32),
+        "gradients": summed if accumulates else shard * (1 - 1 / s.num_layers),
+        "activations": tokens * (streams + max(attention, feed_forward) + dropout),
+        # With a layer's gradient, and the last one's being reduced.
+        "gathered": width * gathered + layer * (width + _FP32),
     }
     # A CPU backs only the part of the cache that is written.
     cached = min(s.seq_length, SAMPLE_BYTES * FRAME) if s.device == "cpu" else s.seq_length
@@ -39,7 +42,3 @@ def peak_parts(s: BitSettings) -> dict[str, int]:
     }
     fullest = max(step, telemetry, key=lambda parts: sum(parts.values()))
     return {name: int(size) for name, size in fullest.items()}
-
-
-def _width(s: BitSettings) -> int:
-    return 2 if s.precision == "bf16" else _FP32

@@ -4,7 +4,8 @@ from toolkit_gemma2.settings import Gemma2Settings
 
 _FP32 = 4
 # The engine's own constants. The driver may not import them, so a test compares.
-BLOCK, CHUNK_LOGITS, UNSHARDED_GRADIENTS = 256, 1 << 26, 1 << 27
+BLOCK, UNSHARDED_GRADIENTS = 256, 1 << 27
+CHUNK_LOGITS, GPU_CHUNK_LOGITS, WIDENED_LOGITS = 1 << 26, 1 << 29, 1 << 25
 
 
 def peak_parts(settings: Gemma2Settings) -> dict[str, int]:
@@ -15,8 +16,7 @@ def peak_parts(settings: Gemma2Settings) -> dict[str, int]:
 
 
 def hidden_state_bytes(s: Gemma2Settings) -> int:
-    width = 2 if s.precision == "bf16" else _FP32
-    return width * s.micro_batch_size * s.seq_length * s.hidden_size
+    return s.activation_bytes * s.micro_batch_size * s.seq_length * s.hidden_size
 
 
 class _Stage:
@@ -24,9 +24,10 @@ class _Stage:
 
     def __init__(self, s: Gemma2Settings, stage: int) -> None:
         self.s, self.tp, self.dp = s, s.tensor_model_parallel_size, s.data_parallel_size
-        self.on_cpu, self.width = s.device == "cpu", 2 if s.precision == "bf16" else _FP32
+        self.on_cpu, self.width = s.device == "cpu", s.activation_bytes
         self.fsdp = s.world_size > 1 or s.precision != "fp32"
         self.pipelined, self.layers = s.pipeline_model_parallel_size > 1, len(s.stage_layers(stage))
+        self.compiled, self.stays_gathered = bool(s.torch_compile), not s.reshard_each_pass
         # 1F1B: the micro-batches that await their backward pass.
         self.in_flight = s.pipeline_model_parallel_size - stage
         self.first, self.last = stage == 0, self.in_flight == 1
@@ -67,9 +68,8 @@ class _Stage:
     def _gradients(self) -> tuple[float, float]:
         """Before a pass has added its layers', and after."""
         whole, accumulates = _FP32 * self.total, self.s.micro_batches > 1
-        if self.pipelined:  # Reduced at the end, and the lookup's is not split by vocabulary.
-            return (whole + _FP32 * self.embedding * (self.tp - 1) * self.first,) * 2
-        if accumulates and self.total <= UNSHARDED_GRADIENTS:
+        held = self.stays_gathered or self.total <= UNSHARDED_GRADIENTS
+        if self.pipelined or (accumulates and held):  # Reduced at the end of the step.
             return whole, whole
         if accumulates:
             return whole / self.dp, whole / self.dp
@@ -77,7 +77,8 @@ class _Stage:
 
     def _gathered(self, layers: int) -> float:
         """The weights in the precision of the computation. A pipeline keeps all of its stage's."""
-        count = self.total if self.pipelined else self.embedding + layers * self.layer
+        whole = self.pipelined or self.stays_gathered
+        count = self.total if whole else self.embedding + layers * self.layer
         return self.fsdp * self.width * count
 
     def _reducing(self) -> float:
@@ -86,10 +87,10 @@ class _Stage:
         return self.fsdp * _FP32 * max(self.embedding, self.layer) * copies
 
     def _lookup(self) -> float:
-        """DTensor makes it for the whole vocabulary. Its sum with the head's is another tensor."""
+        """Its sum with the head's is another tensor."""
         if not self.first or (self.on_cpu and self.tp == 1 and not self.pipelined):
             return 0
-        return self.width * self.embedding * (self.tp + self.last * (1 + (self.tp > 1)))
+        return self.width * self.embedding * (1 + self.last)
 
     def _kept(self) -> float:
         each = self._kept_by_a_layer()
@@ -102,9 +103,12 @@ class _Stage:
         return _FP32 * self.stream * (1 + self.on_cpu)
 
     def _kept_by_a_layer(self) -> float:
-        # Both blocks' inputs; q, k, v and their mix; gate, its GELU, up and their product.
-        widths = 2 * self.s.hidden_size + 2 * self.q + 2 * self.kv + 4 * self.ffn
-        kept = 4 * self._norm() + self.width * self.tokens * widths
+        # Both blocks' inputs; q, k, v and their mix; gate, up and their product.
+        widths = 2 * self.s.hidden_size + 2 * self.q + 2 * self.kv + 3 * self.ffn
+        if self.compiled:  # It keeps no fp32 copies, and makes the GELU and one norm's input again.
+            kept = self.width * (3 * self.stream + self.tokens * widths)
+            return kept + self._scores() * (self.on_cpu and self.s.seq_length <= BLOCK)
+        kept = 4 * self._norm() + self.width * self.tokens * (widths + self.ffn)
         if not self.on_cpu:
             return kept + self.width * self.tokens * self.q  # Flex attention's own output.
         return kept + 2 * self._scores() * (self.s.seq_length <= BLOCK)
@@ -120,9 +124,13 @@ class _Stage:
 
     def _loss(self) -> float:
         """A chunk of logits, and the gradients of the head and of its input."""
-        logits = min(self.tokens * self.s.vocab_size / self.tp, CHUNK_LOGITS)
+        everything = self.tokens * self.s.vocab_size / self.tp
+        most = CHUNK_LOGITS if self.on_cpu else GPU_CHUNK_LOGITS
+        logits = min(everything, most)
         narrow, in_cache = self.width < _FP32, self.on_cpu and self.tp == 1
         # The square that is the cap's slope and, from bf16, an fp32 copy.
-        scoring = 0 if in_cache else _FP32 * min(logits, CHUNK_LOGITS / 2) * (1 + narrow)
-        head = _FP32 * self.embedding + max(scoring, self.width * self.embedding * narrow)
+        scoring = _FP32 * min(logits, WIDENED_LOGITS) * (1 + narrow)
+        scoring *= not (in_cache or self.compiled)
+        summed = _FP32 * self.embedding * (everything > most or not narrow)
+        head = summed + max(scoring, self.width * self.embedding * narrow)
         return self.last * (self.width * logits + head + 2 * hidden_state_bytes(self.s))

@@ -7,8 +7,11 @@ from toolkit_sft.study import ModelFacts, Study
 
 _FP32 = 4
 _NF4 = 0.5
-CHUNK_LOGITS = 1 << 26  # The loss's own. The driver may not import it, so a test compares.
+# The loss's own. The driver may not import them, so a test compares.
+CHUNK_LOGITS, GPU_CHUNK_LOGITS, WIDENED_LOGITS = 1 << 26, 1 << 29, 1 << 25
 _LIBRARIES = 130 * 2**20  # transformers and peft, in a worker that trains next to nothing.
+# Of DeltaNet's width, what fla's kernels keep in three layers of four: q, k, v and their systems.
+_FLA_TENSORS = 0.75 * 3.5
 
 Parts = dict[str, float]
 
@@ -20,7 +23,7 @@ def moment_bytes(settings: SftSettings) -> int:
 
 def lasting_parts(s: SftSettings, facts: ModelFacts) -> Parts:
     packed = facts.quantizable if s.load_in_4bit else 0
-    width = 2 if s.precision == "bf16" and s.lora_r else _FP32
+    width = s.activation_bytes if s.lora_r else _FP32
     frozen = width * (facts.total - facts.trainable - packed) + _NF4 * packed
     shards = s.world_size if s.fsdp else 1
     return {
@@ -39,7 +42,7 @@ class Step:
 
     def __init__(self, s: SftSettings, study: Study, facts: ModelFacts) -> None:
         self.s, self.facts, self.sizes = s, facts, facts.sizes
-        self.on_cpu, self.width = s.device == "cpu", 2 if s.precision == "bf16" else _FP32
+        self.on_cpu, self.width = s.device == "cpu", s.activation_bytes
         self.fast = is_fast(s, facts)
         self.fused = self.fast and s.lora_r > 0 and not (s.use_dora or s.load_in_4bit)
         report, count = study.survey.train, s.micro_batch_size
@@ -95,8 +98,10 @@ class Step:
         # The input of each norm, which is as wide as the output before it; q, k, v, gate and up;
         # and what attention made of them, once more where examples are put back end to end.
         kept = width * (sizes.outputs + sizes.mixed * (1 + (self.fast and s.micro_batch_size > 1)))
+        if self.facts.has_linear_attention and not self.on_cpu:
+            kept += _FLA_TENSORS * width * sizes.recurrent
         if self.fused:  # What dropout took: on the CPU its places in int32, and elsewhere a mask.
-            each = 4 * s.lora_dropout if self.on_cpu else s.lora_dropout > 0
+            each = 4 * s.lora_dropout if self.on_cpu and not s.torch_compile else s.lora_dropout > 0
             return kept + each * sizes.adapted_inputs
         if not self.fast:
             # The activation function's output, and the norms' inputs widened.
@@ -123,8 +128,10 @@ class Step:
         return max(4 * mlp, self._recurrence() - 2 * mlp) + 2 * _FP32 * self.sizes.hidden
 
     def _loss(self, head: float) -> float:
-        logits = min(self.scored * self.sizes.vocabulary, CHUNK_LOGITS)
-        widened = _FP32 * min(logits, CHUNK_LOGITS / 2) * (self.width < _FP32 and not self.on_cpu)
+        most = CHUNK_LOGITS if self.on_cpu else GPU_CHUNK_LOGITS
+        logits = min(self.scored * self.sizes.vocabulary, most)
+        widens = self.width < _FP32 and not (self.on_cpu or self.s.torch_compile)
+        widened = _FP32 * min(logits, WIDENED_LOGITS) * widens
         # In bf16, a trained head is copied, and so is its gradient.
         return head * (1 + (self.width < _FP32)) + self.width * logits + widened
 

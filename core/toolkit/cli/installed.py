@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ import typer
 from toolkit import units
 from toolkit.cli.output import show_findings, show_rows, terminal
 from toolkit.preflight.machine import Machine, detect_machine
+from toolkit.probe import run_probe
 from toolkit.registry import DISABLE_VARIABLE, InstalledRecipe, Plugin, Registry
 from toolkit.runs.run import library_versions
 
@@ -43,10 +45,17 @@ def list_plugins() -> None:
     show_rows(terminal(), ((plugin.name, _state(plugin)) for plugin in Registry.discover().plugins))
 
 
-def doctor() -> None:
+def doctor(
+    test: Annotated[
+        bool, typer.Option("--test", help="Run each tuned kernel against its plain reference.")
+    ] = False,
+) -> None:
     """Show this machine's devices, memory, disk and libraries, and what can run on it."""
     console, machine, registry = terminal(), detect_machine(), Registry.discover()
-    gpus = [f"{gpu.name}, {units.size(gpu.memory_bytes)}" for gpu in machine.accelerators]
+    gpus = [
+        ", ".join(filter(None, (gpu.name, units.size(gpu.memory_bytes), gpu.problem)))
+        for gpu in machine.accelerators
+    ]
     problem = f" ({machine.accelerator_problem})" if machine.accelerator_problem else ""
     bf16 = "with" if machine.cpu_bf16 else "without"
     versions = [f"{name} {version or 'MISSING'}" for name, version in library_versions().items()]
@@ -59,6 +68,8 @@ def doctor() -> None:
     ]
     show_rows(console, rows)
     console.print()
+    if test:
+        return _test_kernels(machine)
     verdicts = [
         (
             f"{recipe.name} --profile {profile}" if profile else recipe.name,
@@ -69,6 +80,24 @@ def doctor() -> None:
     ]
     show_rows(console, verdicts)
     _warn_of_broken(registry)
+
+
+def _test_kernels(machine: Machine) -> None:
+    from toolkit.preflight.defaults import fastest_precision
+
+    gpus = [gpu for gpu in machine.accelerators if gpu.kind == "cuda"]
+    device = "cuda" if gpus else "cpu"
+    precision, console = fastest_precision(device, machine, workers=1), terminal()
+    where = f"on {gpus[0].name if gpus else 'the CPU'} in {precision}"
+    console.print(f"Each kernel against its plain path, {where}. This compiles for a minute.\n")
+    trials = run_probe("toolkit.training.torch.kernels.self_test:run", device, precision)
+    show_rows(console, ((name, f"FAILED: {why}" if why else "ok") for name, why in trials.items()))
+    if not gpus:
+        console.print("\nFlex attention and flash-linear-attention are for GPUs, and were not run.")
+    elif not find_spec("fla"):
+        console.print("\nflash-linear-attention is not installed. The gpu extra has it.")
+    if any(trials.values()):
+        raise typer.Exit(1)
 
 
 def _verdict(

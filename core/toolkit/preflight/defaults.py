@@ -41,10 +41,15 @@ def automatic_precision(run: Run[Settings], machine: Machine) -> tuple[str, str]
     """What `--precision auto` means for this run, and why."""
     if run.resume and (saved := run.resume.settings.get("precision")):
         return saved, "as in the checkpoint"
-    if run.settings.device == "cpu":
-        return "bf16" if machine.cpu_bf16 else "fp32", "the fastest on this CPU"
-    has_bf16 = all(gpu.bf16 for gpu in machine.accelerators[: run.settings.nproc])
-    return "bf16" if has_bf16 else "fp16", "the fastest on these devices"
+    device = run.settings.device
+    reason = f"the fastest on {'this CPU' if device == 'cpu' else 'these devices'}"
+    return fastest_precision(device, machine, run.settings.nproc), reason
+
+
+def fastest_precision(device: str, machine: Machine, workers: int) -> str:
+    if device == "cpu":
+        return "bf16" if machine.cpu_bf16 else "fp32"
+    return "bf16" if all(gpu.bf16 for gpu in machine.accelerators[:workers]) else "fp16"
 
 
 def reserve_folder(run: Run[Settings]) -> bool:

@@ -1,4 +1,4 @@
-"""The least change to the memory savers, and for `--fit` the micro-batch, with which a plan fits."""
+"""The least change with which a plan fits: memory savers, and for `--fit` the micro-batch."""
 
 import math
 import shlex

@@ -65,9 +65,8 @@ class Attention(Branch):
 
     def compute(self, x: Tensor, turns: Tensor, cache: KeysAndValues | None = None) -> Tensor:
         heads, start = self.heads, cache.length if cache else 0
-        qkv = self.qkv(self.norm(x)).unflatten(-1, (3 * heads, -1))
-        qk, v = qkv.split([2 * heads, heads], dim=2)
-        q, k = rotate(qk, turns).chunk(2, dim=2)
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3 * heads, -1)).chunk(3, dim=2)
+        q, k = rotate(q, turns), rotate(k, turns)
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))  # [batch, heads, positions, size]
         if cache:
             k, v = cache.extend(k, v)

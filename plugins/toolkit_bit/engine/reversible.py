@@ -75,7 +75,7 @@ class Trail:
         self.streams[which] = self._arithmetic.add_to_stream(self.streams[which][0], y, sign)
 
     def take_gradients(self, *grads: Tensor) -> None:
-        """Between layers they are the copies that this gave out, unless a hook has added to them."""
+        """Between layers they are the copies that this gave out, unless a hook added to them."""
         held = self.gradients or [(None, None)] * 2
         self.gradients = [
             (grad.float() if exact is None else exact, grad)

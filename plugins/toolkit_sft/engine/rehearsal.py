@@ -29,16 +29,12 @@ def stand_in(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, Any
     settings = run.settings
     if settings.load_in_4bit:
         raise NotImplementedError("bitsandbytes needs the weights' values to pack them in NF4")
-    length = min(settings.max_length, settings.max_prompt_length + settings.max_completion_length)
-    answer = min(settings.max_completion_length, length - 1)
-    example = np.zeros(length, np.int64), np.arange(length) >= length - answer
-    rows: list[Example] = [example] * settings.global_batch_size
-    patch.object(task, "Split", lambda *_: rows).start()
+    length = stand_in_for_data(settings)
     say(f"for the data, the longest sequences that the limits allow: {length:,} tokens")
 
     for auto in (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText):
         patch.object(auto, "from_pretrained", partial(_unread, auto)).start()
-    patch.object(Scorer, "calibrate", _assume_a_usual_head).start()
+    patch.object(Scorer, "calibrate", assume_a_usual_head).start()
     patch.object(trial, "speed_up", _assume_the_trial_passes).start()
     say("weights that are not read, and trials of the head and the fast path that pass")
 
@@ -49,6 +45,16 @@ def stand_in(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, Any
     mix = DeltaNet.__call__
     patch.object(DeltaNet, "__call__", all_chunks_at_once).start()
     return {"weights": location(settings.model_name)}
+
+
+def stand_in_for_data(settings: SftSettings) -> int:
+    """Every example is as long as the limits allow. Returns that length."""
+    length = min(settings.max_length, settings.max_prompt_length + settings.max_completion_length)
+    answer = min(settings.max_completion_length, length - 1)
+    example = np.zeros(length, np.int64), np.arange(length) >= length - answer
+    rows: list[Example] = [example] * settings.global_batch_size
+    patch.object(task, "Split", lambda *_: rows).start()
+    return length
 
 
 def _unread(
@@ -74,7 +80,7 @@ def _side_by_side(
     return out.reshape(batch, -1, *out.shape[2:])[:, :length]
 
 
-def _assume_a_usual_head(scorer: Scorer, device: torch.device) -> None:
+def assume_a_usual_head(scorer: Scorer, device: torch.device) -> None:
     config = scorer.model.config.get_text_config()
     scorer.loss = ChunkedLoss(getattr(config, "final_logit_softcapping", None) or 0.0)
 

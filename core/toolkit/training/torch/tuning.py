@@ -113,13 +113,13 @@ class Tuner:
 
     def agreed(self, mine: bool) -> bool:
         """True only if every worker says so."""
-        return self._dissenter(mine) is None
+        return self._dissenter(mine) is None and mine  # A rehearsal's fake peers all say yes.
 
     def findings(self) -> Iterator[Finding]:
         for name, problem in self.trials.items():
             if problem:
                 message = f"The run goes on without {name}: {problem}."
-                fix = "The result is the same, more slowly. `toolkit doctor --test` tries each kernel."
+                fix = "The plain path is slower. `toolkit doctor --test` tries each kernel alone."
                 yield Finding("warning", "plain-path", message, fix)
         if used := [name for name, problem in self.trials.items() if not problem]:
             yield Finding("info", "tuned", f"Checked and in use: {'; '.join(used)}.")

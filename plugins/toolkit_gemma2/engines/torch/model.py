@@ -43,12 +43,13 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
         # The number of heads is left open: under tensor parallelism a worker has only some.
         q, k, v = (
-            project(x).unflatten(-1, (-1, self.head_size))  # [B, S, N, D]
+            project(x).flatten(0, 1).unflatten(0, (-1, len(rotary[0])))  # Whole sequences.
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
+        q, k, v = (t.unflatten(-1, (-1, self.head_size)) for t in (q, k, v))  # [B, S, N, D]
         q, k = rotate(q, *rotary), rotate(k, *rotary)
         mixed = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+        return self.o_proj(mixed.transpose(1, 2).reshape(*x.shape[:2], -1))
 
 
 class MLP(nn.Module):

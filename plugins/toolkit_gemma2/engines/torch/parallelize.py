@@ -61,8 +61,9 @@ def _keep_stage(model: Gemma2, layers: range) -> None:
 
 
 def _split_tensors(model: Gemma2, mesh: DeviceMesh, sequence_parallel: bool) -> None:
-    # How the residual stream [B, S, H] lies between blocks, where it is a plain local tensor.
-    stream = Shard(1) if sequence_parallel else Replicate()
+    # How the residual stream lies between blocks, where it is a plain local tensor. Split, it is
+    # [B × parts, S / parts, H]: collectives along the first dimension need no copy to reorder it.
+    stream = Shard(0) if sequence_parallel else Replicate()
     gather = partial(PrepareModuleInput, input_layouts=stream, desired_input_layouts=Replicate())
     model.sequence_parts = mesh.size() if sequence_parallel else 1
     if hasattr(model, "embed_tokens"):
@@ -94,6 +95,8 @@ def _look_up_own_rows(table: nn.Embedding, stream: Placement, ids: Tensor) -> Te
     assert isinstance(table.weight, DTensor)
     mesh, rows = table.weight.device_mesh, table.weight.to_local()
     ids = ids - mesh.get_local_rank() * len(rows)
+    if stream.is_shard():
+        ids = ids.reshape(len(ids) * mesh.size(), -1)
     held = ids.clamp(0, len(rows) - 1)
     share = F.embedding(held, rows) * (ids == held)[..., None]
     return DTensor.from_local(share, mesh, [Partial()]).redistribute(mesh, [stream]).to_local()

@@ -19,7 +19,7 @@ def stand_in(run: Run[Gemma2Settings], say: Callable[[str], None]) -> dict[str, 
     patch.object(weights, "fill", lambda *_: None).start()
     say("zeros for the data, and weights that are neither drawn nor read")
     if run.settings.device == "cuda":
-        patch.object(CappedAttention, "over", lambda *_: _FlexAttention.apply).start()
+        patch.object(CappedAttention, "over", lambda *_: FlexAttention.apply).start()
         patch.object(model, "look_up", lambda table, ids: (table(ids), table.weight)).start()
         say("for flex attention, which needs a GPU, a function that keeps the same tensors")
     return {"corpus": []}
@@ -35,7 +35,7 @@ class _Zeros:
         return np.zeros((2, len(samples), self._length), np.int64)
 
 
-class _FlexAttention(torch.autograd.Function):
+class FlexAttention(torch.autograd.Function):
     """The kernel keeps its inputs, its output and each row's log-sum-exp, and never the scores."""
 
     @staticmethod

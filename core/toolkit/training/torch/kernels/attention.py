@@ -1,6 +1,6 @@
 """Causal attention with a soft cap and a window, which never holds all S × S scores.
 
-SDPA cannot soft-cap. Flex attention can, on a GPU. The plain path takes a block of queries at a time.
+SDPA cannot soft-cap. Flex attention can, on a GPU. The plain path takes the queries in blocks.
 Queries are [B, N, S, D]. Keys and values are [B, G, S, D], each shared by N / G query heads.
 """
 
@@ -50,7 +50,7 @@ def soft_cap(x: Tensor, cap: float) -> Tensor:
 
 
 class CappedAttention:
-    """Causal attention whose scores are `soft_cap(scale * q·k, cap)`. Tuned, it is flex attention."""
+    """Causal attention whose scores are `soft_cap(scale * q·k, cap)`. Tuned: flex attention."""
 
     def __init__(self, scale: float, cap: float) -> None:
         self._scale, self._cap = scale, cap

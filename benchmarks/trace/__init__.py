@@ -1,0 +1,1 @@
+"""The GPU path with no GPU: a pretend device, and Inductor lowering for a made-up card."""
