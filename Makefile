@@ -1,23 +1,34 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+GPU_TOOLS := $(VENV)/gpu-tools
+OLDEST := .venv-oldest
+OLDEST_PYTHON ?= python3.12
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: help install demo test test-fast lint format docs bench chaos bytecode
+.PHONY: help install demo test test-fast test-gpu test-oldest lint format docs bench bench-trace chaos bytecode
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-10s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-12s %s\n", $$1, $$2}' Makefile
 
 install: $(VENV)/.installed ## Create .venv and install the toolkit in it
 
 demo: install ## Train a small Gemma2 on two workers, in a few minutes
-	$(BIN)/toolkit recipe gemma2-9b --profile local --precision fp32
+	$(BIN)/toolkit recipe gemma2-9b --profile local
 
-test: lint $(VENV)/.installed-mindspore bytecode ## Lint, types, import rules and every test
+test: lint $(VENV)/.installed-mindspore $(GPU_TOOLS)/.installed bytecode ## Lint, types, import rules and every test
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-fast: $(VENV)/.installed-dev ## The quick tests, in under a minute
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
+
+test-gpu: $(VENV)/.installed-dev ## The full-size jobs on one GPU
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("There is no GPU here, so nothing was tested. `make test` runs these tests on the CPU, at a small size.")'
+	$(INSTALL) --editable '.[gpu]'
+	$(BIN)/pytest tests/gpu --gpu -rP
+
+test-oldest: $(OLDEST)/.installed ## A subset of the tests, on the oldest supported libraries
+	$(OLDEST)/bin/pytest --numprocesses 2 --dist worksteal @tests/oldest/subset.txt
 
 lint: $(VENV)/.installed-dev ## Lint, types and import rules
 	$(BIN)/ruff check .
@@ -34,6 +45,9 @@ docs: install ## Regenerate docs/reference-*.md from the code
 
 bench: $(VENV)/.installed-bench bytecode ## Speed and memory beside TRL and Trainer, in about 35 minutes
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-trace: $(GPU_TOOLS)/.installed ## Kernels, traffic and collectives of the GPU path, with no GPU
+	PYTHONPATH=$(GPU_TOOLS) $(BIN)/python -m benchmarks.trace $(ARGS)
 
 chaos: $(VENV)/.installed-dev ## Break runs in 100 ways and resume each
 	$(BIN)/python -m tests.chaos --faults 100 --seed 0
@@ -58,6 +72,21 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 
 $(VENV)/.installed-bench: $(VENV)/.installed
 	$(INSTALL) --editable '.[bench]'
+	@touch $@
+
+# Off the path, since every process that imports torch would otherwise import Triton too.
+$(GPU_TOOLS)/.installed: $(VENV)/.installed
+	$(INSTALL) --no-deps --upgrade --target $(GPU_TOOLS) triton==3.7.1 fla-core einops
+	@touch $@
+
+# Without plotly and gguf, which training must not need. PyPI's torch brings 3 GB of CUDA.
+$(OLDEST)/.installed: pyproject.toml tests/oldest/constraints.txt
+	test -x $(OLDEST)/bin/pip || $(OLDEST_PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --constraint tests/oldest/constraints.txt \
+		--editable '.[gpu]' hypothesis pytest pytest-timeout pytest-xdist
+	$(OLDEST)/bin/pip install --quiet --constraint tests/oldest/constraints.txt --no-deps trl
+	$(OLDEST)/bin/pip uninstall --quiet --yes plotly gguf
+	$(OLDEST)/bin/python -m compileall -q core plugins recipes
 	@touch $@
 
 # Apart from the rest: the wheel is 800 MB, and there is none for Python 3.13 or later.

@@ -1,7 +1,11 @@
+import json
 import os
 import subprocess
+import sys
 from contextlib import suppress
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
@@ -9,7 +13,7 @@ import pytest
 from hypothesis import settings
 
 from tests.hub import hub  # noqa: F401 (a fixture)
-from tests.support import TOOLKIT, install_plugin, processes_of
+from tests.support import ROOT, TOOLKIT, install_plugin, processes_of
 from toolkit_gemma2.launcher_flags import ALIASES
 from toolkit_sft.settings import SftSettings
 
@@ -21,16 +25,24 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="Run tests/gpu on a GPU, at full size.")
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _own_environment(tmp_path_factory):
+def _own_environment(tmp_path_factory, request):
     """No network, no user's caches, and none of the variables that are settings."""
     home = tmp_path_factory.mktemp("home")
+    # One for all of pytest's workers, so that a kernel is compiled once.
+    shared = home.parents[1] if "PYTEST_XDIST_WORKER" in os.environ else home
     with pytest.MonkeyPatch.context() as patch:
         others = ("TOOLKIT_DISABLE_PLUGINS", "FORCE_COLOR", "RANK", "WORLD_SIZE", "CONDA_PREFIX")
         for name in (*ALIASES, *SftSettings.aliases, *others):
             patch.delenv(name, raising=False)
         patch.setenv("XDG_CACHE_HOME", str(home))
-        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(shared / "compiled"))
+        if not request.config.getoption("--gpu"):
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
         yield
 
 
@@ -44,6 +56,22 @@ def plugin(tmp_path, monkeypatch):
     """Installs a plugin for the commands that this test runs."""
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
     return partial(install_plugin, tmp_path / "site")
+
+
+@pytest.fixture
+def with_triton():
+    """Runs Python with Triton and fla, which are kept apart since each import of torch would pay."""
+    apart = Path(sys.prefix, "gpu-tools")
+    if not (apart.is_dir() or find_spec("fla")):
+        pytest.skip("needs Triton and fla-core, which `make test` installs")
+
+    def run(*args, **env):
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (ROOT, apart))), **env}
+        done = subprocess.run([sys.executable, *args], env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return json.loads(done.stdout.splitlines()[-1])
+
+    return run
 
 
 @pytest.fixture

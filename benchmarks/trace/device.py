@@ -26,6 +26,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 from toolkit import Worker
 from toolkit.training.torch import TorchTask, fakes, tuning
+from toolkit.training.torch.kernels import attention
 
 NAME = "gpu"
 
@@ -146,9 +147,11 @@ def pretending(
         (torch.cuda, "get_device_capability", lambda *_: capability),
         (torch.cuda, "can_device_access_peer", lambda *_: False),
     ]
+    torch._dynamo.reset()
+    attention._compiled_flex.cache_clear()
     with ExitStack() as stack:
         for owner, name, value in replacements:
             stack.enter_context(patch.object(owner, name, value))
-        stack.enter_context(torch.compiler.config.patch(force_disable_caches=True))
+        stack.enter_context(patch.object(torch.compiler.config, "force_disable_caches", True))
         ledger = stack.enter_context(fakes.faking(worker))
         yield ledger

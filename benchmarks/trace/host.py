@@ -36,10 +36,11 @@ def main() -> None:
         job = task.Gemma2Task(run, Worker(0, 8, 0, "cpu"), task.build_on_meta(run.settings))
     assert not any(job.tuner.trials.values()), job.tuner.trials
 
-    def step(passes: int) -> float:
-        return _seconds(lambda: (job.backward(1, [range(1)] * passes), job.model.zero_grad()))
+    def step(passes: int) -> None:
+        job.backward(1, [range(1)] * passes)
+        job.model.zero_grad()
 
-    ours = (step(6) - step(2)) / 4
+    ours = (_seconds(lambda: step(6)) - _seconds(lambda: step(2))) / 4
     # In the plain model, attention and a norm are one operation each, as on a GPU.
     patch.object(CappedAttention, "over", lambda *_: rehearsal.FlexAttention.apply).start()
     patch.object(torch.nn.functional, "rms_norm", lambda x, _, gain, eps: x * gain).start()

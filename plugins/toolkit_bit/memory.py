@@ -19,8 +19,8 @@ def peak_parts(s: BitSettings) -> dict[str, int]:
     # One branch at a time is run again, and holds its inner tensors and their gradients. Beside it
     # are both streams, their gradients and a narrow copy of each.
     streams = s.d_model * (2 * _FP64 + 2 * _FP32 + (4 if width < _FP32 else 2) * width)
-    attention = s.d_model * (_FP64 + 13 * width)
-    feed_forward = width * (4 * s.d_model + 3 * s.dim_feedforward)
+    attention = s.d_model * (_FP64 + 11 * width)
+    feed_forward = width * (2 * s.d_model + 3 * s.dim_feedforward)
     dropout = 2 * width * s.d_model * (s.dropout > 0)
     accumulates = s.global_batch_size > s.micro_batch_size * workers
     summed = shard if s.reshard_each_pass else _FP32 * total
@@ -31,7 +31,7 @@ def peak_parts(s: BitSettings) -> dict[str, int]:
         "gradients": summed if accumulates else shard * (1 - 1 / s.num_layers),
         "activations": tokens * (streams + max(attention, feed_forward) + dropout),
         # With a layer's gradient, and the last one's being reduced.
-        "gathered": width * gathered + layer * (width + _FP32),
+        "gathered": width * gathered + layer * (width + _FP32 * (summed == shard)),
     }
     # A CPU backs only the part of the cache that is written.
     cached = min(s.seq_length, SAMPLE_BYTES * FRAME) if s.device == "cpu" else s.seq_length

@@ -13,11 +13,13 @@ STORED = Path(__file__).parent / "stored" / "v1"
 FULL = ["recipe", "bit-transformer"]
 LOCAL = [*FULL, "--profile", "local"]
 TINY = LOCAL + shlex.split("--num-layers 2 --d-model 32 --dim-feedforward 64 --seq-length 100")
+TINY += ["--precision", "fp32"]
 
 
 def settings(profile="local", **values):
     (recipe,) = register_recipes()
     merged = {**recipe.values, **recipe.profiles.get(profile, {}), **values}
+    merged["precision"] = merged["precision"].replace("auto", "fp32")
     if isinstance(merged["data_path"], str):
         merged["data_path"] = [merged["data_path"]]
     return BitSettings(**merged)

@@ -11,7 +11,12 @@ import torch
 from tests.bit import reference
 from tests.bit.support import random_bits, random_model
 from tests.support import ROOT
+from toolkit import Run, Worker
+from toolkit.training.torch.distributed import process_group
+from toolkit_bit.corpus import prepare_corpus
+from toolkit_bit.engine.task import BitTask
 
+ALONE = Worker(0, 1, 0, "cpu")
 BITS = random_bits(2, 40)
 
 
@@ -86,6 +91,39 @@ def test_frozen_parameters_leave_the_other_gradients_right():
         frozen.requires_grad_(False)
     trained = {name: expected[name] for name, p in model.named_parameters() if p.requires_grad}
     assert reference.worst_error(gradients(model), trained) < 1e-5
+
+
+def test_a_loss_on_a_layer_s_output_reaches_the_layers_before_it():
+    def gradient(of_the_model, of_a_layer):
+        model, taken = random_model(), []
+        model.layers[1].register_forward_hook(lambda *args: taken.append(args[-1][0]))
+        total = reference.summed_loss(model(BITS), BITS) * of_the_model
+        (total + taken[0].square().sum() * of_a_layer).backward()
+        return model.layers[0].attention.qkv.weight.grad
+
+    assert gradient(0, 1).norm() > 1
+    torch.testing.assert_close(
+        gradient(1, 1), gradient(1, 0) + gradient(0, 1), rtol=1e-4, atol=1e-3
+    )
+
+
+@pytest.mark.slow
+def test_compiled_it_rebuilds_every_input_bit_for_bit_and_has_eager_s_gradients():
+    def step(compiled):
+        values = {"seq_length": 40, "dropout": 0.2, "nproc": 1, "micro_batch_size": 2}
+        model, seen = random_model(**values, torch_compile=compiled), []
+        prepared = prepare_corpus(model.shape, print)
+        task = BitTask(Run("bit-transformer", model.shape, prepared=prepared), ALONE, model)
+        assert [*task.tuner.trials.values()] == [None] * 3 * compiled
+        for branch in (branch for layer in model.layers for branch in layer.children()):
+            branch.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
+        loss = task.backward(1, [[0, 1]]).loss
+        assert len(seen) == 12
+        assert all(map(torch.equal, seen[:6], reversed(seen[6:])))
+        return loss / 80, {name: p.grad.full_tensor() / 80 for name, p in model.named_parameters()}
+
+    with process_group(ALONE, 0):
+        torch.testing.assert_close(step(True), step(False), rtol=0, atol=1e-5)
 
 
 def test_a_second_backward_pass_is_refused():

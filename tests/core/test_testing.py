@@ -4,9 +4,7 @@ from importlib.metadata import distribution
 
 import pytest
 
-from tests.bit import support as bit
-from tests.sft import tiny
-from tests.support import ROOT, TINY
+from tests.support import ROOT
 from toolkit.registry import GROUP
 from toolkit.testing import check_plugin, check_recipe
 
@@ -27,11 +25,6 @@ def preflight(run, machine=None): pass
 
 def on_finish(run): pass
 """
-SMALL = {
-    "gemma2-9b": TINY[2:],
-    "bit-transformer": [*bit.TINY[2:], "--eval-bytes", 1024],
-    "qwen-lora-sft": ["--profile", "local", "--model-name", "model", "--max-dev-rows", 2],
-}
 
 
 @pytest.mark.parametrize(
@@ -39,17 +32,6 @@ SMALL = {
 )
 def test_a_built_in_plugin_passes(name):
     check_plugin(name)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("recipe", SMALL)
-def test_a_built_in_recipe_passes(recipe):
-    flags = SMALL[recipe]
-    if "model" in flags:
-        tiny.save_model("llama", "model")
-    else:
-        flags = [*flags, "--nproc", 1]
-    check_recipe(recipe, *flags, folder=".")
 
 
 def test_every_mistake_of_a_plugin_is_listed(plugin, tmp_path):

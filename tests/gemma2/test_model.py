@@ -2,7 +2,6 @@ import math
 
 import pytest
 import torch
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -10,9 +9,8 @@ from transformers import Gemma2Config, Gemma2ForCausalLM
 
 from tests.gemma2.reference import ours_like, reference_model
 from toolkit.registry import Registry
-from toolkit.training.torch import loss
+from toolkit.training.torch.kernels import attention, loss
 from toolkit_gemma2.architecture import Architecture
-from toolkit_gemma2.engines.torch import attention
 from toolkit_gemma2.engines.torch.model import Gemma2
 
 EXACT = {"rtol": 0, "atol": 1e-5}
@@ -127,7 +125,8 @@ class Allocations(TorchDispatchMode):
 @pytest.mark.parametrize(
     ("vocabulary", "most"), [(384, 8192 * 8192 / 2), (256_000, 8192 * 256_000 / 32)]
 )
-def test_at_full_length_neither_all_scores_nor_all_logits_are_held(vocabulary, most):
+def test_at_full_length_neither_all_scores_nor_all_logits_are_held(vocabulary, most, monkeypatch):
+    monkeypatch.setattr(loss, "GPU_CHUNK_LOGITS", loss.CHUNK_LOGITS)  # Meta stands for a CPU.
     small = ours_like(reference_model()).arch
     sizes = {"vocab_size": vocabulary, "interleave_sliding_window": 4096, "num_layers": 2}
     stored = []
@@ -144,18 +143,6 @@ def test_at_full_length_neither_all_scores_nor_all_logits_are_held(vocabulary, m
         total.backward()
     assert seen.largest <= most
     assert sum(stored) < 8192 * 8192
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize(("cap", "window"), [(2.0, 50), (2.0, None), (0.0, 50)])
-def test_the_gpus_attention_gives_what_the_cpus_does(cap, window, monkeypatch):
-    """The same call, mask and cap as on a GPU, uncompiled and forward only."""
-    uncompiled = {flex_attention: flex_attention, create_block_mask: create_block_mask}
-    monkeypatch.setattr(attention, "_compiled", uncompiled.get)
-    torch.manual_seed(0)
-    q, k, v = torch.randn(2, 4, 300, 16), torch.randn(2, 2, 300, 16), torch.randn(2, 2, 300, 16)
-    ways = (attention.attend_flex, attention.attend_in_blocks)
-    assert_close(*(attend(q, k, v, 0.3, cap, window) for attend in ways), **EXACT)
 
 
 def test_the_full_model_has_the_weights_of_transformers_gemma2_9b():

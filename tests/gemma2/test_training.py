@@ -22,7 +22,7 @@ LAYOUTS = {
     "TP2": "--nproc 2 --tensor-model-parallel-size 2",
     "FSDP2 x 2": "--nproc 2 --tensor-model-parallel-size 1",
     "PP2": "--nproc 2 --pipeline-model-parallel-size 2",
-    "TP2 x FSDP2": "--nproc 4 --tensor-model-parallel-size 2",
+    "TP2 x FSDP2": "--nproc 4 --tensor-model-parallel-size 2 --reshard-each-pass",
     "PP3": "--nproc 3 --pipeline-model-parallel-size 3",
     "TP2 x PP2, recomputed, no sequence parallel": (
         "--nproc 4 --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 "
@@ -62,6 +62,13 @@ def test_every_layout_trains_and_resumes_as_one_process_does(one_process, layout
         assert_same_run(f"resumed-{number}", one_process, after=4)
 
 
+@pytest.mark.parametrize("layout", ["TP2", "FSDP2 x 2", "PP2"])
+def test_compiled_layers_train_as_eager_ones_do(one_process, layout):
+    said = toolkit(*FP32, *LAYOUTS[layout].split(), "--torch-compile", "--output-dir", "run").output
+    assert "Checked and in use: the fused loss; compiled layers." in said
+    assert_same_run("run", one_process)
+
+
 def test_a_checkpoint_resumes_under_another_layout(one_process):
     resume = ["--resume-from-checkpoint", one_process / "checkpoints/step-000003"]
     layout = "--nproc 4 --tensor-model-parallel-size 1 --pipeline-model-parallel-size 2"
@@ -90,6 +97,7 @@ def test_after_ctrl_c_a_resume_is_the_unbroken_run_bit_for_bit(start, tmp_path):
     """In bf16 on TP2, stopped in a later epoch, with the token cache lost in between."""
     Path("text.txt").write_text(" ".join(f"item {n * n % 97}," for n in range(250)))
     run = [*TINY, "--data-path", "text.txt", "--max-steps", 30, "--learning-rate", 0.01]
+    run += ["--precision", "bf16"]
     said = toolkit(*run, "--output-dir", "unbroken").stdout
     samples = int(said.partition(" samples to train on")[0].rpartition("\n")[2])
     losses = series("unbroken", "loss", "eval")

@@ -23,7 +23,7 @@ ALONE = Worker(0, 1, 0, "cpu")
 def build_task(worker=ALONE, **values):
     recipe = load_recipe()
     plain = {"lora_dropout": 0, "clip_grad": 0, "dev_fraction": 0, "train_file": "rows.jsonl"}
-    plain |= {"output_dir": f"rank-{worker.rank}", "nproc": worker.world_size}
+    plain |= {"output_dir": f"rank-{worker.rank}", "nproc": worker.world_size, "precision": "fp32"}
     if "gemma2" in values["model_name"]:
         plain["attn_implementation"] = "eager"
     settings = SftSettings(**{**recipe.values, **recipe.profiles["local"], **plain, **values})

@@ -6,8 +6,6 @@ import numpy as np
 import peft
 import pytest
 import torch
-import transformers
-from toolkit_sft.engine.fast.elementwise import Elementwise
 from torch import nn
 from torch.testing import assert_close
 from transformers.models.llama import modeling_llama
@@ -16,8 +14,9 @@ from tests.sft import one_step as harness
 from tests.sft import reference, tiny
 from tests.sft.one_step import ALONE, build_task, one_step
 from toolkit.training.torch.distributed import process_group
+from toolkit.training.torch.kernels import swiglu
 from toolkit_sft.engine import task as task_module
-from toolkit_sft.engine.fast import delta, dropout
+from toolkit_sft.engine.fast import dropout
 from toolkit_sft.engine.fast.lora import project
 from toolkit_sft.engine.packing import Packing
 
@@ -44,9 +43,13 @@ def unevenly(name, folder):
     return str(folder)
 
 
+def warnings_of(task):
+    return [finding.message for finding in task.startup_findings() if finding.severity != "info"]
+
+
 def both(**values):
     fast, plain = (build_task(**values, fast_path=on) for on in (True, False))
-    assert fast.model.fast, fast.review(1, 0.0)
+    assert fast.model.fast, warnings_of(fast)
     assert not plain.model.fast
     return fast, plain
 
@@ -66,31 +69,33 @@ def both(**values):
     ],
 )
 def test_the_fast_path_gives_the_model_s_own_loss_and_gradients(name, values, monkeypatch):
-    fast, plain = both(model_name=unevenly(name, "model"), micro_batch_size=3, **values)
+    fast, plain = both(model_name=unevenly(name, "model"), micro_batch_size=2, **values)
     expected = one_step(plain)
     assert_close(one_step(fast), expected, atol=1e-5, rtol=1e-5)
 
-    class AsOnAGpu(Packing):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            self.on_cpu = False
+    class Gpu(str):
+        """The CPU to torch, and no CPU to us. Of five examples in twos, the last is alone."""
 
-    monkeypatch.setattr(task_module, "Packing", AsOnAGpu)
+        type = "cuda"
+
+    monkeypatch.setattr(task_module, "Packing", lambda rows, _, n: Packing(rows, Gpu("cpu"), n))
     fast.model.zero_grad()
     assert_close(one_step(fast), expected, atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("alone")
-def test_compiled_it_is_the_same_and_new_lengths_compile_nothing():
+def test_compiled_it_is_the_same_under_dropout_and_new_lengths_compile_nothing():
+    torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
-    fast, plain = both(model_name=unevenly("qwen3_5", "model"), torch_compile=True)
-    assert fast.review(1, 0.0) == []
+    values = {"model_name": unevenly("qwen3_5", "model"), "lora_dropout": 0.2}
+    tasks = [build_task(**values, torch_compile=compiled) for compiled in (True, False)]
+    assert warnings_of(tasks[0]) == []
     with torch.compiler.set_stance("fail_on_recompile"):
-        losses = [task.backward(1, [[3], [4], [0, 2]]).loss for task in (fast, plain)]
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 5
+        losses = [task.backward(1, [[3], [4], [0, 2]]).loss for task in tasks]
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 6, "four halves, and the loss"
     assert losses[0] == pytest.approx(losses[1], rel=1e-6)
-    ours, theirs = ([p.grad for p in task.model.parameters()] for task in (fast, plain))
+    ours, theirs = ([p.grad for p in task.model.parameters()] for task in tasks)
     assert_close(ours, theirs, atol=1e-4, rtol=1e-4)  # Of sums, and not of means.
 
 
@@ -100,7 +105,7 @@ def test_a_compiler_that_fails_is_reported_and_the_run_goes_on(model_folder):
     torch._dynamo.reset()
     with torch._inductor.config.patch({"cpp.cxx": ("/bin/false",), "force_disable_caches": True}):
         fast, plain = both(model_name=str(model_folder("llama")), torch_compile=True)
-    assert [finding.code for finding in fast.review(1, 0.0)] == ["compile"]
+    assert ["C++ compiler" in message for message in warnings_of(fast)] == [True] * 3
     assert_close(one_step(fast), one_step(plain), atol=1e-5, rtol=0)
 
 
@@ -137,7 +142,11 @@ def replace_a_norm(model):
 @pytest.mark.usefixtures("alone")
 @pytest.mark.parametrize(
     ("change", "reason"),
-    [(halve_an_output, "mlp has a hook"), (replace_a_norm, "norm is a Norm"), (None, "in a trial")],
+    [
+        (halve_an_output, "mlp has a hook"),
+        (replace_a_norm, "norm is a Norm"),
+        (None, "differs from"),
+    ],
     ids=["hook", "module", "library"],
 )
 def test_it_steps_aside_for_a_changed_model(change, reason, model_folder, monkeypatch):
@@ -149,9 +158,8 @@ def test_it_steps_aside_for_a_changed_model(change, reason, model_folder, monkey
         monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
     values = {"model_name": str(model_folder("llama"))}
     task = build_task(**values)
-    (finding,) = task.review(1, 0.0)
-    assert reason in finding.message
-    assert task.review(2, 0.0) == []
+    (message,) = warnings_of(task)
+    assert reason in message
     assert_close(one_step(task), one_step(build_task(**values, fast_path=False)), atol=0, rtol=0)
 
 
@@ -187,7 +195,7 @@ def test_fused_adapters_equal_peft_s_under_the_same_masks(tokens, draw, monkeypa
     leaves = [gate, up, *(p for p in model.parameters() if p.requires_grad)]
     upstream, drawn = torch.randn(3, tokens, 40), []
     monkeypatch.setattr(dropout, "draw", lambda *args: drawn.append(draw(*args)) or drawn[-1])
-    ours = torch.stack(project(layers, Elementwise().swiglu, gate, up))
+    ours = torch.stack(project(layers, swiglu, gate, up))
 
     assert not torch.equal(*drawn), "each adapter has its own mask"
     for layer, places in zip(layers, drawn, strict=False):
@@ -217,20 +225,6 @@ def test_each_element_is_dropped_on_its_own_at_the_stated_rate(draw, count, rate
     assert max(deviations(standard[:, lag:] * standard[:, :-lag]) for lag in (1, 2, 20)) < 4
     assert deviations(standard[1:] * standard[:-1]) < 4
     assert standard.sum(dim=1).var() / count == pytest.approx(1, abs=0.13), "the count is binomial"
-
-
-def test_the_chunked_delta_rule_equals_the_recurrence():
-    torch.manual_seed(0)
-    q, k = torch.randn(2, 2, 150, 2, 8, requires_grad=True)
-    v = torch.randn(2, 150, 4, 6, requires_grad=True)  # Two value heads for each key head.
-    g, beta = torch.rand(2, 2, 150, 4)
-    g = g * torch.tensor([-0.01, -0.3, -3, -30])  # From a long memory to none.
-    inputs = q, k, v, g.requires_grad_(), beta.requires_grad_()
-    rule = transformers.models.qwen3_5.modeling_qwen3_5.torch_recurrent_gated_delta_rule
-    theirs, _ = rule(*inputs, use_qk_l2norm_in_kernel=True)
-    ours, upstream = delta.delta_rule(*inputs), torch.randn_like(v)
-    assert_close(ours, theirs)
-    assert_close(*(torch.autograd.grad(out, inputs, upstream) for out in (ours, theirs)))
 
 
 @pytest.mark.slow

@@ -117,7 +117,7 @@ def test_a_head_of_an_unknown_kind_gets_the_model_s_own_logits(model_folder, mon
     monkeypatch.setattr(transformers.LlamaForCausalLM, "forward", bent)
     task = build_task(model_name=str(model_folder("llama")))
     assert_same(one_step(task), expected("llama", model_folder("llama")))
-    assert [finding.code for finding in task.review(1, 0.0)] == ["whole-logits"]
+    assert [finding.code for finding in task.startup_findings()] == ["whole-logits"]
 
 
 def test_logits_are_made_only_where_a_token_is_supervised(model_folder):

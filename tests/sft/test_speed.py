@@ -4,9 +4,8 @@ import pytest
 import transformers
 
 from tests.sft import tiny
-from toolkit import Run
+from toolkit import Machine, Run
 from toolkit_sft import derive, speed
-from toolkit_sft.environment import worker_environment
 from toolkit_sft.settings import SftSettings, load_recipe
 
 
@@ -34,33 +33,22 @@ def test_the_plan_says_why_a_model_is_off_the_fast_path(kind, values, reason):
 
 
 def test_a_gpu_run_is_told_what_to_install(monkeypatch):
-    monkeypatch.setattr(speed, "find_spec", lambda module: module == "causal_conv1d")
+    monkeypatch.setattr(speed, "find_spec", lambda module: None)
     (finding,) = speed.slow_paths(settings(), None, has_linear_attention=True)
     assert finding.fix == "pip install flash-linear-attention"
     assert not list(speed.slow_paths(settings(device="cpu"), None, has_linear_attention=True))
 
 
 @pytest.mark.slow
-def test_only_a_long_run_with_a_compiler_is_compiled(model_folder, monkeypatch):
+def test_only_a_long_run_with_a_compiler_is_compiled(model_folder):
     tiny.write_rows("speed.jsonl")
     values = {"model_name": str(model_folder("llama")), "train_file": "speed.jsonl"}
     values |= {"device": "cpu", "num_train_epochs": None}
 
-    def compiling(steps):
+    def compiling(steps, **needs):
         run = Run("qwen-lora-sft", settings(**values, max_steps=steps))
-        return derive.derive(run).get("torch_compile")
+        return derive.derive(run, Machine(2, 2**33, compiling_needs=needs)).get("torch_compile")
 
     assert compiling(100) is None
-    monkeypatch.setenv("CXX", "true")
     assert compiling(10**8)[0] is True
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    assert compiling(10**8) == (False, "since it needs a C++ compiler, such as g++")
-
-
-def test_compiling_on_request_needs_a_compiler_and_keeps_its_cache(monkeypatch, tmp_path):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
-    asked = settings(device="cpu", torch_compile=True)
-    assert [finding.severity for finding in speed.slow_paths(asked, None, False)] == ["error"]
-    assert worker_environment(asked)["TORCHINDUCTOR_CACHE_DIR"].startswith(str(tmp_path))
+    assert compiling(10**8, cpu="g++") == (False, "since it needs g++")

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 from importlib import resources
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,9 @@ _GOLDEN_ANGLE = 137.5
 
 
 def write_report(folders: Sequence[Path], target: Path) -> None:
+    if not find_spec("plotly"):
+        fix = "Install plotly, and then run `toolkit report RUN`."
+        raise UserError("There is no report, since plotly is not installed.", fix)
     page = _render([History.read(folder) for folder in folders])
     page = page.encode(
         errors="backslashreplace"

@@ -76,7 +76,7 @@ class Trail:
 
     def take_gradients(self, *grads: Tensor) -> None:
         """Between layers they are the copies that this gave out, unless a hook added to them."""
-        held = self.gradients or [(None, None)] * 2
+        held: list[Any] = self.gradients or [(None, None)] * 2
         self.gradients = [
             (grad.float() if exact is None else exact, grad)
             if exact is None or grad is given

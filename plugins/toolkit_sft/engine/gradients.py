@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +18,7 @@ class WorkingCopies:
     the cast of its gradient, and an addition.
     """
 
-    def __init__(self, layers: Sequence[nn.Linear], dtype: torch.dtype) -> None:
+    def __init__(self, layers: Sequence[Any], dtype: torch.dtype) -> None:
         self._layers, self._masters = layers, [layer.weight for layer in layers]
         self._copies = [nn.Parameter(torch.empty_like(p, dtype=dtype)) for p in self._masters]
         self._total: Tensor | None = None

@@ -26,7 +26,14 @@ def leave_fla_out(model: nn.Module) -> None:
     """transformers calls fla wherever it is installed: untried, and in 5.17 even on a CPU."""
     if (net := _first_net(model)) is not None:
         family = vars(sys.modules[type(net).__module__])
-        family.update({name: inspect.unwrap(family[name]) for name in _RULES if name in family})
+        family.update({name: torch_version(family[name]) for name in _RULES if name in family})
+
+
+def torch_version(rule: Any) -> Any:
+    """transformers wraps each rule to choose a package, and `kernels` wraps that in a module."""
+    if isinstance(rule, nn.Module):
+        rule = inspect.getclosurevars(rule.forward).nonlocals.get("func", rule)
+    return inspect.unwrap(rule)
 
 
 def _first_net(model: nn.Module) -> Any:

@@ -65,7 +65,7 @@ def test_doctor_says_which_recipes_can_run():
         ("toolkit recipe gem", ["gemma2-9b"]),
         ("toolkit recipe gemma2-9b --seq-l", ["--seq-length"]),
         ("toolkit recipe gemma2-9b --profile ", ["local"]),
-        ("toolkit recipe gemma2-9b --precision f", ["fp32"]),
+        ("toolkit recipe gemma2-9b --precision f", ["fp16", "fp32"]),
     ],
 )
 def test_the_shell_completes_recipes_flags_and_values(line, offered):

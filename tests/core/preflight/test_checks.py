@@ -1,15 +1,19 @@
+import shutil
 import socket
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from tests.support import LOCAL, codes, errors, plan, toolkit
-from toolkit import Accelerator, Description, Machine, Run, Settings
+from tests.support import LOCAL, ROOT, codes, errors, plan, toolkit
+from toolkit import Accelerator, Description, Machine, Run, Settings, probes
 from toolkit.preflight import machine
 from toolkit.preflight.checks import check_run
 from toolkit.preflight.fit import check_fit
 from toolkit.preflight.plan import Request, make_plan
 from toolkit.registry import Registry
+from toolkit.settings.resolve import Value
 
 GIB = 2**30
 
@@ -18,9 +22,9 @@ def gpus(count, memory, bf16=True):
     return Machine(64, 512 * GIB, True, (Accelerator("cuda", "Card", memory * GIB, bf16),) * count)
 
 
-def full_plan(on):
-    registry = Registry.discover()
-    return make_plan(registry, registry.find("gemma2-9b"), Request(), on)
+def full_plan(on, **values):
+    registry, flags = Registry.discover(), tuple(Value(*item, "flag") for item in values.items())
+    return make_plan(registry, registry.find("gemma2-9b"), Request(flags=flags), on)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +40,91 @@ def test_with_gpus_a_bare_command_is_the_full_job_and_is_checked_against_them(on
     planned = full_plan(on).as_json()
     assert planned["profile"] is None
     assert codes(planned) - {"disk"} == expected
-    assert planned["launch"]["env"]["CUDA_DEVICE_MAX_CONNECTIONS"] == "1"
+    assert planned["settings"]["torch_compile"]
+
+
+def test_only_an_uncompiled_layer_is_held_to_one_queue_of_kernels():
+    for compiled, queues in ((False, "1"), (True, None)):
+        launch = full_plan(gpus(8, 80), torch_compile=compiled).launch
+        assert launch.env.get("CUDA_DEVICE_MAX_CONNECTIONS") == queues
+
+
+@pytest.mark.parametrize(
+    ("on", "device", "expected"),
+    [
+        (Machine(2, GIB, cpu_bf16=True), "cpu", "bf16"),
+        (Machine(2, GIB, cpu_bf16=False), "cpu", "fp32"),
+        (gpus(8, 80), "cuda", "bf16"),
+        (gpus(8, 32, bf16=False), "cuda", "fp16"),
+    ],
+)
+def test_precision_auto_is_the_fastest_type_and_the_plan_says_so(on, device, expected):
+    planned = full_plan(on, device=device, precision="auto")
+    assert planned.run.settings.precision == expected
+    assert "fastest" in planned.sources["precision"]
+    assert planned.run.settings.tf32 == ((device, expected) == ("cuda", "bf16"))
+
+
+@pytest.mark.parametrize("name", ["gemma2-9b", "qwen-lora-sft", "bit-transformer"])
+def test_every_local_profile_chooses_its_precision(name):
+    assert Registry.discover().find(name).profiles["local"]["precision"] == "auto"
+
+
+def test_a_resume_keeps_its_checkpoint_s_precision_on_a_cpu_that_prefers_another():
+    shutil.copytree(ROOT / "tests/stored/bit-v1", ".", dirs_exist_ok=True)
+    registry = Registry.discover()
+    flags = (Value("resume_from_checkpoint", "run", "flag"), Value("precision", "auto", "flag"))
+    on = Machine(2, 8 * GIB, cpu_bf16=True)
+    planned = make_plan(
+        registry, registry.find("bit-transformer"), Request("local", flags=flags), on
+    )
+    assert planned.run.settings.precision == "fp32"
+    assert planned.sources["precision"] == "as in the checkpoint"
+
+
+def test_a_missing_compiler_refuses_a_flag_and_slows_a_gpu_run_with_a_warning():
+    bare = replace(gpus(8, 80), compiling_needs={"cuda": "triton"})
+    assert "compile" in codes(full_plan(bare, torch_compile=True).as_json())
+    planned = full_plan(bare)
+    assert planned.sources["torch_compile"] == "since it needs triton"
+    assert "compile" in codes(planned.as_json(), "warning")
+
+
+def test_compiled_kernels_are_kept_in_the_user_s_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR")
+    assert full_plan(gpus(8, 80)).launch.env["TORCHINDUCTOR_CACHE_DIR"].startswith(str(tmp_path))
+
+
+def test_what_compiling_needs_is_found_on_this_machine(monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "true")
+    assert "cpu" not in machine.detect_machine().compiling_needs
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(machine.sysconfig, "get_path", lambda _: str(tmp_path))
+    needed = machine.detect_machine().compiling_needs["cpu"]
+    assert needed == "a C++ compiler, such as g++ and Python.h, from python3-dev"
+
+
+@pytest.mark.parametrize(
+    ("major", "minor", "built_for", "runs"),
+    [
+        (7, 0, "sm_75 sm_80 sm_90 compute_120", False),
+        (8, 9, "sm_75 sm_80 sm_86 sm_90", True),
+        (12, 0, "sm_80 sm_90a", False),
+        (12, 0, "sm_80 compute_90", True),
+    ],
+)
+def test_a_card_that_this_torch_has_no_code_for_is_refused(major, minor, built_for, runs):
+    problem = probes._missing_code(SimpleNamespace(major=major, minor=minor), built_for.split())
+    on = replace(
+        gpus(8, 80), accelerators=(Accelerator("cuda", "Card", 80 * GIB, True, problem),) * 8
+    )
+    assert ("devices" not in codes(full_plan(on).as_json())) == runs
+
+
+def test_deterministic_sets_what_cublas_and_nccl_need():
+    envs = [full_plan(gpus(8, 80), deterministic=on).launch.env for on in (False, True)]
+    assert {"CUBLAS_WORKSPACE_CONFIG", "NCCL_ALGO"} <= envs[1].keys() - envs[0].keys()
 
 
 def test_with_no_accelerator_only_a_bare_command_becomes_the_local_profile():

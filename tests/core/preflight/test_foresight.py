@@ -113,18 +113,32 @@ def test_a_bare_size_stands_for_the_kind_of_device_that_the_engine_needs():
 
 
 def test_fit_lowers_the_micro_batch_first_and_recomputes_only_if_it_must():
-    refused = foreseen("gemma2-9b", "8xH100", micro_batch_size=16)
+    refused = foreseen("gemma2-9b", "8xH100", micro_batch_size=16, activation_checkpointing=False)
     (refusal,) = errors(refused)
     fitted = foreseen("gemma2-9b", "8xH100", fit=True, micro_batch_size=16)
-    assert fitted["fitted"] == {"micro_batch_size": 2, "global_batch_size": 64}
-    assert "--micro-batch-size=2" in refusal["fix"]
-    assert "memory" in codes(foreseen("gemma2-9b", "8xH100", micro_batch_size=4), "warning")
+    assert fitted["fitted"] == {"micro_batch_size": 4, "global_batch_size": 64}
+    assert "--micro-batch-size=4" in refusal["fix"]
+    tight = foreseen("gemma2-9b", "8x64GB", micro_batch_size=4, activation_checkpointing=False)
+    assert "memory" in codes(tight, "warning")
 
     smaller = foreseen("gemma2-9b", "8x32GB", fit=True)
     assert smaller["settings"]["activation_checkpointing"]
     assert "memory" not in codes(smaller) | codes(smaller, "warning")
     assert foreseen("gemma2-9b", "8xH100", fit=True)["fitted"] == {}
     assert codes(foreseen("gemma2-9b", "8xT4", fit=True, precision="fp32")) == {"memory"}
+
+
+def test_memory_savers_are_on_only_where_memory_needs_them_and_the_user_did_not_choose():
+    def savers(hardware, **values):
+        settings = foreseen("gemma2-9b", hardware, **values)["settings"]
+        return settings["reshard_each_pass"], settings["activation_checkpointing"]
+
+    assert savers("8xH100") == (False, False)
+    assert savers("8x64GB", tensor_model_parallel_size=2) == (True, False)
+    assert savers("8xH100", tensor_model_parallel_size=1) == (True, True)
+    assert savers("8x32GB") == (False, True)
+    assert savers("8x32GB", activation_checkpointing=False) == (True, False)
+    assert savers("8xH100", activation_checkpointing=True) == (False, True)
 
 
 def test_fit_raises_an_accumulation_that_was_given():
@@ -138,8 +152,8 @@ def test_fit_raises_an_accumulation_that_was_given():
 
 
 def test_force_overrides_memory_and_nothing_else():
-    assert codes(foreseen("gemma2-9b", "4xL4")) == {"memory", "devices"}
-    forced = foreseen("gemma2-9b", "4xL4", force=True)
+    assert codes(foreseen("gemma2-9b", "4xV100", precision="fp16")) == {"memory", "devices"}
+    forced = foreseen("gemma2-9b", "4xV100", precision="fp16", force=True)
     assert (codes(forced), "memory" in codes(forced, "warning")) == ({"devices"}, True)
 
 
@@ -157,7 +171,7 @@ def test_a_fitted_run_keeps_its_values_when_it_is_resumed(plugin):
 def test_planning_for_other_hardware_starts_nothing_and_gives_slurm_the_fitted_values(tmp_path):
     job = ["recipe", "gemma2-9b", "--micro-batch-size", 16, "--slurm", "--json"]
     script = json.loads(toolkit(*job, "--hardware", "8xH100", "--fit").stdout)["slurm"]["script"]
-    assert "--micro-batch-size 2" in script
+    assert "--micro-batch-size 4" in script
     assert "--hardware" not in script.replace("--output-dir", "").replace(str(tmp_path), "")
     assert [*tmp_path.iterdir()] == []
 

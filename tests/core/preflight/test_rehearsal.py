@@ -10,10 +10,10 @@ import torch
 from benchmarks.speed.inputs import qwen3_5
 from tests.sft import tiny
 from tests.support import LOCAL, codes, errors, toolkit
-from toolkit.training.torch import loss, task
+from toolkit.training.torch import task
 from toolkit.training.torch.fakes import Ledger
+from toolkit.training.torch.kernels import attention, loss
 from toolkit_gemma2 import memory as gemma2_memory
-from toolkit_gemma2.engines.torch import attention
 from toolkit_sft import memory as sft_memory
 
 # A forward pass whose shapes depend on values, and an update whose shapes do not agree.
@@ -28,6 +28,8 @@ FAULTY = """
 
 
 def rehearsed(*args, expect=0):
+    """Uncompiled, as a rehearsal is. tests/test_pretend_gpu.py has the compiled layers' peaks."""
+    args += ("--no-torch-compile",) * ("bigram" not in args)
     return json.loads(toolkit(*args, "--rehearse", "--json", expect=expect).stdout)
 
 
@@ -48,7 +50,8 @@ def test_the_ledger_counts_a_storage_once_and_until_it_is_freed():
 
 def test_the_estimates_have_the_engines_constants():
     assert gemma2_memory.BLOCK == attention.BLOCK
-    assert gemma2_memory.CHUNK_LOGITS == sft_memory.CHUNK_LOGITS == loss.CHUNK_LOGITS
+    for name in ("CHUNK_LOGITS", "GPU_CHUNK_LOGITS", "WIDENED_LOGITS"):
+        assert getattr(gemma2_memory, name) == getattr(sft_memory, name) == getattr(loss, name)
     assert gemma2_memory.UNSHARDED_GRADIENTS == task._UNSHARDED_GRADIENTS
 
 

@@ -23,11 +23,11 @@ def test_each_layer_overrides_the_ones_below_and_the_plan_names_it():
 
 
 def test_every_mistake_is_reported_at_once_with_its_place_and_a_suggestion():
-    Path("my.yaml").write_text("seed: 1\nlerning_rate: 0.1\nprecision: fp16\n")
+    Path("my.yaml").write_text("seed: 1\nlerning_rate: 0.1\nprecision: fp8\n")
     flags = ["--config", "my.yaml", "--max-stesp", 3, "--nproc", 0, "--data-path", "absent.txt"]
     said = "\n".join(f"{e['message']} {e['fix']}" for e in errors(plan(*LOCAL, *flags)))
     assert "my.yaml, line 2: there is no setting named lerning_rate. Did you mean learning_" in said
-    assert "--precision is 'fp16' (from my.yaml, line 3), but it must be 'bf16' or 'fp32'" in said
+    assert "--precision is 'fp8' (from my.yaml, line 3), but it must be 'auto', 'bf16'" in said
     assert "There is no flag --max-stesp. Did you mean --max-steps?" in said
     assert "--nproc is '0', but it must be greater than or equal to 1" in said
     assert "absent.txt does not exist" in said

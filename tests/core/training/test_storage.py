@@ -1,7 +1,21 @@
 import torch
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
-from toolkit.training.torch.storage import write_safetensors
+from toolkit import Worker
+from toolkit.training.torch.distributed import process_group
+from toolkit.training.torch.storage import begin_writing_state, write_safetensors
+
+
+def test_a_background_save_calls_no_cuda_from_its_thread(tmp_path, monkeypatch):
+    """That thread's device is GPU 0, on which every rank would open a context."""
+    state, calls = {"model": {"w": torch.arange(4.0)}, "optimizer": {}}, []
+    with process_group(Worker(0, 1, 0, "cpu"), 0):
+        write = begin_writing_state(tmp_path / "saved", state, local_workers=1)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: calls.append("stream"))
+        write()
+    assert not calls
+    assert (tmp_path / "saved/.metadata").exists()
 
 
 def test_transformers_opens_weights_written_in_several_shards(tmp_path):

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed import _symmetric_memory
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
@@ -77,6 +77,6 @@ def _can_overlap(settings: Gemma2Settings, device: torch.device) -> bool:
     return settings.sequence_parallel and linked
 
 
-def _compiled_in_training(compiled: Callable[..., Tensor], layer: nn.Module, *args: Any) -> Tensor:
+def _compiled_in_training(compiled: Callable[..., Tensor], layer: Any, *args: Any) -> Tensor:
     """Evaluation has other shapes and no backward pass, and would compile graphs of its own."""
     return (compiled if layer.training else Layer.forward)(layer, *args)

@@ -22,13 +22,14 @@ _TRIAL_LENGTH = 1024
 # Inductor gives every sm8x card the A100's tiles. With wide heads they exceed the shared memory of
 # all the others, and spill 8 KB of registers on the A100.
 _SMALL_TILES = {
-    "fwd_BLOCK_M": 32,
+    "fwd_BLOCK_M": 64,
     "fwd_BLOCK_N": 32,
     "fwd_num_stages": 2,
-    "bwd_BLOCK_M1": 32,
+    "fwd_num_warps": 8,
+    "bwd_BLOCK_M1": 16,
     "bwd_BLOCK_N1": 64,
     "bwd_BLOCK_M2": 64,
-    "bwd_BLOCK_N2": 32,
+    "bwd_BLOCK_N2": 16,
     "bwd_num_stages": 2,
     "bwd_num_warps": 8,
 }
@@ -61,7 +62,7 @@ class CappedAttention:
         window = min(window or length, length)
         if self._flex:
             return partial(self._flex, mask=block_mask(length, window, device))
-        sizes = {"scale": self._scale, "cap": self._cap}
+        sizes: dict[str, Any] = {"scale": self._scale, "cap": self._cap}
         if length <= BLOCK:
             return partial(
                 _attend_block, hidden=_hidden(0, length, length, window, device), **sizes
@@ -105,7 +106,8 @@ def block_mask(length: int, window: int, device: torch.device) -> BlockMask:
     for blocks in (partly[None, None].int(), full[None, None].int()):
         order = blocks.argsort(dim=-1, descending=True, stable=True)
         counts_and_indices += [blocks.sum(dim=-1, dtype=torch.int32), order.int()]
-    return BlockMask.from_kv_blocks(*counts_and_indices, _MASK_BLOCK, mask, (length, length))  # type: ignore[call-arg]
+    sizes: dict[str, Any] = {"BLOCK_SIZE": _MASK_BLOCK, "seq_lengths": (length, length)}
+    return BlockMask.from_kv_blocks(*counts_and_indices, **sizes, mask_mod=mask)  # type: ignore[misc]
 
 
 def _visible(distance: Tensor, window: Tensor | int) -> Tensor:

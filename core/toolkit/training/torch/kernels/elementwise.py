@@ -73,5 +73,5 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Channel i is paired with channel i + R / 2."""
     half = cos.shape[-1]
     first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
-    turned = (first * cos).addcmul_(second, -sin), (second * cos).addcmul_(first, sin)
+    turned = (first * cos).sub_(second * sin), (second * cos).add_(first * sin)
     return torch.cat([*turned, rest], dim=-1)
