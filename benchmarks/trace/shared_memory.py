@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 from benchmarks.trace import device
 from benchmarks.trace.card import CARDS, Card, lowered, template_shared_memory
 from toolkit import Worker
-from toolkit.training.torch import DTYPES, Tuner
+from toolkit.training.torch import Tuner, dtype_of
 from toolkit.training.torch.kernels import CappedAttention
 
 _LENGTH, _SIZE = 8192, 256
@@ -43,4 +43,4 @@ def measure(card: Card, dtype: torch.dtype) -> list[int]:
 
 if __name__ == "__main__":
     asked = {word: word.partition(":")[::2] for word in sys.argv[1:]}
-    print(json.dumps({w: measure(CARDS[c], DTYPES[p or "bf16"]) for w, (c, p) in asked.items()}))
+    print(json.dumps({w: measure(CARDS[c], dtype_of(p or "bf16")) for w, (c, p) in asked.items()}))

@@ -98,7 +98,8 @@ def train(on_gpu, device):
             f"peak {peak / 2**30:.2f} GiB, estimate {estimate / 2**30:.2f}; {speed:,.0f} tokens/s"
         )
         print(*said, sep="\n")
-        assert estimate == pytest.approx(peak, rel=MARGIN)
+        if on_gpu or not torch.version.cuda:  # Else CUDA's unused libraries are most of the peak.
+            assert estimate == pytest.approx(peak, rel=MARGIN)
         return planned
 
     return train

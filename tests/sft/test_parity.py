@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.sft import reference, tiny
 from tests.sft.one_step import ALONE, build_task, one_step
 from tests.support import ROOT
-from toolkit.training.torch import loss as chunked
 from toolkit.training.torch.distributed import process_group
+from toolkit.training.torch.kernels import loss as chunked
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Paged", "ignore:fan_in")]
 

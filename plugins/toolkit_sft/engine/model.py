@@ -11,7 +11,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from toolkit import UserError
-from toolkit.training.torch import DTYPES
+from toolkit.training.torch import dtype_of
 from toolkit_sft.base_model import location
 from toolkit_sft.engine.linear_attention import leave_fla_out
 from toolkit_sft.settings import Model, SftSettings
@@ -22,7 +22,7 @@ _NOT_CAUSAL = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForPreT
 def load_model(settings: SftSettings, folder: str, device: str) -> nn.Module:
     config = _config(settings, folder)
     # What is trained has an fp32 master. What is frozen needs none.
-    dtype = DTYPES[settings.precision] if settings.lora_r else torch.float32
+    dtype = dtype_of(settings.precision) if settings.lora_r else torch.float32
     options: dict[str, Any] = {}
     if settings.load_in_4bit:
         options["quantization_config"] = transformers.BitsAndBytesConfig(

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from toolkit import Finding, Run, Tally, Worker
-from toolkit.training.torch import DTYPES, Loss, TorchTask
+from toolkit.training.torch import Loss, TorchTask, dtype_of
 from toolkit_sft.data.order import batch_of
 from toolkit_sft.data.store import PREPARED, TOKENIZER, Split
 from toolkit_sft.engine import linear_attention
@@ -43,7 +43,7 @@ class SftTask(TorchTask):
         config = model.config.get_text_config()
         # The plan has said why a model is not known. Only here is it seen to have been altered.
         self._known = self.settings.fast_path and not why_plain(config, self.settings.max_length)
-        super().__init__(run, worker, Scorer(model, DTYPES[run.settings.precision]))
+        super().__init__(run, worker, Scorer(model, dtype_of(run.settings.precision)))
         delta_net = linear_attention.tune(model, self.tuner)
         self.model.calibrate(self.device)
         compiled = bool(self.settings.torch_compile)

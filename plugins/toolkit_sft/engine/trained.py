@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from toolkit import SavedModel, UserError
-from toolkit.training.torch import DTYPES, read_weights
+from toolkit.training.torch import dtype_of, read_weights
 from toolkit_sft.data.store import PREPARED, TOKENIZER
 from toolkit_sft.engine.export import write_final
 from toolkit_sft.engine.linear_attention import leave_fla_out
@@ -84,7 +84,7 @@ def load_base(saved: SavedModel, folder: Path, device: str, precision: str | Non
     config = transformers.AutoConfig.from_pretrained(folder, **trust)
     model = auto_class(config).from_pretrained(
         folder,
-        dtype=DTYPES[precision] if precision else "auto",
+        dtype=dtype_of(precision) if precision else "auto",
         device_map={"": device},
         use_kernels=False,
         **trust,

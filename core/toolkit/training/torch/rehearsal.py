@@ -144,8 +144,9 @@ class _Stage:
 
 def _skip_passes(task: TorchTask) -> None:
     """Leave the model as passes that had ended well would: sharded, and with gradients."""
-    if isinstance(task.model, FSDPModule):
-        task.model.reset_iter_state()
+    for module in task.model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
     for parameter in task.model.parameters():
         parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
 

@@ -26,9 +26,12 @@ from toolkit.training.torch import storage
 from toolkit.training.torch.loss_scale import LossScale
 from toolkit.training.torch.tuning import Tuner
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-"""By `--precision`."""
 _UNSHARDED_GRADIENTS = 1 << 27  # Elements: 512 MiB.
+
+
+def dtype_of(precision: str) -> torch.dtype:
+    """torch's type for a value of `--precision`."""
+    return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[precision]
 
 
 @dataclass(frozen=True)

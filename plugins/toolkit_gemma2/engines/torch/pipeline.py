@@ -37,6 +37,9 @@ class Pipeline:
         shape = (batch, length, settings.hidden_size)
         hidden = torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
         loss = torch.empty((), device="meta", requires_grad=True)
+        if not self.first:
+            # If its first call is an evaluation, torch 2.11 makes inputs that take no gradient.
+            model.register_forward_pre_hook(lambda _, args: args[0].requires_grad_(), prepend=True)
         self._schedule = Schedule1F1B(
             PipelineStage(
                 *(model, stage, stages, device),

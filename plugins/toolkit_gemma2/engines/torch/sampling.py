@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from toolkit import Export, Generation, UserError
-from toolkit.training.torch import DTYPES, stream_tokens
+from toolkit.training.torch import dtype_of, stream_tokens
 from toolkit_gemma2.export import export_weights
 from toolkit_gemma2.weights.source import Source
 
@@ -48,5 +48,5 @@ def _dtype(device: str, precision: str | None) -> torch.dtype:
     if device == "cpu" or precision == "fp32":
         return torch.float32
     if torch.cuda.is_bf16_supported(including_emulation=False):
-        return DTYPES[precision or "bf16"]
+        return dtype_of(precision or "bf16")
     return torch.float16 if precision == "fp16" else torch.float32  # Else fp16 might overflow.

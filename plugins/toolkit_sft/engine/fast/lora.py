@@ -91,7 +91,8 @@ def _rate(layer: Any) -> float:
 
 def _is_plain(layer: Any) -> bool:
     if type(layer) is lora.Linear:
-        if layer.lora_variant or [*layer.lora_A] != [_ADAPTER] or layer.lora_bias[_ADAPTER]:
+        only_ours = len(layer.lora_A) == 1 and _ADAPTER in layer.lora_A
+        if layer.lora_variant or not only_ours or layer.lora_bias[_ADAPTER]:
             return False
         layer = layer.base_layer
     if type(layer) is not nn.Linear or any(p.requires_grad for p in layer.parameters()):

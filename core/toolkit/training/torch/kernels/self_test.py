@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from toolkit.training.torch import DTYPES, Tuner
+from toolkit.training.torch import Tuner, dtype_of
 from toolkit.training.torch.kernels import (
     CappedAttention,
     ChunkedLoss,
@@ -17,7 +17,7 @@ from toolkit.training.torch.kernels import (
 def run(device: str, precision: str) -> dict[str, str | None]:
     """By name, why each tuned path failed, or None."""
     place = torch.device("cpu" if device == "cpu" else f"{device}:0")
-    tuner = Tuner(place, DTYPES[precision], lambda values: [[*values]])
+    tuner = Tuner(place, dtype_of(precision), lambda values: [[*values]])
     x, weight = tuner.random(512, 8, 256), tuner.random(256).detach()
     angles = tuner.random(512, 1, 64).detach()
     name = "compiled norm, rotary positions and SwiGLU"
