@@ -1,5 +1,6 @@
 """Asks a subprocess what only a framework knows, so a broken install cannot crash the driver."""
 
+import gc
 import json
 import os
 import pkgutil
@@ -11,6 +12,9 @@ from typing import Any
 
 from toolkit.findings import Finding, UserError, summarize
 from toolkit.redaction import redact
+
+# For the garbage collector, which at its default takes a fifth of the time of importing a framework.
+IMPORT_THRESHOLD = 100_000
 
 
 def run_probe(function: str, *arguments: Any, timeout: float | None = None) -> Any:
@@ -49,6 +53,7 @@ def _ask(function: str, arguments: Any, timeout: float | None, stderr: int | Non
 
 
 def _answer() -> None:
+    gc.set_threshold(IMPORT_THRESHOLD)
     function, arguments = json.load(sys.stdin)
     with os.fdopen(os.dup(1), "w") as channel:
         os.dup2(2, 1)  # What the libraries print must not land in the answer.
@@ -63,3 +68,4 @@ def _answer() -> None:
         except KeyboardInterrupt:  # The driver has had it too.
             sys.exit(128 + signal.SIGINT)
         json.dump(answer, channel)
+    gc.freeze()  # The collections at exit would take a second more.

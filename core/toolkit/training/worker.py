@@ -1,6 +1,7 @@
 """A worker process: `python -m toolkit.training.worker RUN/run.json`."""
 
 import faulthandler
+import gc
 import os
 import sys
 import time
@@ -12,6 +13,7 @@ from pathlib import Path
 from toolkit.findings import UserError
 from toolkit.launch.hangs import STACK_SIGNAL
 from toolkit.launch.signals import Signals
+from toolkit.probe import IMPORT_THRESHOLD
 from toolkit.redaction import redact
 from toolkit.registry import Registry
 from toolkit.runs.control import NODE_VARIABLE, Control, WorkerState, rank_log
@@ -42,8 +44,14 @@ def main(run_file: Path) -> None:
         settings, hooks = run.settings, registry.hooks_for(recipe)
         Pulse(control, _orphan_timer(control, core_view(settings).hang_timeout))
         worker = _identify(run.settings, rank)
+        thresholds = gc.get_threshold()
+        gc.set_threshold(IMPORT_THRESHOLD)
         with _engine(run, worker):
             model = hooks.call.build_model(run=run, worker=worker)
+            # Else each full collection walks the libraries' objects, while every peer waits.
+            gc.collect()
+            gc.freeze()
+            gc.set_threshold(*thresholds)
             task = hooks.call.build_task(run=run, worker=worker, model=model)
             if not isinstance(task, Task):
                 raise UserError(
