@@ -36,6 +36,7 @@ def traced(with_triton):
 def estimate(memory, name, **changes):
     recipe = Registry.discover().find(name)
     values = {**recipe.values, "data_path": ["zeros"], "torch_compile": True, **changes}
+    values["reshard_each_pass"] = False
     return sum(memory.peak_parts(recipe.settings(**values)).values())
 
 

@@ -26,9 +26,12 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, metavar="PNG")
     parser.add_argument("flags", nargs="*", help="After --, more flags for `toolkit recipe`.")
     options = parser.parse_args()
-    wanted = options.only or [*WORKS, _START_UP]
     hardware, contests = machine.detect(options.precision), {}
     on_gpu = hardware.device == "cuda"
+    possible = [name for name, work in WORKS.items() if on_gpu or not work.needs_gpu]
+    wanted = options.only or [*possible, _START_UP]
+    if lacking := [name for name in wanted if name not in (*possible, _START_UP)]:
+        parser.error(f"{lacking[0]} needs a GPU, and there is none here")
     # One GPU, since Trainer would otherwise spread over all that it sees.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     print(f"{hardware.name}, {hardware.precision}: {hardware.limit / 1e9:,.0f} GFLOP/s\n")

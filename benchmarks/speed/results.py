@@ -13,9 +13,9 @@ from benchmarks.speed.works import PEERS, WORKS
 def table(contests: dict[str, Contest], hardware: Hardware) -> Iterator[str]:
     yield (
         "| work | trainer | tokens/s | our speed | peak GiB | our memory | first step, s "
-        "| loss, first and last | of the limit |"
+        "| loss, first and last | of the limit | TFLOP/s |"
     )
-    yield "| --- " * 9 + "|"
+    yield "| --- " * 10 + "|"
     for name, contest in contests.items():
         for side, turns in contest.sides.items():
             speed, peak = _speed(contest, side), _peak(contest, side)
@@ -30,6 +30,7 @@ def table(contests: dict[str, Contest], hardware: Hardware) -> Iterator[str]:
                 f"{median(turn.first_step_seconds for turn in turns):.0f}",
                 f"{turns[0].losses[0]:.4f}, {turns[0].losses[-1]:.4f}",
                 f"{speed * contest.flops_per_token / hardware.limit:.0%}",
+                f"{speed * contest.flops_per_token / 1e12:.3g}",
             )
             yield f"| {' | '.join(cells)} |"
 

@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.speed import inputs
+from toolkit.preflight.fit import MARGIN
+from toolkit.preflight.machine import detect_machine
+from toolkit_gemma2.memory import peak_parts
+from toolkit_gemma2.settings import Gemma2Settings, load_recipe
 
 
 @dataclass(frozen=True)
@@ -14,6 +18,7 @@ class Work:
     steps: int
     command: Callable[[Path], list[str]]
     """Writes its inputs to a folder."""
+    needs_gpu: bool = False
 
 
 PEERS = {
@@ -63,15 +68,45 @@ def _gemma2(folder: Path) -> list[str]:
     ]
 
 
+def _full_qwen(folder: Path) -> list[str]:
+    model = inputs.write_model(inputs.qwen3_5(layers=24), folder / "qwen-2b")
+    prompts, answers = inputs.long_logs(400), inputs.long_answers()
+    both = (
+        {**row, "completion": " ".join(next(answers)["completion"] for _ in range(12))}
+        for row in prompts
+    )
+    rows = inputs.write_rows(both, 400, folder / "longest.jsonl")  # Each is cut to 4,096 tokens.
+    return [*fine_tune(model, rows, 1), "--global-batch-size=8", "--torch-compile"]
+
+
+def _gemma2_widths(_: Path) -> list[str]:
+    """As many layers as the card holds without saving memory."""
+    values = {**load_recipe().values, "nproc": 1, "tensor_model_parallel_size": 1}
+    values["reshard_each_pass"] = False
+    room = detect_machine().accelerators[0].memory_bytes / (1 + MARGIN) - 2**30
+
+    def fits(layers: int) -> bool:
+        settings = Gemma2Settings(**{**values, "num_layers": layers}, torch_compile=True)
+        return sum(peak_parts(settings).values()) <= room
+
+    return [
+        *("gemma2-9b", f"--num-layers={max(filter(fits, range(1, 43)), default=1)}", "--nproc=1"),
+        *("--data-path=builtin:python-reference", "--train-tokenizer", "--global-batch-size=8"),
+        "--torch-compile",
+    ]
+
+
 def _small_steps(_: Path) -> list[str]:
     one_worker = ["--nproc=1", "--tensor-model-parallel-size=1"]
     return ["gemma2-9b", "--profile=local", *one_worker, "--eval-iters=0"]
 
 
 WORKS = {
-    "prompts": Work("SmolLM2-135M, long prompts", ("defaults", "fastest"), 4, _prompts),
+    "prompts": Work("SmolLM2-135M, long prompts", ("defaults", "fastest", "compiled"), 4, _prompts),
     "answers": Work("SmolLM2-135M, long answers, batch 8", ("fastest", "unpadded"), 3, _answers),
     "qwen": Work("Qwen3.5's widths, 4 layers", ("fastest",), 3, _qwen),
     "gemma2": Work("Gemma2, vocabulary 256,000", ("trainer",), 3, _gemma2),
     "driver": Work("Gemma2's local profile, one worker", ("bare",), 40, _small_steps),
+    "qwen-2b": Work("Qwen3.5-2B, 4,096 tokens", ("fastest",), 1, _full_qwen, needs_gpu=True),
+    "gemma2-9b": Work("Gemma2-9B's widths", (), 1, _gemma2_widths, needs_gpu=True),
 }

@@ -29,6 +29,7 @@ def main() -> None:
     torch.set_num_threads(1)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
     values = {**load_recipe().values, **_TINY, "seq_length": 16, "device": "cpu"}
+    values["reshard_each_pass"] = False
     run = Run("gemma2-9b", Gemma2Settings(**values, torch_compile=True), prepared={"corpus": []})
     rehearsal.stand_in(run, lambda _: None)
     # Fake collectives leave their outputs unwritten, so no trial could agree.

@@ -36,7 +36,8 @@ Job = tuple[Run[Any], Callable[[Worker], TorchTask]]
 
 def _run(recipe: str, kind: type[CompileSettings], changes: dict[str, Any]) -> Run[Any]:
     values = Recipe.from_yaml(str(files("toolkit_recipes") / f"{recipe}.yaml"), kind).values
-    settings = kind(**{**values, "torch_compile": True, **changes})
+    planned = {"torch_compile": True, **dict.fromkeys(kind.memory_savers, False)}  # As on H100s.
+    settings = kind(**{**values, **planned, **changes})
     return Run(recipe, settings.model_copy(update={"device": NAME}), prepared={"corpus": []})
 
 

@@ -41,8 +41,8 @@ class _Job(CompileSettings):
     )
     workers: int | None = Field(None, ge=1, description="Workers on all nodes. It sets --nproc.")
     reshard_each_pass: bool = Field(
-        False,
-        description="Gather weights in each pass, not once a step. Default: if memory needs it.",
+        True,
+        description="Gather weights in each pass, not once a step. Off if memory has room.",
     )
 
 

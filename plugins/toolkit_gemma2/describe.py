@@ -65,7 +65,7 @@ def _layout(s: Gemma2Settings) -> str:
         f"tensor {s.tensor_model_parallel_size}{' with sequence parallel' if sequence else ''} × "
         f"{data} {s.data_parallel_size} × pipeline {s.pipeline_model_parallel_size}"
         f"{'; activation checkpointing' if s.activation_checkpointing else ''}"
-        f"{'; weights gathered in each pass' if s.reshard_each_pass else ''}"
+        f"{'; weights gathered in each pass' if s.reshard_each_pass and s.engine == 'torch' else ''}"
     )
 
 

@@ -57,11 +57,11 @@ class _Job(_Engine):
     pipeline_model_parallel_size: int = Field(ge=1, description="Stages that split the layers.")
     sequence_parallel: bool = Field(description="Split the norms' work along the sequence too.")
     activation_checkpointing: bool = Field(
-        False, description="Recompute each layer in the backward pass. Default: if memory needs it."
+        False, description="Recompute each layer in the backward pass. On if memory needs it."
     )
     reshard_each_pass: bool = Field(
-        False,
-        description="Gather weights in each pass, not once a step. Default: if memory needs it.",
+        True,
+        description="Gather weights in each pass, not once a step. Off if memory has room.",
     )
 
     @field_validator("split", mode="before")

@@ -64,7 +64,8 @@ class Step:
         lasting, layer = lasting_parts(s, self.facts), sizes.in_layers / sizes.layers
         accumulates = s.global_batch_size > s.micro_batch_size * s.world_size
         early = {**lasting, "gradients": lasting["gradients"] * accumulates}
-        one, recomputes = self.tokens * self._kept_by_a_token(), s.gradient_checkpointing
+        one = self.tokens * self._kept_by_a_token()
+        recomputes = s.gradient_checkpointing and self.facts.can_recompute
         # The fast path's last layer works on the scored places, but for its keys and values.
         layers = sizes.layers - self.fast * (1 - self.scored / self.tokens) * (not recomputes)
         kept = layers * (width * self.tokens * sizes.hidden if recomputes else one)

@@ -59,7 +59,7 @@ class Model(Settings):
     load_in_4bit: bool = Field(False, description="QLoRA: hold the base in NF4.")
     fsdp: bool = Field(False, description="Shard the model over the workers, with FSDP2.")
     gradient_checkpointing: bool = Field(
-        description="Recompute each layer in the backward pass. Default: if memory needs it."
+        description="Recompute each layer in the backward pass. Off if memory has room."
     )
 
 

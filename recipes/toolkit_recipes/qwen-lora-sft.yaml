@@ -5,7 +5,7 @@ summary: Fine-tune Qwen3.5-2B, or any Hugging Face causal language model, with L
 values:
   model_name: Qwen/Qwen3.5-2B
   attn_implementation: sdpa
-  gradient_checkpointing: false  # The plan turns it on where memory needs it.
+  gradient_checkpointing: true  # The plan turns it off where memory has room.
   lora_r: 16
   lora_alpha: 32
   lora_dropout: 0.05
@@ -42,6 +42,7 @@ profiles:
   # The same code at a size that two CPU cores finish in a few minutes.
   local:
     model_name: HuggingFaceTB/SmolLM2-135M-Instruct
+    gradient_checkpointing: false
 
     train_file: builtin:log-triage
     dev_file: null

@@ -21,7 +21,6 @@ from toolkit_bit.engine.task import BitTask
 
 def compare(worker, precision):
     values = {"num_layers": 24, "seq_length": 40, "dropout": 0.2, "precision": precision}
-    values["reshard_each_pass"] = True
     model = random_model(**values)
     shape, weights = model.shape, copy.deepcopy(model.state_dict())
     run = Run("bit-transformer", shape, prepared=prepare_corpus(shape, print))

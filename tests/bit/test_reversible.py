@@ -117,7 +117,8 @@ def test_compiled_it_rebuilds_every_input_bit_for_bit_and_has_eager_s_gradients(
         assert [*task.tuner.trials.values()] == [None] * 3 * compiled
         for branch in (branch for layer in model.layers for branch in layer.children()):
             branch.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
-        loss = task.backward(1, [[0, 1]]).loss
+        with torch.compiler.set_stance("fail_on_recompile"):
+            loss = task.backward(1, [[0, 1]]).loss
         assert len(seen) == 12
         assert all(map(torch.equal, seen[:6], reversed(seen[6:])))
         return loss / 80, {name: p.grad.full_tensor() / 80 for name, p in model.named_parameters()}

@@ -67,6 +67,11 @@ def test_compiled_layers_train_as_eager_ones_do(one_process, layout):
     said = toolkit(*FP32, *LAYOUTS[layout].split(), "--torch-compile", "--output-dir", "run").output
     assert "Checked and in use: the fused loss; compiled layers." in said
     assert_same_run("run", one_process)
+    if layout == "FSDP2 x 2":
+        resume = ["--resume-from-checkpoint", "run/checkpoints/step-000003", "--torch-compile"]
+        said = toolkit(*FP32, *LAYOUTS[layout].split(), *resume, "--output-dir", "again").output
+        assert "Checked and in use: the fused loss; compiled layers." in said
+        assert series("again", "loss")[6] == series("run", "loss")[6]
 
 
 def test_a_checkpoint_resumes_under_another_layout(one_process):

@@ -123,7 +123,10 @@ def test_the_fine_tune_with_paged_8_bit_adamw(train, qwen, on_gpu):
 
 def test_qlora(train, qwen):
     train(
-        "qwen-lora-sft", f"{FINE_TUNE} --model-name {qwen} --load-in-4bit --no-torch-compile", 1, []
+        "qwen-lora-sft",
+        f"{FINE_TUNE} --model-name {qwen} --load-in-4bit",
+        1,
+        ["the fast path", "after attention"],
     )
 
 
@@ -144,11 +147,11 @@ def test_a_deterministic_run_stops_and_resumes_bit_for_bit(recipe, device, small
     flags = {
         "gemma2-9b": SMALL_GEMMA2,
         "bit-transformer": f"{SMALL_BIT} --dropout 0.1",
-        "qwen-lora-sft": f"{FINE_TUNE} --model-name {small_qwen} --max-length 256",
+        "qwen-lora-sft": f"{FINE_TUNE} --model-name {small_qwen} --max-length 256 --fsdp",
     }[recipe]
-    sizes = ["--global-batch-size", 2, "--micro-batch-size", 1]
-    found = check_recipe(
-        recipe, *shlex.split(flags), *device, *sizes, "--deterministic", folder="."
-    )
+    more = ["--global-batch-size", 2, "--micro-batch-size", 1]
+    more += ["--precision", "fp16"] * (recipe == "bit-transformer")
+    more += ["--torch-compile"] * (recipe == "gemma2-9b" and "cuda" in device)
+    found = check_recipe(recipe, *shlex.split(flags), *device, *more, "--deterministic", folder=".")
     assert [event["step"] for event in found if event["event"] == "metrics"] == [1, 2, 3, 4]
     assert Path("resumed/final").is_dir()

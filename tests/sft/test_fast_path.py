@@ -13,10 +13,11 @@ from transformers.models.llama import modeling_llama
 from tests.sft import one_step as harness
 from tests.sft import reference, tiny
 from tests.sft.one_step import ALONE, build_task, one_step
+from toolkit import UserError
 from toolkit.training.torch.distributed import process_group
 from toolkit.training.torch.kernels import swiglu
 from toolkit_sft.engine import task as task_module
-from toolkit_sft.engine.fast import dropout
+from toolkit_sft.engine.fast import dropout, lora
 from toolkit_sft.engine.fast.lora import project
 from toolkit_sft.engine.packing import Packing
 
@@ -176,6 +177,22 @@ def test_it_steps_aside_when_one_example_reaches_the_next_however_faintly(
 
     monkeypatch.setattr(Packing, "apart", leaking)
     assert not build_task(model_name=str(model_folder("qwen3_5"))).model.fast
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("alone")
+def test_sharded_it_trains_on_the_plain_path_after_a_trial_that_died_in_backward(
+    model_folder, monkeypatch
+):
+    monkeypatch.setattr(lora._Projection, "backward", lambda *_: {}["no kernel"])
+    values = {"model_name": str(model_folder("llama")), "fsdp": True}
+    if not hasattr(torch.distributed.fsdp.FSDPModule, "reset_iter_state"):
+        with pytest.raises(UserError, match="failed its check: KeyError"):
+            build_task(**values)
+        return
+    task = build_task(**values)
+    assert "no kernel" in warnings_of(task)[0]
+    assert_close(one_step(task), one_step(build_task(**values, fast_path=False)), atol=0, rtol=0)
 
 
 def as_mask(dropped, count):

@@ -128,7 +128,10 @@ def _compare(run: Run[Settings], node: int, token: str) -> Iterator[Finding]:
     ]
     if differences:
         message = f"The nodes disagree: {'; '.join(differences)}."
-        fix = "Run the same command on each, but for --node-rank."
+        fix = (
+            "Run the same command on each, but for --node-rank. "
+            "Give as a flag any setting that the plan chose to suit each machine."
+        )
         yield Finding("error", "nodes-disagree", message, fix)
 
 

@@ -10,7 +10,7 @@ from toolkit.launch.slurm import time_limit_seconds
 from toolkit.preflight.machine import Machine
 from toolkit.runs.checkpoints import MANIFEST, list_checkpoints
 from toolkit.runs.run import RUN_FILE, Run
-from toolkit.settings.common import Settings, core_view, redefines
+from toolkit.settings.common import Settings, core_view
 
 DEFAULT = "default"  # The source of a run folder that nobody named.
 
@@ -27,11 +27,6 @@ def derive_defaults(run: Run[Settings]) -> dict[str, tuple[Any, str]]:
     if settings.min_lr > settings.learning_rate:
         derived["min_lr"] = (settings.learning_rate, "to stay within --learning-rate")
     job = core_view(settings)
-    # What is left in fp32 beside bf16 does not need the digits.
-    if (settings.device, settings.precision) == ("cuda", "bf16") and not redefines(
-        settings, "tf32"
-    ):
-        derived["tf32"] = (True, "for what a bf16 run computes in fp32")
     if (limit := time_limit_seconds(job.slurm_time)) and limit // 4 < job.slurm_save_seconds:
         derived["slurm_save_seconds"] = (limit // 4, "a quarter of --slurm-time")
     return derived

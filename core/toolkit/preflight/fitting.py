@@ -45,7 +45,8 @@ def choose(settings: Settings, room: Room, estimate: Callable[[Settings], int]) 
 def choose_savers(
     settings: Settings, names: Sequence[str], room: Room, estimate: Callable[[Settings], int]
 ) -> list[str]:
-    """Which of the switches `names` to turn on."""
+    """Which of the switches `names` must be on."""
+    settings = settings.model_copy(update=dict.fromkeys(names, False))
     return [*_first_to_fit(settings, _switched_on(settings, names), room, estimate).changes]
 
 

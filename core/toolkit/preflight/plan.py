@@ -127,8 +127,7 @@ def make_plan(
         plan.run = _derive(plan, run)
         if resume := _find_resume(plan, plan.run):  # Its folder had to be derived first.
             plan.run = _derive(plan, replace(run, resume=resume))
-        if request.may_save_memory:
-            plan.run = _save_memory(plan, plan.run)
+        plan.run = _save_memory(plan, plan.run, request.may_save_memory)
         _check(plan, plan.run)
     plan.findings = by_severity([*plan.findings, *registry.warnings()])
     return plan
@@ -188,12 +187,20 @@ def _derive(plan: Plan, run: Run[Settings]) -> Run[Settings]:
     return run
 
 
-def _save_memory(plan: Plan, run: Run[Settings]) -> Run[Settings]:
-    free = [name for name in run.settings.memory_savers if name not in run.given]
-    if free and (room := Room.find(run.settings, plan.machine)):
-        with suppress(Exception):  # `_check` reports a `describe` that fails.
-            chosen = choose_savers(run.settings, free, room, plan.estimate)
-            return _with_values(plan, run, dict.fromkeys(chosen, (True, "to fit in memory")))
+def _save_memory(plan: Plan, run: Run[Settings], may_save: bool) -> Run[Settings]:
+    """Sets the memory savers that nobody chose. With no estimate they keep the recipe's values."""
+    extensions = (v for r in plan.recipe.lineage[:-1] for v in (r.values, *r.profiles.values()))
+    chosen = run.given.union(*extensions)
+    free = [name for name in run.settings.memory_savers if name not in chosen]
+    if not (free and (room := Room.find(run.settings, plan.machine))):
+        return run
+    with suppress(Exception), redirect_stdout(sys.stderr):  # `_check` reports a failing `describe`.
+        if plan.hooks.call.describe(run=run, machine=plan.machine).peak_memory_parts:
+            needed = choose_savers(run.settings, free, room, plan.estimate) if may_save else []
+            values = dict.fromkeys(free, (False, "since memory has room"))
+            return _with_values(
+                plan, run, values | dict.fromkeys(needed, (True, "to fit in memory"))
+            )
     return run
 
 

@@ -64,7 +64,8 @@ class Settings(BaseModel):
     memory_savers: ClassVar[tuple[str, ...]] = ()
     """Switches that save memory and cost speed, the cheapest first, such as recomputation.
 
-    The plan turns on those that the run needs in order to fit, unless the user gave them.
+    Given a memory estimate, the plan turns on only those that the run needs in order to fit. It
+    leaves alone one that the user gave, or that an extending recipe sets.
     """
 
     schedule_lag: ClassVar[int] = 0
@@ -88,9 +89,7 @@ class Settings(BaseModel):
         "fp32",
         description="Of the computation; 'auto' is the device's fastest. Master weights are fp32.",
     )
-    tf32: bool = Field(
-        False, description="Run a GPU's fp32 products in TF32. Default: on in bf16 runs."
-    )
+    tf32: bool = Field(False, description="Run a GPU's fp32 products in TF32, which has 10 bits.")
     deterministic: bool = Field(
         False, description="Repeat and resume bit for bit on a GPU too, at some cost in speed."
     )

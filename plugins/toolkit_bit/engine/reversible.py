@@ -61,7 +61,8 @@ class Trail:
         """Both streams start as `x`. Its gradient passes straight through the rounding."""
         exact, _ = _add_to_stream(torch.zeros_like(x, dtype=torch.float64), x.detach(), 1)
         # Narrowed by the kernel that will narrow it again in the backward pass.
-        start = self._arithmetic.add_to_stream(exact, torch.zeros_like(x, dtype=dtype), 1)
+        with torch.no_grad():
+            start = self._arithmetic.add_to_stream(exact, torch.zeros_like(x, dtype=dtype), 1)
         self._dtype, self.streams = dtype, [start, start]
         return start[1] + (x - x.detach()).to(dtype)
 
@@ -159,8 +160,9 @@ class _Call:
         present = generator.get_state()
         generator.set_state(self._random_state)
         # No cache: the casts that autocast kept from the forward pass have no graph behind them.
+        # With autocast off it stays at its default, or a compiled branch would be compiled again.
         autocast = torch.autocast(
-            self._device.type, self._autocast_dtype, self._autocast, cache_enabled=False
+            self._device.type, self._autocast_dtype, self._autocast, not self._autocast
         )
         try:
             with torch.enable_grad(), autocast:

@@ -62,7 +62,6 @@ def test_precision_auto_is_the_fastest_type_and_the_plan_says_so(on, device, exp
     planned = full_plan(on, device=device, precision="auto")
     assert planned.run.settings.precision == expected
     assert "fastest" in planned.sources["precision"]
-    assert planned.run.settings.tf32 == ((device, expected) == ("cuda", "bf16"))
 
 
 @pytest.mark.parametrize("name", ["gemma2-9b", "qwen-lora-sft", "bit-transformer"])

@@ -141,6 +141,27 @@ def test_memory_savers_are_on_only_where_memory_needs_them_and_the_user_did_not_
     assert savers("8xH100", activation_checkpointing=True) == (False, True)
 
 
+def test_with_no_estimate_or_an_extension_s_own_value_a_saver_stays_as_the_recipe_has_it(
+    plugin, monkeypatch, tmp_path
+):
+    source = """
+        @hookimpl
+        def register_recipes():
+            values = {"activation_checkpointing": True}
+            heavy = Recipe("heavy", values=values, extends="gemma2-9b")
+            return [heavy, Recipe("unknown", extends="gemma2-9b")]
+
+        @hookimpl
+        def describe(run):
+            return Description() if run.recipe == "unknown" else None
+    """
+    plugin("extensions", source)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    for name, expected in {"heavy": [False, True], "unknown": [True, False]}.items():
+        settings = foreseen(name, "8xH100")["settings"]
+        assert [settings["reshard_each_pass"], settings["activation_checkpointing"]] == expected
+
+
 def test_fit_raises_an_accumulation_that_was_given():
     values = {"micro_batch_size": 256, "gradient_accumulation_steps": 3}
     planned = foreseen("bit-transformer", "4xL4", fit=True, **values)

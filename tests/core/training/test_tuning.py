@@ -44,6 +44,11 @@ def test_a_path_that_fails_forward_or_backward_is_turned_down_and_named(tuned, r
     assert (reason or "in use") in finding.message
 
 
+def test_a_trial_with_nothing_finite_to_compare_does_not_pass():
+    tuner = alone()
+    assert not tuner.passes("NaN", torch.sin, torch.sin, torch.full((9,), torch.nan))
+
+
 def test_a_trial_leaves_no_gradient_and_draws_none_of_the_run_s_random_numbers():
     tuner, layer = alone(), torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(0.5))
     before = torch.get_rng_state()

@@ -1,5 +1,6 @@
 """Tries each tuned path against the plain one, on the real device, before a run relies on it."""
 
+import math
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -169,8 +170,10 @@ class _FailedElsewhere(Exception):
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
-    """Where fp16 overflows on the plain path, there is nothing to compare with."""
+    """Over the finite part of `expected`, since fp16 may overflow. With no such part, NaN."""
     finite = expected.isfinite()
+    if not finite.any():
+        return math.nan
     found, expected = (x.float().where(finite, 0) for x in (found, expected))
     return ((found - expected).norm() / expected.norm().clamp(min=1e-30)).item()
 

@@ -68,9 +68,11 @@ class Gemma2Task(TorchTask):
         self.model.to(dtype).to_empty(device=self.device)
         if "weights" in self.run.prepared:
             weights.fill(self.model, weights.stored_weights(self.run.prepared["weights"]))
-        elif not self.run.resume:
+        else:
             drawn = weights.random_weights(self.settings.seed, self.settings.init_method_std)
-            weights.fill(self.model, drawn)
+            # A checkpoint is loaded later. Until then, the compiled layer's trial needs values.
+            first_layer = next(iter(self.model.layers.values()))
+            weights.fill(first_layer if self.run.resume else self.model, drawn)
 
     @property
     def data_rank(self) -> int:

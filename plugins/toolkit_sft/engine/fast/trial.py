@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
+from toolkit import UserError
 from toolkit.training.torch import Tuner
 from toolkit.training.torch.kernels import DeltaNet
 from toolkit_sft.engine.fast.decoder import FastDecoder
@@ -49,6 +51,12 @@ def speed_up(scorer: Scorer, tuner: Tuner, delta_net: DeltaNet | None) -> None:
     with _adapters_astir(decoder):
         passed = tuner.passes(NAME, *ways, parameters=earliest, slack=_DEPTH_SLACK)
     scorer.fast = fast if passed else None
+    if not passed and isinstance(scorer, FSDPModule):
+        # Left in the middle of a pass, FSDP would reduce no gradient again.
+        if not hasattr(scorer, "reset_iter_state"):  # Before torch 2.13.
+            message = f"Under --fsdp, {NAME} failed its check: {tuner.trials[NAME]}."
+            raise UserError(message, "Pass --no-fast-path.")
+        scorer.reset_iter_state()
     scorer.zero_grad()
 
 
