@@ -28,7 +28,7 @@ test-gpu: $(VENV)/.installed-dev ## The full-size jobs on one GPU
 	$(BIN)/pytest tests/gpu --gpu -rP
 
 test-oldest: $(OLDEST)/.installed ## A subset of the tests, on the oldest supported libraries
-	$(OLDEST)/bin/pytest --numprocesses 2 --dist worksteal @tests/oldest/subset.txt
+	$(OLDEST)/bin/pytest --numprocesses 2 --dist worksteal -m "" @tests/oldest/subset.txt
 
 lint: $(VENV)/.installed-dev ## Lint, types and import rules
 	$(BIN)/ruff check .
@@ -50,6 +50,7 @@ bench-trace: $(GPU_TOOLS)/.installed ## Kernels, traffic and collectives of the 
 	PYTHONPATH=$(GPU_TOOLS) $(BIN)/python -m benchmarks.trace $(ARGS)
 
 chaos: $(VENV)/.installed-dev ## Break runs in 100 ways and resume each
+	$(BIN)/pytest -m patient
 	$(BIN)/python -m tests.chaos --faults 100 --seed 0
 
 # As pip does for a plain install. Where Python may not write any, each process would compile anew.

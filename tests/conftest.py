@@ -60,7 +60,7 @@ def plugin(tmp_path, monkeypatch):
 
 @pytest.fixture
 def with_triton():
-    """Runs Python with Triton and fla, which are kept apart since each import of torch would pay."""
+    """Runs Python with Triton and fla, which are kept apart since torch would import them."""
     apart = Path(sys.prefix, "gpu-tools")
     if not (apart.is_dir() or find_spec("fla")):
         pytest.skip("needs Triton and fla-core, which `make test` installs")

@@ -78,7 +78,9 @@ def describe(run: Run[Any], machine: Machine) -> Description | None:
 
 @hookspec(firstresult=True)
 def build_launcher(run: Run[Any], machine: Machine) -> Launch | None:
-    """The command that starts the workers. The first result wins; core's is torchrun.
+    """The command that starts the workers. The first result wins.
+
+    Core's is torchrun, or `run.worker_argv` itself if there is one worker.
 
     It is called for the plan, with `run.prepared` empty, and again just before the launch.
     """

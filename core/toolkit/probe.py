@@ -13,7 +13,7 @@ from typing import Any
 from toolkit.findings import Finding, UserError, summarize
 from toolkit.redaction import redact
 
-# For the garbage collector, which at its default takes a fifth of the time of importing a framework.
+# For the garbage collector. At its default, it takes a fifth of the time of importing a framework.
 IMPORT_THRESHOLD = 100_000
 
 

@@ -61,11 +61,12 @@ def _model(run: Run[Gemma2Settings]) -> str:
 def _layout(s: Gemma2Settings) -> str:
     data = "data (FSDP2)" if s.engine == "torch" else "data"
     sequence = s.sequence_parallel and s.tensor_model_parallel_size > 1
+    reshards = s.reshard_each_pass and s.engine == "torch"
     return (
         f"tensor {s.tensor_model_parallel_size}{' with sequence parallel' if sequence else ''} × "
         f"{data} {s.data_parallel_size} × pipeline {s.pipeline_model_parallel_size}"
         f"{'; activation checkpointing' if s.activation_checkpointing else ''}"
-        f"{'; weights gathered in each pass' if s.reshard_each_pass and s.engine == 'torch' else ''}"
+        f"{'; weights gathered in each pass' if reshards else ''}"
     )
 
 

@@ -90,15 +90,11 @@ def build_task(run: Run[SftSettings], worker: Worker, model: Any) -> Task:
 
 
 @hookimpl(wrapper=True, specname="build_task")
-def build_task_s_linear_attention(model: Any) -> Generator[None, Task, Task]:
-    """A recipe that extends this one with its own task runs transformers' code, and so fla."""
-    from toolkit.training.torch import TorchTask
-    from toolkit_sft.engine import linear_attention
-    from toolkit_sft.engine.task import SftTask
+def check_linear_attention(model: Any) -> Generator[None, Task, Task]:
+    from toolkit_sft.engine.task import tune_foreign_task
 
     task = yield
-    if isinstance(task, TorchTask) and not isinstance(task, SftTask):
-        linear_attention.tune(model, task.tuner)
+    tune_foreign_task(task, model)
     return task
 
 

@@ -1,4 +1,4 @@
-"""On CUDA, transformers would download kernels from the hub, and replace modules' code with them."""
+"""On CUDA, transformers would download kernels from the hub, and run them in its modules."""
 
 import socket
 

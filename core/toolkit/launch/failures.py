@@ -33,7 +33,7 @@ def casualties(workers: list[tuple[WorkerState, bool]], control: Control) -> lis
     return silent + (control.failures() if workers else [])
 
 
-def explain_worker(state: WorkerState, folder: Path, launcher_output: str) -> list[Finding]:
+def explain_worker(state: WorkerState, folder: Path, status: int | None) -> list[Finding]:
     log = rank_log(folder, state.rank)
     if state.errors:
         return [
@@ -43,12 +43,11 @@ def explain_worker(state: WorkerState, folder: Path, launcher_output: str) -> li
     if Control(folder, 0).met_full_disk():
         return [disk_full(folder)]
     message, fix = f"Rank {state.rank} died without an error of its own.", f"See {log}"
-    if status := exit_status(state, launcher_output):
-        if status == -signal.SIGKILL:
-            message = f"Rank {state.rank} was killed (SIGKILL), often a sign of too little memory."
-            fix = "If so, lower --micro-batch-size or train a smaller model."
-        elif status < 0:
-            message = f"Rank {state.rank} crashed: {signal.strsignal(-status)}."
+    if status == -signal.SIGKILL:
+        message = f"Rank {state.rank} was killed (SIGKILL), often a sign of too little memory."
+        fix = "If so, lower --micro-batch-size or train a smaller model."
+    elif status and status < 0:
+        message = f"Rank {state.rank} crashed: {signal.strsignal(-status)}."
     return [Finding("error", "worker", message, fix)]
 
 

@@ -145,9 +145,14 @@ class Supervisor:
             self._hangs.collect_stacks()
         deadline = time.monotonic() + (0 if casualty.errors else _FAILURE_GRACE_SECONDS)
         while time.monotonic() < deadline and not self._tree.wait(_POLL_SECONDS):
-            if failures.exit_status(casualty, self._logs.launcher_output()):
+            if self._exit_status(casualty):
                 break
-        return failures.explain_worker(casualty, self._run.folder, self._logs.launcher_output())
+        return failures.explain_worker(casualty, self._run.folder, self._exit_status(casualty))
+
+    def _exit_status(self, worker: WorkerState) -> int | None:
+        if worker.pid == self._tree.launcher.pid:  # A lone worker is its own launcher.
+            return self._tree.launcher.poll()
+        return failures.exit_status(worker, self._logs.launcher_output())
 
     def _hear_from_node_0(self, done: bool) -> None:
         if self._launch.watch:

@@ -1,4 +1,4 @@
-"""The default launcher."""
+"""The default launcher: torchrun, or for a lone worker its own command."""
 
 import os
 import shlex
@@ -14,6 +14,12 @@ from toolkit.settings.compiling import CompileSettings, compiles
 
 _DEFAULT_PORT = 29500
 _SAVE_SECONDS = 1800
+# torchrun's variables, for plugins and libraries that read them.
+_ALONE = {
+    **dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "MASTER_PORT"), "0"),
+    **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), "1"),
+    "MASTER_ADDR": "127.0.0.1",
+}
 _DETERMINISTIC = {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
     "NCCL_ALGO": "Ring",
@@ -29,18 +35,11 @@ def torchrun(run: Run[Settings], machine: Machine) -> Launch:
             "Drop the `--`, or what follows it.",
             code="extra-args",
         )
-    # torchrun's own default of one thread would leave a CPU run's other cores idle.
-    env = {"OMP_NUM_THREADS": str(max(1, machine.cpu_count // settings.nproc))}
-    if settings.device == "cpu":
-        # Huge pages for large tensors: a new one is otherwise mostly page faults.
-        env["THP_MEM_ALLOC_ENABLE"] = "1"
-    if settings.device == "cuda" and core_view(settings).deterministic:
-        env |= _DETERMINISTIC
-    if compiles(settings) or (settings.device == "cuda" and isinstance(settings, CompileSettings)):
-        from toolkit.data import default_cache
-
-        # torch's own default is under /tmp, which a reboot empties.
-        env["TORCHINDUCTOR_CACHE_DIR"] = str(default_cache() / "compiled")
+    env = {
+        name: os.environ.get(name, value) for name, value in _defaults(settings, machine).items()
+    }
+    if settings.world_size == 1:  # torchrun would only add its own import of torch.
+        return Launch(run.worker_argv, env | _ALONE)
     port = None
     if settings.nnodes == 1:
         # Port 0 lets the kernel choose, so two runs cannot race for one port.
@@ -50,8 +49,6 @@ def torchrun(run: Run[Settings], machine: Machine) -> Launch:
             "--rdzv-conf=is_host=1",
             "--local-addr=127.0.0.1",
         ]
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        env |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     else:
         port = settings.master_port or _DEFAULT_PORT
         rendezvous = [
@@ -69,8 +66,27 @@ def torchrun(run: Run[Settings], machine: Machine) -> Launch:
         # torchrun reads these as templates, in which $local_rank is replaced and $$ is one $.
         *(word.replace("$", "$$") for word in run.worker_argv[1:]),
     ]
-    env = {name: os.environ.get(name, value) for name, value in env.items()}
     return Launch(argv, env, rendezvous_port=port)
+
+
+def _defaults(settings: Settings, machine: Machine) -> dict[str, str]:
+    """The workers' variables, unless the user has set them."""
+    # torchrun's own default of one thread would leave a CPU run's other cores idle.
+    env = {"OMP_NUM_THREADS": str(max(1, machine.cpu_count // settings.nproc))}
+    if settings.device == "cpu":
+        # Huge pages for large tensors: a new one is otherwise mostly page faults.
+        env["THP_MEM_ALLOC_ENABLE"] = "1"
+    if settings.device == "cuda" and core_view(settings).deterministic:
+        env |= _DETERMINISTIC
+    if compiles(settings) or (settings.device == "cuda" and isinstance(settings, CompileSettings)):
+        from toolkit.data import default_cache
+
+        # torch's own default is under /tmp, which a reboot empties.
+        env["TORCHINDUCTOR_CACHE_DIR"] = str(default_cache() / "compiled")
+    if settings.nnodes == 1:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        env |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    return env
 
 
 def _patient_torchrun() -> list[str]:

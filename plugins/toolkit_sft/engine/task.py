@@ -154,3 +154,9 @@ class SftTask(TorchTask):
         """What is trained, and no more: the base comes from `--model-name`."""
         weights = {name: parameter.detach() for name, parameter in self._trained.items()}
         return {"model": weights, "optimizer": self._optimizer.state()}
+
+
+def tune_foreign_task(task: object, model: nn.Module) -> None:
+    """A recipe that extends this one with its own task runs transformers' code, and so fla."""
+    if isinstance(task, TorchTask) and not isinstance(task, SftTask):
+        linear_attention.tune(model, task.tuner)

@@ -64,6 +64,17 @@ def test_two_runs_share_a_machine_and_a_killed_worker_or_launcher_leaves_nothing
     assert processes_of("second") == []
 
 
+def test_a_lone_worker_is_the_driver_s_own_child_and_its_death_is_explained(start):
+    driver = start(*ENDLESS, "--nproc", 1, "--output-dir", "run")
+    wait_until(lambda: events("run", "metrics"))
+    (worker,) = processes_of("run")
+    assert worker.ppid() == driver.pid
+    assert (worker.environ()["RANK"], worker.environ()["WORLD_SIZE"]) == ("0", "1")
+    worker.kill()
+    assert "Rank 0 was killed (SIGKILL)" in driver.communicate()[0]
+    assert driver.returncode == 1
+
+
 def test_two_nodes_train_together_and_either_can_stop_both(start):
     nodes = start_two_nodes(start)
     wait_until(lambda: series("run", "loss"))
@@ -80,6 +91,7 @@ def test_every_node_shows_the_error_of_the_one_that_failed(start, plugin):
         assert node.returncode == 1
 
 
+@pytest.mark.patient
 def test_sigterm_to_every_process_leaves_time_for_a_save_of_over_30_seconds(start, plugin):
     source = """
         import time
@@ -91,7 +103,7 @@ def test_sigterm_to_every_process_leaves_time_for_a_save_of_over_30_seconds(star
             return task
     """
     plugin("large", source)
-    driver = start(*ENDLESS, "--nproc", 1, "--output-dir", "run")
+    driver = start(*ENDLESS, "--output-dir", "run")
     wait_until(lambda: events("run", "metrics"))
     for process in (driver, *processes_of("run")):
         process.terminate()

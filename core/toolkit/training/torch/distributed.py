@@ -35,8 +35,7 @@ def process_group(worker: Worker, seed: int) -> Iterator[None]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         backend = "cpu:gloo,cuda:nccl"  # The loop's bookkeeping stays off the GPU's streams.
-    # A lone worker that no torchrun started has nobody to meet.
-    alone = worker.world_size == 1 and "MASTER_PORT" not in os.environ
+    alone = worker.world_size == 1
     if not alone and "GLOO_SOCKET_IFNAME" not in os.environ:
         _choose_interface(os.environ.get("MASTER_ADDR", "localhost"))
     dist.init_process_group(

@@ -74,7 +74,8 @@ def draw_mask(layer: Any, like: Tensor) -> Tensor | None:
     """What `project` would keep of the layer's input, which has as many tokens as `like`."""
     if type(layer) is not lora.Linear or not _is_plain(layer) or not (rate := _rate(layer)):
         return None
-    shaped = like.new_empty(()).expand(len(like), layer.get_base_layer().weight.shape[1])
+    weight: Any = layer.get_base_layer().weight
+    shaped = like.new_empty(()).expand(len(like), weight.shape[1])
     return dropout.as_mask(dropout.draw(shaped, rate), shaped)
 
 
