@@ -17,10 +17,10 @@ demo: install ## Train a small Gemma2 on two workers, in a few minutes
 	$(BIN)/toolkit recipe gemma2-9b --profile local
 
 test: lint $(VENV)/.installed-mindspore $(GPU_TOOLS)/.installed bytecode ## Lint, types, import rules and every test
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 test-fast: $(VENV)/.installed-dev ## The quick tests, in under a minute
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow and not patient"
 
 test-gpu: $(VENV)/.installed-dev ## The full-size jobs on one GPU
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("There is no GPU here, so nothing was tested. `make test` runs these tests on the CPU, at a small size.")'
@@ -40,8 +40,8 @@ format: $(VENV)/.installed-dev ## Fix what ruff can
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-docs: install ## Regenerate docs/reference-*.md from the code
-	$(BIN)/python docs/reference.py
+docs: install ## Regenerate the references of settings, hooks and the API
+	$(BIN)/python docs/reference/generate.py
 
 bench: $(VENV)/.installed-bench bytecode ## Speed and memory beside TRL and Trainer, in about 35 minutes
 	$(BIN)/python -m benchmarks.speed $(ARGS)

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
-from toolkit_bit.architecture import Architecture
 from toolkit_bit.engine.model import BitTransformer
+from toolkit_bit.settings import Architecture
 
 Forward = Callable[[BitTransformer, Tensor], Tensor]
 

@@ -14,14 +14,14 @@ from huggingface_hub.constants import HF_HOME
 from benchmarks.speed import inputs, machine
 from benchmarks.speed.contest import run_ours
 from benchmarks.speed.works import fine_tune
-from toolkit_sft.data import triage
+from toolkit_sft.data import builtin
 
 ROWS = 4000
 
 
 def commands(count: int, folder: Path) -> dict[str, list[str]]:
-    logs = inputs.write_rows(cycle(triage.rows()), count, folder / "logs.jsonl")
-    texts = ({"text": row["prompt"]} for row in cycle(triage.rows()))
+    logs = inputs.write_rows(cycle(builtin.rows()), count, folder / "logs.jsonl")
+    texts = ({"text": row["prompt"]} for row in cycle(builtin.rows()))
     pretraining = ["--profile=local", "--nproc=1"]
     pretraining += [f"--data-path={inputs.write_rows(texts, count, folder / 'texts.jsonl')}"]
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 4}

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 from benchmarks.speed import inputs
 from toolkit import size_text
-from toolkit_sft.data import triage
+from toolkit_sft.data import builtin
 
 STEPS = 2  # The first has a learning rate of 0.
 
@@ -25,7 +25,7 @@ STEPS = 2  # The first has a learning rate of 0.
 def write_inputs(folder: Path) -> None:
     inputs.write_model(inputs.qwen3_5(layers=24), folder / "model")
     # Longer than the launcher's limits, so that each sequence is as long as they allow.
-    rows = list(triage.rows())[:40]
+    rows = list(builtin.rows())[:40]
     row = {key: "\n".join(row[key] for row in rows) for key in ("prompt", "completion")}
     (folder / "rows.jsonl").write_text(json.dumps(row))
 

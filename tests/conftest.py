@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -14,12 +15,15 @@ from hypothesis import settings
 
 from tests.hub import hub  # noqa: F401 (a fixture)
 from tests.support import ROOT, TOOLKIT, install_plugin, processes_of
-from toolkit_gemma2.launcher_flags import ALIASES
+from toolkit.support.probe import IMPORT_THRESHOLD
+from toolkit_gemma2.settings import ALIASES
 from toolkit_sft.settings import SftSettings
 
 # Before any test imports a library that reads them. Tests run side by side, on a core each.
 _HUB_HOME = TemporaryDirectory()
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HOME=_HUB_HOME.name)
+
+gc.set_threshold(IMPORT_THRESHOLD)  # The default spends much of a test walking the frameworks.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -27,6 +31,14 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="Run tests/gpu on a GPU, at full size.")
+    parser.addoption("--no-skips", action="store_true", help="Fail if any test is skipped.")
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("--no-skips") and reporter and reporter.stats.get("skipped"):
+        reporter.write_line("\n--no-skips: a test was skipped, where all can run.", red=True)
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 @pytest.fixture(scope="session", autouse=True)

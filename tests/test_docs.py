@@ -2,6 +2,7 @@ import os
 import re
 import runpy
 import subprocess
+import sys
 import sysconfig
 import venv
 from pathlib import Path
@@ -9,14 +10,14 @@ from pathlib import Path
 import pytest
 
 from tests.support import ROOT, codes, events, plan, series, toolkit
-from toolkit.registry import Registry
+from toolkit.plugins.registry import Registry
 from toolkit.settings.resolve import resolve
 
-TUTORIAL, _, REST = (ROOT / "docs/plugins.md").read_text("utf-8").partition("## Extending")
+TUTORIAL, _, REST = (ROOT / "docs/guides/plugins.md").read_text("utf-8").partition("## Extending")
 
 
 def test_the_references_are_as_the_code_generates_them():
-    pages = runpy.run_path(str(ROOT / "docs/reference.py"))["pages"]()
+    pages = runpy.run_path(str(ROOT / "docs/reference/generate.py"))["pages"]()
     stale = [path.name for path, text in pages.items() if path.read_text("utf-8") != text]
     assert not stale, "run `make docs`"
 
@@ -29,7 +30,7 @@ def test_the_extending_example_plans_with_its_value_its_flag_and_its_check(plugi
 
 
 def test_the_example_recipe_file_is_valid():
-    page = (ROOT / "docs/recipe-files.md").read_text("utf-8")
+    page = (ROOT / "docs/reference/recipe-files.md").read_text("utf-8")
     Path("my.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
     recipe = Registry.discover().find_or_read("my.yaml")
     resolved = resolve(recipe.settings, recipe.layers("short"))
@@ -81,7 +82,7 @@ def test_the_tutorial_works_as_it_is_written(shell):
     held_out = series("outputs/demo", "loss", "eval")
     assert held_out[100] < held_out[0] / 2
     assert Path("outputs/demo/report.html").exists()
-    assert "to match --context: width=64" in shown["toolkit recipe demo --context 4 --dry-run"]
+    assert "--width 64  (to match --context)" in shown["toolkit recipe demo --context 4 --dry-run"]
     assert f"20 {Path.cwd()}/outputs/short/checkpoints" in Path("saved.txt").read_text()
     assert "2 passed" in shown["pytest demo"]
     assert "demo" not in shell("toolkit list")
@@ -92,14 +93,31 @@ def test_the_quick_start_works(shell):
     block = re.search(r"```sh\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1]
     install, train, generate, evaluate = block.splitlines()
     assert install.startswith("make install")  # `make test` has done that.
-    assert "Completed" in shell(f"{train} --max-steps 2 --eval-iters 1 --global-batch-size 2")
+    exact = "--precision fp32"  # In bf16, two workers and one round differently.
+    assert "Completed" in shell(
+        f"{train} --max-steps 2 --eval-iters 1 --global-batch-size 2 {exact}"
+    )
     assert shell(generate).startswith("The for statement")
     loss = float(re.search(r"^loss +(\S+)", shell(evaluate), re.M)[1])
     assert loss == pytest.approx(series("runs/first", "loss", "eval")[2], abs=1e-4)
 
 
+@pytest.mark.slow
+def test_the_python_guide_s_script_resumes_a_run_and_picks_the_better_one():
+    script = re.search(
+        r"```python\n(.*?)```", (ROOT / "docs/guides/python.md").read_text("utf-8"), re.S
+    )[1]
+    assert len(script.splitlines()) <= 15
+    said = subprocess.check_output([sys.executable, "-c", script], text=True)
+    losses = {run: series(run, "loss", "eval") for run in Path("runs").iterdir()}
+    assert sorted(len(events(run, "start")) for run in losses) == [1, 2]
+    assert [len(series(run, "loss", "eval")) for run in losses] == [2, 2]
+    best = min(losses, key=lambda run: losses[run][max(losses[run])])
+    assert said.startswith(f"{best.absolute()} ")
+
+
 def test_every_link_in_the_docs_leads_somewhere():
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*/*.md")):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
             target = page.parent / file if file else page
             assert target.exists(), f"{page.name}: {file}"

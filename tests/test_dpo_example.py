@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from tests.sft import reference, tiny
 from tests.support import ROOT, errors, plan, series, toolkit
 from toolkit import Worker
-from toolkit.registry import Registry
+from toolkit.plugins.registry import Registry
 from toolkit.runs.run import read_run_file, restore_run
 from toolkit.testing import check_plugin
 from toolkit.training.torch.distributed import process_group
@@ -100,7 +100,7 @@ def test_two_workers_follow_trl_step_by_step_and_one_resumes_their_checkpoint():
     flags = ["--profile", "local", "--model-name", folder, "--nproc", 2, "--beta", BETA]
     flags += ["--train-file", tiny.write_rows("train.jsonl", TRAIN)]
     flags += ["--dev-file", tiny.write_rows("dev.jsonl", DEV), "--learning-rate", RATE]
-    flags += ["--lr-decay-style", "constant", "--lr-warmup-fraction", 0]
+    flags += ["--lr-decay-style", "constant", "--lr-warmup-fraction", 0, "--precision", "fp32"]
     flags += ["--max-steps", STEPS, "--save-steps", 2, "--output-dir", "whole"]
     toolkit("recipe", "qwen-lora-dpo", *flags)
     model, steps, held_out = trained_by_trl(folder)

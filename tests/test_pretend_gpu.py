@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from toolkit.registry import Registry
-from toolkit_bit import memory as bit_memory
-from toolkit_gemma2 import memory as gemma2_memory
+from toolkit.plugins.registry import Registry
+from toolkit_bit.planning import memory as bit_memory
+from toolkit_gemma2.planning import memory as gemma2_memory
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import ROOT, events, series, toolkit
-from toolkit.trained.evaluator import evaluate
+from toolkit.saved.evaluator import evaluate
 
 STORED = ROOT / "tests" / "stored"
 

@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 
 from toolkit import Worker
-from toolkit.registry import Registry
-from toolkit.runs.run import RUN_FILE, read_run_file, restore_run
-from toolkit.training.loop import split_batch
-from toolkit.training.schedule import learning_rate
+from toolkit.plugins.registry import Registry
+from toolkit.runs.folder import RUN_FILE
+from toolkit.runs.run import read_run_file, restore_run
+from toolkit.training.loop import learning_rate, split_batch
 from toolkit.training.torch.distributed import process_group
 
 

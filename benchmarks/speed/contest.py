@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.speed.jobs import job_of
 from benchmarks.speed.machine import Hardware
-from benchmarks.speed.measure import Measurement, measure
+from benchmarks.speed.measure import WARM_UP, Measurement, measure
 
 OURS = "toolkit"
 
@@ -44,7 +44,9 @@ def compare(
             events = folder / peer / "events.jsonl"
             # Our launcher turns huge pages on, so all but the untuned peer have them too.
             env = {} if peer == "defaults" else {"THP_MEM_ALLOC_ENABLE": "1"}
-            found = measure([*map(str, argv)], events, hardware.device == "cuda", env)
+            # Compiled TRL compiles again when its second batch has another length.
+            warm_up = WARM_UP + (peer == "compiled")
+            found = measure([*map(str, argv)], events, hardware.device == "cuda", env, warm_up)
             _record(contest, peer, found)
     return contest
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from toolkit_sft.data import triage
+from toolkit_sft.data import builtin
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Its tokenizer also serves the random models.
 Rows = Iterator[dict[str, str]]
@@ -69,7 +69,7 @@ def write_rows(rows: Iterable[dict[str, str]], count: int, path: Path) -> Path:
 
 def long_logs(lines: int) -> Rows:
     """The local profile's logs, made longer, each with its short verdict. A line is 15 tokens."""
-    rows = list(triage.rows())
+    rows = list(builtin.rows())
     routine = cycle(line for row in rows for line in row["prompt"].splitlines() if "INFO" in line)
     for row in cycle(rows):
         own = row["prompt"].splitlines()

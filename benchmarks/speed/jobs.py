@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from toolkit_gemma2.samples import Samples
+from toolkit import RunFolder
+from toolkit_gemma2.data.samples import Samples
 from toolkit_gemma2.settings import Gemma2Settings
-from toolkit_sft.data.order import batch_of
-from toolkit_sft.data.store import PREPARED, Split
+from toolkit_sft.data.store import Split, batch_of
 from toolkit_sft.engine.model import build_on_meta, linear_layers
 from toolkit_sft.settings import SftSettings
 
@@ -24,7 +24,7 @@ def job_of(run: Path) -> Job:
 
 def _fine_tune(run: Path, stored: Job) -> Job:
     settings = SftSettings(**stored["settings"])
-    train, dev = (Split(run / PREPARED, name) for name in ("train", "dev"))
+    train, dev = (Split(RunFolder(run).prepared, name) for name in ("train", "dev"))
     steps = range(1, settings.max_steps + 1)
     order = [at for step in steps for at in batch_of(step, len(train), settings)]
     rows, held_out = (

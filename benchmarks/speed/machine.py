@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from toolkit.preflight.machine import detect_machine
+from toolkit.machine.detection import detect_machine
 
 
 @dataclass(frozen=True)

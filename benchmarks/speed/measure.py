@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from toolkit.preflight.machine import detect_machine
+from toolkit.machine.detection import detect_machine
 
 WARM_UP = 1  # Steps.
 
@@ -26,7 +26,9 @@ class Measurement:
     held_out_losses: list[float]
 
 
-def measure(argv: list[str], events: Path, on_gpu: bool, env: dict[str, str]) -> Measurement:
+def measure(
+    argv: list[str], events: Path, on_gpu: bool, env: dict[str, str], warm_up: int = WARM_UP
+) -> Measurement:
     """`argv` must write `events`, as a run writes events.jsonl."""
     env = {"OMP_NUM_THREADS": str(detect_machine().cpu_count), **env, **os.environ}
     log, began, peak = events.parent.with_suffix(".log"), time.time(), 0
@@ -41,9 +43,9 @@ def measure(argv: list[str], events: Path, on_gpu: bool, env: dict[str, str]) ->
         raise RuntimeError(f"{' '.join(argv)} failed:\n{log.read_text()[-3000:]}")
     lines: list[dict[str, Any]] = [json.loads(line) for line in events.read_text().splitlines()]
     steps, evaluations = ([e for e in lines if e["event"] == kind] for kind in ("metrics", "eval"))
-    seconds = steps[-1]["time"] - steps[WARM_UP - 1]["time"]
+    seconds = steps[-1]["time"] - steps[warm_up - 1]["time"]
     return Measurement(
-        tokens_per_second=sum(step["tokens"] for step in steps[WARM_UP:]) / seconds,
+        tokens_per_second=sum(step["tokens"] for step in steps[warm_up:]) / seconds,
         first_step_seconds=steps[0]["time"] - began,
         peak_bytes=steps[-1]["peak_memory_bytes"] if on_gpu else peak,
         losses=[step["loss"] for step in steps],

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.speed import inputs
-from toolkit.preflight.fit import MARGIN
-from toolkit.preflight.machine import detect_machine
-from toolkit_gemma2.memory import peak_parts
+from toolkit.machine.detection import detect_machine
+from toolkit.planning.capacity import MARGIN
+from toolkit_gemma2.planning.memory import peak_parts
 from toolkit_gemma2.settings import Gemma2Settings, load_recipe
 
 
@@ -102,7 +102,7 @@ def _small_steps(_: Path) -> list[str]:
 
 
 WORKS = {
-    "prompts": Work("SmolLM2-135M, long prompts", ("defaults", "fastest", "compiled"), 4, _prompts),
+    "prompts": Work("SmolLM2-135M, long prompts", ("defaults", "fastest"), 4, _prompts),
     "answers": Work("SmolLM2-135M, long answers, batch 8", ("fastest", "unpadded"), 3, _answers),
     "qwen": Work("Qwen3.5's widths, 4 layers", ("fastest",), 3, _qwen),
     "gemma2": Work("Gemma2, vocabulary 256,000", ("trainer",), 3, _gemma2),

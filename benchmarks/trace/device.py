@@ -5,6 +5,7 @@ the GPU's way, and an operation that mixes in a CPU tensor raises. Fake tensors 
 cannot run backward without a driver.
 """
 
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,7 +26,8 @@ from torch.fx import GraphModule
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from toolkit import Worker
-from toolkit.training.torch import TorchTask, fakes, tuning
+from toolkit.planning import fake_tensors
+from toolkit.training.torch import TorchTask, tuning
 from toolkit.training.torch.kernels import attention
 
 NAME = "gpu"
@@ -98,12 +100,12 @@ def pretending(
     worker: Worker,
     capability: tuple[int, int],
     run_graph: Callable[[GraphModule, list[Any]], Any] = lambda graph, inputs: graph(*inputs),
-) -> Iterator[fakes.Ledger]:
+) -> Iterator[fake_tensors.Ledger]:
     """Fake tensors and fake peers for `worker`. Trials run, and are taken to agree.
 
     torch.compile traces and partitions as ever. `run_graph` takes the place of code generation.
     """
-    stays_real, real_compile = fakes._stays_real, torch.compile
+    stays_real, real_compile = fake_tensors._stays_real, torch.compile
 
     def stays_on_the_host(func: Any, inputs: Any, args: Any, kwargs: Any) -> bool:
         on_the_host = isinstance(func, torch._ops.OpOverload) and NAME not in str(
@@ -133,9 +135,9 @@ def pretending(
         return real_compile(function, backend=partial(compile_fx, **how), **rest)
 
     replacements: list[tuple[Any, str, Any]] = [
-        (fakes, "_stays_real", stays_on_the_host),
-        (fakes.Ledger, "supports_higher_order_operators", True),
-        (fakes.Ledger, "ignore_compile_internals", classmethod(lambda _: True)),
+        (fake_tensors, "_stays_real", stays_on_the_host),
+        (fake_tensors.Ledger, "supports_higher_order_operators", True),
+        (fake_tensors.Ledger, "ignore_compile_internals", classmethod(lambda _: True)),
         (fake_tensor, "CONSTANT_NUMEL_LIMIT", -1),  # A constant would be copied for real.
         (fake_tensor.FakeTensorMode, "avoid_device_init", True),
         (tuning, "relative_error", lambda found, expected: 0.0 * (found * expected).numel()),
@@ -147,11 +149,12 @@ def pretending(
         (torch.cuda, "get_device_capability", lambda *_: capability),
         (torch.cuda, "can_device_access_peer", lambda *_: False),
     ]
+    gc.freeze()  # So that no collection walks the libraries.
     torch._dynamo.reset()
     attention._compiled_flex.cache_clear()
     with ExitStack() as stack:
         for owner, name, value in replacements:
             stack.enter_context(patch.object(owner, name, value))
         stack.enter_context(patch.object(torch.compiler.config, "force_disable_caches", True))
-        ledger = stack.enter_context(fakes.faking(worker))
+        ledger = stack.enter_context(fake_tensors.faking(worker))
         yield ledger

@@ -7,6 +7,7 @@ import json
 import time
 import timeit
 from collections.abc import Callable
+from dataclasses import replace
 from unittest.mock import patch
 
 import torch
@@ -31,7 +32,7 @@ def main() -> None:
     values = {**load_recipe().values, **_TINY, "seq_length": 16, "device": "cpu"}
     values["reshard_each_pass"] = False
     run = Run("gemma2-9b", Gemma2Settings(**values, torch_compile=True), prepared={"corpus": []})
-    rehearsal.stand_in(run, lambda _: None)
+    run = replace(run, prepared=rehearsal.stand_in(run, lambda _: None))
     # Fake collectives leave their outputs unwritten, so no trial could agree.
     with patch("toolkit.training.torch.tuning.relative_error", lambda *_: 0.0):
         job = task.Gemma2Task(run, Worker(0, 8, 0, "cpu"), task.build_on_meta(run.settings))

@@ -1,6 +1,7 @@
 """The real jobs' own tasks on the pretend device, with zeros for their data."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.resources import files
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from transformers.initialization import no_init_weights
 from benchmarks.speed.inputs import qwen3_5
 from benchmarks.trace.device import NAME
 from toolkit import CompileSettings, Recipe, Run, Worker
+from toolkit.settings.roles import MEMORY_SAVERS, with_role
 from toolkit.training.torch import ChunkedLoss, Loss, TorchTask
 from toolkit.training.torch.kernels import delta
 from toolkit_bit.engine import task as bit_task
@@ -27,7 +29,6 @@ from toolkit_gemma2.engines.torch import task as gemma2_task
 from toolkit_gemma2.settings import Gemma2Settings
 from toolkit_sft.engine import rehearsal as sft_rehearsal
 from toolkit_sft.engine.model import make_trainable
-from toolkit_sft.engine.scoring import Scorer
 from toolkit_sft.engine.task import SftTask
 from toolkit_sft.settings import SftSettings
 
@@ -36,14 +37,15 @@ Job = tuple[Run[Any], Callable[[Worker], TorchTask]]
 
 def _run(recipe: str, kind: type[CompileSettings], changes: dict[str, Any]) -> Run[Any]:
     values = Recipe.from_yaml(str(files("toolkit_recipes") / f"{recipe}.yaml"), kind).values
-    planned = {"torch_compile": True, **dict.fromkeys(kind.memory_savers, False)}  # As on H100s.
+    savers = dict.fromkeys(with_role(kind, *MEMORY_SAVERS), False)  # As planned for H100s.
+    planned = {"torch_compile": True, **savers}
     settings = kind(**{**values, **planned, **changes})
     return Run(recipe, settings.model_copy(update={"device": NAME}), prepared={"corpus": []})
 
 
 def gemma2(**changes: Any) -> Job:
     run = _run("gemma2-9b", Gemma2Settings, changes)
-    gemma2_rehearsal.stand_in(run, lambda _: None)
+    run = replace(run, prepared=gemma2_rehearsal.stand_in(run, lambda _: None))
     return run, lambda w: gemma2_task.Gemma2Task(run, w, gemma2_task.build_on_meta(run.settings))
 
 
@@ -66,7 +68,9 @@ def bit(**changes: Any) -> Job:
 def qwen(num_layers: int = 24, fla: bool = True, **changes: Any) -> Job:
     """With torch's AdamW, since bitsandbytes has kernels only for real devices."""
     run = _run("qwen-lora-sft", SftSettings, {"optim": "adamw_torch", **changes})
-    sft_rehearsal.stand_in_for_data(run.settings)
+    rows = sft_rehearsal.longest_examples(run.settings)
+    given = {"rows": rows, "calibrate": sft_rehearsal.assume_a_usual_head}
+    run = replace(run, prepared={"stand_ins": given})
 
     def build(worker: Worker) -> TorchTask:
         with no_init_weights(), torch.device(worker.device):
@@ -75,10 +79,7 @@ def qwen(num_layers: int = 24, fla: bool = True, **changes: Any) -> Job:
         base.tie_weights()
         if run.settings.gradient_checkpointing:
             base.gradient_checkpointing_enable({"use_reentrant": False})
-        with (
-            patch.object(Scorer, "calibrate", sft_rehearsal.assume_a_usual_head),
-            patch.object(delta, "find_spec", find_spec if fla else lambda _: None),
-        ):
+        with patch.object(delta, "find_spec", find_spec if fla else lambda _: None):
             return SftTask(run, worker, make_trainable(base, run.settings))
 
     return run, build

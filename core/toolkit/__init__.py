@@ -1,25 +1,28 @@
-"""The plugin author's API. Importing it imports no ML framework.
+"""The API for programs and plugins. Importing it imports no ML framework.
 
 Four more modules are public: `toolkit.data`, `toolkit.testing` and, inside workers,
 `toolkit.training.torch` and `toolkit.training.torch.kernels`.
 """
 
-from toolkit.export import Export
-from toolkit.findings import Finding, UserError
+from toolkit.api.jobs import Job, Plan, open_run, plan, start
 from toolkit.hookspecs import hookimpl
-from toolkit.launch.launch import Launch
-from toolkit.preflight.description import Description
-from toolkit.preflight.machine import Accelerator, Machine
-from toolkit.probe import run_probe
-from toolkit.recipe import Recipe
+from toolkit.machine.detection import Accelerator, Machine
+from toolkit.plugins.recipe import Recipe
+from toolkit.plugins.values import Description, Generation, Launch
 from toolkit.runs.checkpoints import Checkpoint
 from toolkit.runs.events import Metrics, Outcome
+from toolkit.runs.folder import RunFolder
 from toolkit.runs.run import Run
+from toolkit.runs.status import Status
+from toolkit.saved.model import Export, SavedModel
 from toolkit.settings.common import Settings
 from toolkit.settings.compiling import CompileSettings
-from toolkit.trained.model import Generation, SavedModel
+from toolkit.settings.roles import Role
+from toolkit.support.files import atomic_file, read_versioned, write_versioned
+from toolkit.support.findings import Finding, UserError
+from toolkit.support.probe import run_probe
+from toolkit.support.units import size as size_text
 from toolkit.training.task import Tally, Task, Worker
-from toolkit.units import size as size_text
 
 __all__ = [
     "Accelerator",
@@ -29,19 +32,30 @@ __all__ = [
     "Export",
     "Finding",
     "Generation",
+    "Job",
     "Launch",
     "Machine",
     "Metrics",
     "Outcome",
+    "Plan",
     "Recipe",
+    "Role",
     "Run",
+    "RunFolder",
     "SavedModel",
     "Settings",
+    "Status",
     "Tally",
     "Task",
     "UserError",
     "Worker",
+    "atomic_file",
     "hookimpl",
+    "open_run",
+    "plan",
+    "read_versioned",
     "run_probe",
     "size_text",
+    "start",
+    "write_versioned",
 ]

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         Recipe,
         Run,
         SavedModel,
+        Settings,
         Task,
         Worker,
     )
@@ -42,6 +43,34 @@ hookimpl = pluggy.HookimplMarker("toolkit")
 @hookspec
 def register_recipes() -> list[Recipe] | None:
     """The recipes that this plugin owns."""
+
+
+@hookspec
+def register_settings() -> type[Settings] | None:
+    """An add-on's own settings. Each field becomes a flag of every recipe: `run.settings.NAME`.
+
+    Every field needs a default, and a name that core and other add-ons do not use. If a recipe has
+    a setting of the same name, the add-on is left out of that recipe's runs, with a warning.
+    """
+
+
+@hookspec
+def register_schedules() -> Mapping[str, Callable[[float], float]] | None:
+    """An add-on's values for `--lr-decay-style`, by name.
+
+    Each function takes the share of the decay that has passed, from 0 to 1. It returns where the
+    rate then is: 1 is `--learning-rate`, and 0 is `--min-lr`.
+    """
+
+
+@hookspec
+def register_commands() -> Mapping[str, Callable[..., None]] | None:
+    """Commands of `toolkit` by name, each a function with Typer's annotations. Core's own win."""
+
+
+@hookspec
+def register_export_formats() -> list[str] | None:
+    """More values for `toolkit export --format`, which this plugin's `export_model` writes."""
 
 
 @hookspec
@@ -129,7 +158,7 @@ def on_checkpoint(run: Run[Any], checkpoint: Checkpoint) -> None:
 
 @hookspec
 def on_finish(run: Run[Any], outcome: Outcome) -> None:
-    """The run completed, stopped or failed."""
+    """The run completed, stopped or failed. Its `report.html` has been written."""
 
 
 # After training. All are optional, and the first result wins.

@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from toolkit import hookspecs
-from toolkit.findings import UserError
-from toolkit.hooks import Hooks
-from toolkit.lineage import InstalledRecipe, Plugin
-from toolkit.probe import run_probe
-from toolkit.registry import GROUP, Registry, load_plugin
-from toolkit.runs.checkpoints import FINAL, checkpoint_path
+from toolkit.plugins.hooks import Hooks
+from toolkit.plugins.installed import InstalledRecipe, Plugin
+from toolkit.plugins.registry import GROUP, Registry, load_plugin
+from toolkit.runs.checkpoints import checkpoint_path
 from toolkit.runs.events import EventReader
+from toolkit.runs.folder import FINAL
 from toolkit.settings import resolve
+from toolkit.support.findings import UserError
+from toolkit.support.probe import run_probe
 
 __all__ = ["check_plugin", "check_recipe"]
 

@@ -39,21 +39,21 @@ def register_recipes() -> list[Recipe]:
 
 @hookimpl
 def derive_settings(run: Run[BitSettings], machine: Machine) -> dict[str, tuple[Any, str]]:
-    from toolkit_bit.derive import derive
+    from toolkit_bit.planning.derive import derive
 
     return derive(run, machine)
 
 
 @hookimpl
 def preflight(run: Run[BitSettings]) -> list[Finding]:
-    from toolkit_bit.checks import check
+    from toolkit_bit.planning.checks import check
 
     return check(run)
 
 
 @hookimpl
 def describe(run: Run[BitSettings]) -> Description:
-    from toolkit_bit.describe import describe_run
+    from toolkit_bit.planning.describe import describe_run
 
     return describe_run(run)
 
@@ -71,7 +71,7 @@ def build_launcher(run: Run[BitSettings]) -> Generator[None, Launch, Launch]:
 
 @hookimpl
 def prepare(run: Run[BitSettings], say: Callable[[str], None]) -> dict[str, Any]:
-    from toolkit_bit.corpus import prepare_corpus
+    from toolkit_bit.data.corpus import prepare_corpus
 
     return prepare_corpus(run.settings, say)
 
@@ -98,14 +98,14 @@ def build_task(run: Run[BitSettings], worker: Worker, model: Any) -> Task:
 def prepare_evaluation(
     saved: SavedModel, run: Run[BitSettings], data: str | None, say: Callable[[str], None]
 ) -> Run[BitSettings]:
-    from toolkit_bit.evaluation import prepare_evaluation
+    from toolkit_bit.saved.evaluation import prepare_evaluation
 
     return prepare_evaluation(saved, run, data, say)
 
 
 @hookimpl
 def generate_text(saved: SavedModel, generation: Generation) -> bool | None:
-    from toolkit_bit.config import CONFIG_FILE, MODEL_TYPE
+    from toolkit_bit.saved.config import CONFIG_FILE, MODEL_TYPE
 
     config = saved.path / CONFIG_FILE
     if not (saved.run or (config.is_file() and MODEL_TYPE.encode() in config.read_bytes())):

@@ -30,22 +30,27 @@ def register_recipes() -> list[Recipe]:
 
 
 @hookimpl
+def register_export_formats() -> list[str]:
+    return ["megatron"]
+
+
+@hookimpl
 def derive_settings(run: Run[Gemma2Settings], machine: Machine) -> dict[str, tuple[Any, str]]:
-    from toolkit_gemma2.derive import derive
+    from toolkit_gemma2.planning.derive import derive
 
     return derive(run, machine)
 
 
 @hookimpl
 def preflight(run: Run[Gemma2Settings], machine: Machine) -> list[Finding]:
-    from toolkit_gemma2.checks import check
+    from toolkit_gemma2.planning.checks import check
 
     return check(run, machine)
 
 
 @hookimpl
 def describe(run: Run[Gemma2Settings]) -> Description:
-    from toolkit_gemma2.describe import describe_run
+    from toolkit_gemma2.planning.describe import describe_run
 
     return describe_run(run)
 
@@ -75,9 +80,9 @@ def build_launcher_environment(run: Run[Gemma2Settings]) -> Generator[None, Laun
 
 @hookimpl
 def prepare(run: Run[Gemma2Settings], say: Callable[[str], None]) -> dict[str, Any]:
-    from toolkit_gemma2.corpus import prepare_corpus
-    from toolkit_gemma2.pretrained import prepare_weights
+    from toolkit_gemma2.data.corpus import prepare_corpus
     from toolkit_gemma2.weights.hugging_face import locate_weights
+    from toolkit_gemma2.weights.pretrained import prepare_weights
 
     settings, prepared = run.settings, prepare_corpus(run, say)
     if loads := settings.load and not run.resume:
@@ -93,7 +98,7 @@ def prepare(run: Run[Gemma2Settings], say: Callable[[str], None]) -> dict[str, A
 
 @hookimpl
 def export_model(export: Export) -> bool | None:
-    from toolkit_gemma2.export import export_weights
+    from toolkit_gemma2.saved.export import export_weights
 
     return export_weights(export)
 
@@ -124,14 +129,14 @@ def build_task(run: Run[Gemma2Settings], worker: Worker, model: Any) -> Task:
 def prepare_evaluation(
     saved: SavedModel, run: Run[Gemma2Settings], data: str | None, say: Callable[[str], None]
 ) -> Run[Gemma2Settings]:
-    from toolkit_gemma2.evaluation import prepare_evaluation
+    from toolkit_gemma2.saved.evaluation import prepare_evaluation
 
     return prepare_evaluation(saved, run, data, say)
 
 
 @hookimpl
 def generate_text(saved: SavedModel, generation: Generation) -> bool | None:
-    from toolkit_gemma2.export import pretrained_source
+    from toolkit_gemma2.saved.export import pretrained_source
 
     if not (source := pretrained_source(saved)):
         return None

@@ -19,8 +19,8 @@ from toolkit import (
     Worker,
     hookimpl,
 )
-from toolkit_sft import data_check
-from toolkit_sft.environment import worker_environment
+from toolkit_sft.data import check
+from toolkit_sft.planning.environment import worker_environment
 from toolkit_sft.settings import SftSettings, load_recipe
 
 TOOLKIT_API_VERSION = 1
@@ -33,26 +33,26 @@ def register_recipes() -> list[Recipe]:
 
 @hookimpl
 def register_data_commands() -> dict[str, Callable[..., None]]:
-    return {"check": data_check.check}
+    return {"check": check.check}
 
 
 @hookimpl
 def derive_settings(run: Run[SftSettings], machine: Machine) -> dict[str, tuple[Any, str]]:
-    from toolkit_sft.derive import derive
+    from toolkit_sft.planning.derive import derive
 
     return derive(run, machine)
 
 
 @hookimpl
 def preflight(run: Run[SftSettings], machine: Machine) -> list[Finding]:
-    from toolkit_sft.checks import check
+    from toolkit_sft.planning.checks import check_run
 
-    return check(run, machine)
+    return check_run(run, machine)
 
 
 @hookimpl
 def describe(run: Run[SftSettings]) -> Description:
-    from toolkit_sft.describe import describe_run
+    from toolkit_sft.planning.describe import describe_run
 
     return describe_run(run)
 
@@ -65,7 +65,7 @@ def build_launcher(run: Run[SftSettings]) -> Generator[None, Launch, Launch]:
 
 @hookimpl
 def prepare(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, Any]:
-    from toolkit_sft.prepare import prepare_run
+    from toolkit_sft.planning.prepare import prepare_run
 
     return prepare_run(run, say)
 
@@ -74,9 +74,10 @@ def prepare(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, Any]
 def build_model(run: Run[SftSettings], worker: Worker) -> Any:
     from toolkit_sft.engine.model import load_model
 
-    model = load_model(run.settings, run.prepared["weights"], worker.device)
+    read = run.prepared.get("stand_ins", {}).get("read")
+    model = load_model(run.settings, run.prepared["weights"], worker.device, read)
     if "evaluated_adapter" in run.prepared:
-        from toolkit_sft.engine.trained import load_adapter
+        from toolkit_sft.saved.loading import load_adapter
 
         load_adapter(model, Path(run.prepared["evaluated_adapter"]))
     return model
@@ -102,7 +103,7 @@ def check_linear_attention(model: Any) -> Generator[None, Task, Task]:
 def prepare_evaluation(
     saved: SavedModel, run: Run[SftSettings], data: str | None, say: Callable[[str], None]
 ) -> Run[SftSettings]:
-    from toolkit_sft.engine.evaluation import prepare_evaluation
+    from toolkit_sft.saved.evaluation import prepare_evaluation
 
     return prepare_evaluation(saved, run, data, say)
 
@@ -111,18 +112,18 @@ def prepare_evaluation(
 def score_answers(
     saved: SavedModel, run: Run[SftSettings], count: int, say: Callable[[str], None]
 ) -> dict[str, float]:
-    from toolkit_sft.engine.grading import score_answers
+    from toolkit_sft.saved.grading import score_answers
 
     return score_answers(saved, run, count, say)
 
 
 @hookimpl
 def generate_text(saved: SavedModel, generation: Generation) -> bool | None:
-    from toolkit_sft.saved import is_fine_tune
+    from toolkit_sft.saved.kinds import is_fine_tune
 
     if not is_fine_tune(saved):
         return None
-    from toolkit_sft.engine.answer import generate
+    from toolkit_sft.saved.generation import generate
 
     generate(saved, generation)
     return True
@@ -130,11 +131,11 @@ def generate_text(saved: SavedModel, generation: Generation) -> bool | None:
 
 @hookimpl
 def export_model(export: Export) -> bool | None:
-    from toolkit_sft.saved import is_fine_tune
+    from toolkit_sft.saved.kinds import is_fine_tune
 
     if not (export.format in ("hf", "merged") and export.saved and is_fine_tune(export.saved)):
         return None
-    from toolkit_sft.engine.merge import export_merged
+    from toolkit_sft.saved.merge import export_merged
 
     export_merged(export)
     return True

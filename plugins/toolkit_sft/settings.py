@@ -2,11 +2,11 @@
 
 import math
 from importlib.resources import files
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from toolkit import CompileSettings, Recipe, Settings
+from toolkit import CompileSettings, Recipe, Role, Settings
 
 
 class Data(Settings):
@@ -32,7 +32,9 @@ class Data(Settings):
     chat_template: str | None = Field(
         None, min_length=1, description="A Jinja file to use in place of the model's template."
     )
-    max_length: int = Field(ge=2, description="The most tokens in one sequence.")
+    max_length: Annotated[int, Role.SEQUENCE_LENGTH] = Field(
+        ge=2, description="The most tokens in one sequence."
+    )
     max_prompt_length: int = Field(ge=1, description="The most tokens before an answer.")
     max_completion_length: int = Field(ge=1, description="The most tokens in one answer.")
     truncate: Literal["middle", "head", "tail"] = Field(
@@ -58,7 +60,7 @@ class Model(Settings):
     use_dora: bool = Field(False, description="DoRA: learn each row's magnitude apart.")
     load_in_4bit: bool = Field(False, description="QLoRA: hold the base in NF4.")
     fsdp: bool = Field(False, description="Shard the model over the workers, with FSDP2.")
-    gradient_checkpointing: bool = Field(
+    gradient_checkpointing: Annotated[bool, Role.RECOMPUTATION] = Field(
         description="Recompute each layer in the backward pass. Off if memory has room."
     )
 
@@ -66,14 +68,14 @@ class Model(Settings):
 class _Training(CompileSettings):
     heading: ClassVar[str] = "Batches, optimizer and speed"
 
-    gpu_count: Literal[0, 1, 2] | None = Field(
+    gpu_count: Annotated[Literal[0, 1, 2] | None, Role.WORKERS] = Field(
         None, description="0 is GPU 0, 1 is GPU 1, and 2 is both. For more, use --nproc."
     )
-    gradient_accumulation_steps: int | None = Field(
+    gradient_accumulation_steps: Annotated[int | None, Role.ACCUMULATION] = Field(
         None, ge=1, description="Passes in one step. Default: 16 on one GPU, 8 on two."
     )
     per_device_eval_batch_size: int = Field(ge=1, description="Sequences in one held-out pass.")
-    num_train_epochs: float | None = Field(
+    num_train_epochs: Annotated[float | None, Role.EPOCHS] = Field(
         None, gt=0, le=1e6, description="May be a fraction. --max-steps takes its place."
     )
     optim: Literal[
@@ -92,7 +94,10 @@ class SftSettings(_Training, Model, Data):
     model_config = Settings.model_config
     data_settings = ("train_file", "dev_file")
     schedule_lag = 1
-    memory_savers = ("gradient_checkpointing",)
+    main_settings = (
+        *("train_file", "dev_file", "model_name", "max_length"),
+        *("lora_r", "load_in_4bit", "num_train_epochs"),
+    )
     free_on_resume = (
         *("train_file", "dev_file", "prompt_field", "completion_field", "skip_invalid"),
         *("chat_template", "trust_remote_code", "attn_implementation", "gradient_checkpointing"),

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from dataclasses import asdict
 
-from toolkit import Outcome, UserError
+from toolkit import Outcome, RunFolder, UserError, write_versioned
 from toolkit_trackers.tracker import Point, Tracker, home
 
 FORMAT_VERSION = 1
@@ -26,7 +26,7 @@ class Feed:
         self._open = self._failing = False
         self._not_before = 0.0
         # A resume appends to the events, and a fresh start in the same folder begins them again.
-        with (tracker.run.folder / "events.jsonl").open(errors="replace") as events:
+        with RunFolder(tracker.run.folder).events.open(errors="replace") as events:
             self._first_event = events.readline().strip()
         self._load()
 
@@ -90,12 +90,9 @@ class Feed:
 
     def _store(self) -> None:
         stored = {
-            "format_version": FORMAT_VERSION,
             "first_event": self._first_event,
             "run_id": self._run_id,
             "unsent": [asdict(point) for point in self._unsent],
         }
         self._path.parent.mkdir(exist_ok=True)
-        partial = self._path.with_suffix(".partial")
-        partial.write_text(json.dumps(stored))
-        partial.replace(self._path)
+        write_versioned(self._path, FORMAT_VERSION, stored)

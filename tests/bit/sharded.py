@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from tests.bit import reference
 from tests.bit.support import random_model
 from toolkit import Run, Worker
-from toolkit_bit.corpus import prepare_corpus
+from toolkit_bit.data.corpus import prepare_corpus
 from toolkit_bit.engine.task import BitTask
 
 

@@ -12,10 +12,10 @@ import pytest
 
 from tests.bit.support import settings
 from toolkit import Run, UserError
-from toolkit_bit.bits import decode
-from toolkit_bit.checks import check
-from toolkit_bit.corpus import prepare_corpus
-from toolkit_bit.samples import ByteFile, Samples
+from toolkit_bit.data.bits import decode
+from toolkit_bit.data.corpus import prepare_corpus
+from toolkit_bit.data.samples import ByteFile, Samples
+from toolkit_bit.planning.checks import check
 
 BINARY = np.random.default_rng(0).bytes(2000)
 RECORDS = "".join(json.dumps({"text": f"línea {n}"}) + "\n" for n in range(50)).encode()

@@ -11,11 +11,11 @@ import torch
 from tests.bit.reference import summed_loss
 from tests.bit.support import STORED, settings
 from toolkit import UserError
-from toolkit_bit.bits import encode
+from toolkit_bit.data.bits import encode
+from toolkit_bit.data.telemetry import SAMPLE_BYTES, Reading, measure
+from toolkit_bit.engine.gate import Monitor
 from toolkit_bit.engine.generate import load_model
 from toolkit_bit.engine.sampler import Sampler
-from toolkit_bit.monitor import Monitor
-from toolkit_bit.telemetry import SAMPLE_BYTES, Reading, measure
 
 GOOD, COLLAPSED = Reading(0.6, 0.9, 0.72, 0.0), Reading(1.0, 0.04, 0.08, 0.0)
 

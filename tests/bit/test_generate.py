@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.bit.reference import summed_loss
 from tests.bit.support import STORED
-from toolkit_bit.bits import decode, encode
+from toolkit_bit.data.bits import decode, encode
 from toolkit_bit.engine.generate import load_model, main
 from toolkit_bit.engine.sampler import Sampler
 

@@ -4,7 +4,7 @@ import torch
 
 from tests.bit import reference
 from tests.bit.support import random_bits, random_model, settings
-from toolkit_bit.bits import encode
+from toolkit_bit.data.bits import encode
 from toolkit_bit.engine.model import BitTransformer
 from toolkit_bit.engine.sampler import Sampler
 

@@ -13,7 +13,7 @@ from tests.bit.support import random_bits, random_model
 from tests.support import ROOT
 from toolkit import Run, Worker
 from toolkit.training.torch.distributed import process_group
-from toolkit_bit.corpus import prepare_corpus
+from toolkit_bit.data.corpus import prepare_corpus
 from toolkit_bit.engine.task import BitTask
 
 ALONE = Worker(0, 1, 0, "cpu")

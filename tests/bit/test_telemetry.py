@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from toolkit_bit.bits import decode, encode
-from toolkit_bit.telemetry import Sample, count_phrases, measure
+from toolkit_bit.data.bits import decode, encode
+from toolkit_bit.data.telemetry import Sample, count_phrases, measure
 
 NOISE = np.random.default_rng(0).integers(256, size=(8, 64), dtype=np.uint8)
 

@@ -17,7 +17,7 @@ from tests.bit import reference
 from tests.bit.support import TINY
 from tests.support import TOOLKIT, errors, events, plan, series, toolkit
 from toolkit.data import Text
-from toolkit_bit.bits import encode
+from toolkit_bit.data.bits import encode
 from toolkit_bit.engine.generate import load_model
 
 pytestmark = pytest.mark.slow
@@ -27,7 +27,7 @@ TEXT = "\n".join(p.text for p in Text.find("builtin:python-reference").pieces(pr
 HELD_OUT = TEXT[-200:]
 RUN = [*TINY, "--dropout", 0.1, "--max-steps", 300, "--learning-rate", 0.01, "--eval-bytes", 200]
 RUN += shlex.split("--micro-batch-size 20 --global-batch-size 40")
-RUN += shlex.split("--telemetry-steps 75 --gate stop --gate-burn-in 30")
+RUN += shlex.split("--telemetry-steps 75 --gate stop --gate-burn-in 30 --save-steps 227")
 TIMED = ("time", "step_seconds", "tokens_per_second", "peak_memory_bytes")
 
 
@@ -82,12 +82,13 @@ def test_the_command_that_the_run_suggests_prints_a_sample(unbroken):
 
 
 def test_a_resumed_run_is_the_unbroken_one_bit_for_bit(unbroken, text):
-    """It stops with a reading that the gate has seen and that has not yet been logged."""
+    """Its checkpoint has a reading that the gate has seen and that has not yet been logged."""
     folder, _ = unbroken
     run = [*RUN, "--data-path", text, "--output-dir", "run"]
-    toolkit(*run, "--stop-at-step", 77)
-    assert "differ" not in toolkit(*run, "--resume-from-checkpoint", "latest").output
-    assert numbers("run") == numbers(folder)
+    resume = ["--resume-from-checkpoint", folder / "checkpoints/step-000227"]
+    assert "differ" not in toolkit(*run, *resume).output
+    assert numbers("run") == {key: row for key, row in numbers(folder).items() if key[1] > 227}
+    assert "symbiosis" in numbers("run")["metrics", 230]
     for name in ("final/model.safetensors", "checkpoints/step-000300/gate.json"):
         assert Path("run", name).read_bytes() == (folder / name).read_bytes()
     wider = plan(*run, "--resume-from-checkpoint", "latest", "--d-model", 64)

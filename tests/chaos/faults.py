@@ -42,6 +42,8 @@ class Deck:
 
     def blow(self, workers):
         kind, target, moment = next(self._blows)
+        if workers == 1 and target == "launcher":  # A lone worker has none.
+            target = "worker"
         rank = self.random.randrange(workers)
         points = 3 if moment == "step" or rank else 18  # Rank 0 also seals, syncs and renames.
         steps, point = self.random.randint(4, 9), self.random.randrange(points)

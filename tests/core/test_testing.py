@@ -5,7 +5,7 @@ from importlib.metadata import distribution
 import pytest
 
 from tests.support import ROOT
-from toolkit.registry import GROUP
+from toolkit.plugins.registry import GROUP
 from toolkit.testing import check_plugin, check_recipe
 
 COUNTER = (ROOT / "tests/plugins/counter.py").read_text()

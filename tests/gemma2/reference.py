@@ -3,8 +3,8 @@
 import torch
 from transformers import Gemma2Config, Gemma2ForCausalLM
 
-from toolkit_gemma2.architecture import Architecture, values_from_config
 from toolkit_gemma2.engines.torch.model import Gemma2
+from toolkit_gemma2.weights.architecture import Architecture, values_from_config
 
 
 def reference_model(**changes):

@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.gemma2.reference import reference_model
 from tests.support import LOCAL, ROOT, errors, plan, toolkit
 from toolkit import Export
-from toolkit_gemma2.export import export_weights
+from toolkit_gemma2.saved.export import export_weights
 from toolkit_gemma2.weights import hugging_face
 
 pytestmark = pytest.mark.slow

@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from torch.nn.functional import cross_entropy
 
 from tests.gemma2.reference import reference_model
-from toolkit_gemma2.architecture import Architecture, values_from_config
-from toolkit_gemma2.samples import IGNORED
+from toolkit_gemma2.data.samples import IGNORED
+from toolkit_gemma2.weights.architecture import Architecture, values_from_config
 
 pytestmark = pytest.mark.slow
 with patch.dict(

@@ -236,7 +236,7 @@ def test_a_killed_worker_is_named_and_not_the_peer_that_msrun_kills(job, start, 
 
 def test_on_the_cpu_the_profiles_bf16_becomes_fp32_but_the_users_is_refused():
     said = toolkit(*LOCAL, *MINDSPORE, "--dry-run").stdout
-    assert "MindSpore has no bf16 on the CPU: precision=fp32" in said
+    assert "--precision fp32  (" in said  # Either auto has chosen it, or the engine has.
     planned = plan(*LOCAL, *MINDSPORE, "--bf16", "--pipeline-model-parallel-size", 2)
     assert planned["settings"]["precision"] == "bf16"
     assert codes(planned) == {"bf16", "layout"}

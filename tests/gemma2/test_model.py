@@ -8,10 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import Gemma2Config, Gemma2ForCausalLM
 
 from tests.gemma2.reference import ours_like, reference_model
-from toolkit.registry import Registry
+from toolkit.plugins.registry import Registry
 from toolkit.training.torch.kernels import attention, loss
-from toolkit_gemma2.architecture import Architecture
 from toolkit_gemma2.engines.torch.model import Gemma2
+from toolkit_gemma2.weights.architecture import Architecture
 
 EXACT = {"rtol": 0, "atol": 1e-5}
 

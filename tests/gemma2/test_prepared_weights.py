@@ -5,8 +5,8 @@ from safetensors.torch import load_file
 
 from tests.gemma2.reference import reference_model
 from toolkit import Run
-from toolkit_gemma2.pretrained import prepare_weights, read_architecture
 from toolkit_gemma2.settings import Gemma2Settings, load_recipe
+from toolkit_gemma2.weights.pretrained import prepare_weights, read_architecture
 
 
 def test_a_runs_own_converted_weights_load_into_it_under_another_layout():

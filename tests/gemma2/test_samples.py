@@ -12,8 +12,8 @@ from megatron.core.datasets.helpers import build_blending_indices
 from toolkit import UserError
 from toolkit.data import TokenFile, parse_blend
 from toolkit.data.indexed import write_tokens
-from toolkit.registry import Registry
-from toolkit_gemma2.samples import Samples, split_points
+from toolkit.plugins.registry import Registry
+from toolkit_gemma2.data.samples import Samples, split_points
 from toolkit_gemma2.settings import Gemma2Settings
 
 

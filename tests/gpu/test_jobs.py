@@ -12,7 +12,7 @@ import transformers
 from benchmarks.speed.inputs import qwen3_5
 from tests.sft import tiny
 from tests.support import events, series, toolkit
-from toolkit.preflight.fit import MARGIN
+from toolkit.planning.capacity import MARGIN
 from toolkit.testing import check_recipe
 
 pytestmark = pytest.mark.slow

@@ -22,7 +22,7 @@ class Saboteur:
         self.blow, self.folder = blow, run.folder
         self.steps = self.operations = 0
         self.struck = False
-        launcher = psutil.Process().parent()
+        launcher = psutil.Process(os.getppid() if run.settings.nproc > 1 else None)
         self.pids = {"worker": os.getpid(), "launcher": launcher.pid, "driver": launcher.ppid()}
         for phase in PHASES:
             setattr(task, phase, self.watched(phase, getattr(task, phase)))

@@ -6,8 +6,8 @@ import pytest
 from tests.sft.test_encoding import encoder
 from tests.sft.tiny import ROWS, write_rows
 from tests.support import toolkit
+from toolkit_sft.data.scan import survey
 from toolkit_sft.data.store import Split, StoreWriter
-from toolkit_sft.data.survey import survey
 from toolkit_sft.settings import SftSettings, load_recipe
 
 

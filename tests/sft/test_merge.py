@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 
 from tests.sft import tiny
 from toolkit import Export, Run, SavedModel, UserError
-from toolkit.formats.casting import cast
+from toolkit.saved.casting import cast
 from toolkit_sft.engine.export import write_final
-from toolkit_sft.engine.merge import export_merged
 from toolkit_sft.engine.model import load_model
+from toolkit_sft.saved.merge import export_merged
 from toolkit_sft.settings import SftSettings, load_recipe
 
 IDS = torch.arange(10, 50)[None]

@@ -11,7 +11,7 @@ from tests.sft import tiny
 from tests.sft.one_step import ALONE, build_task, one_step
 from toolkit import SavedModel
 from toolkit.training.torch.distributed import process_group
-from toolkit_sft.engine.trained import load_base
+from toolkit_sft.saved.loading import load_base
 
 pytestmark = [
     pytest.mark.slow,

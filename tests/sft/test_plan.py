@@ -9,8 +9,9 @@ from benchmarks.speed.inputs import qwen3_5
 from tests.sft import tiny
 from tests.support import codes, errors, plan, toolkit
 from toolkit import Accelerator, Machine
-from toolkit.preflight.plan import Request, make_plan
-from toolkit.registry import Registry
+from toolkit.api.launching import make_plan
+from toolkit.planning.plan import Request
+from toolkit.plugins.registry import Registry
 from toolkit.settings.resolve import Value
 
 RECIPE = ["recipe", "qwen-lora-sft"]

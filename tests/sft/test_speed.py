@@ -5,7 +5,7 @@ import transformers
 
 from tests.sft import tiny
 from toolkit import Machine, Run
-from toolkit_sft import derive, speed
+from toolkit_sft.planning import derive, fast_path
 from toolkit_sft.settings import SftSettings, load_recipe
 
 
@@ -28,21 +28,21 @@ def settings(**values):
 )
 def test_the_plan_says_why_a_model_is_off_the_fast_path(kind, values, reason):
     config = transformers.AutoConfig.for_model(kind, **{"attn_implementation": "sdpa", **values})
-    findings = list(speed.slow_paths(settings(), speed.why_plain(config, 4096), False))
+    findings = list(fast_path.slow_paths(settings(), fast_path.why_plain(config, 4096), False))
     assert [reason in finding.message for finding in findings] == [True] * bool(reason)
 
 
 def test_a_gpu_run_is_told_what_to_install(monkeypatch):
-    monkeypatch.setattr(speed, "find_spec", lambda module: None)
-    (finding,) = speed.slow_paths(settings(), None, has_linear_attention=True)
+    monkeypatch.setattr(fast_path, "find_spec", lambda module: None)
+    (finding,) = fast_path.slow_paths(settings(), None, has_linear_attention=True)
     assert finding.fix == "pip install flash-linear-attention"
-    assert not list(speed.slow_paths(settings(device="cpu"), None, has_linear_attention=True))
+    assert not list(fast_path.slow_paths(settings(device="cpu"), None, has_linear_attention=True))
 
 
 @pytest.mark.slow
 def test_only_a_long_run_with_a_compiler_is_compiled(model_folder):
-    tiny.write_rows("speed.jsonl")
-    values = {"model_name": str(model_folder("llama")), "train_file": "speed.jsonl"}
+    tiny.write_rows("fast_path.jsonl")
+    values = {"model_name": str(model_folder("llama")), "train_file": "fast_path.jsonl"}
     values |= {"device": "cpu", "num_train_epochs": None}
 
     def compiling(steps, **needs):

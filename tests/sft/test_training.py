@@ -116,7 +116,7 @@ def test_a_full_fine_tune_keeps_every_tensor_of_the_base(tmp_path):
     save_file({key: tensor.clone() for key, tensor in before.items()}, weights, {"format": "pt"})
     before = {key: tensor.clone() for key, tensor in load_file(weights).items()}
     flags = ["--lora-r", 0, "--max-steps", 2, "--dev-file", "rows.jsonl", "--output-dir", "run"]
-    toolkit(*LOCAL, "--model-name", "model", *flags)
+    toolkit(*LOCAL, "--model-name", "model", "--precision", "fp32", *flags)
 
     after = load_file("run/final/model.safetensors")
     assert after.keys() == before.keys()

@@ -9,7 +9,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from toolkit_sft.data import triage
+from toolkit_sft.data import builtin
 
 SPECIAL = [
     *("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<bos>", "<start_of_turn>", "<end_of_turn>"),
@@ -96,7 +96,7 @@ def _trained_bpe():
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     bpe.decoder = decoders.ByteLevel()
-    texts = [text for row in triage.rows() for text in row.values()][:80]
+    texts = [text for row in builtin.rows() for text in row.values()][:80]
     trainer = trainers.BpeTrainer(
         vocab_size=VOCABULARY - 8,
         special_tokens=SPECIAL,

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import ROOT, errors, plan, series, toolkit
 from toolkit import Run, Settings
-from toolkit.preflight.trackers import check_trackers
+from toolkit.planning.checks import check_trackers
 from toolkit_trackers.plugin import preflight
 
 
@@ -71,7 +71,9 @@ def test_wandb_needs_a_login_unless_it_is_offline(monkeypatch):
 
 @pytest.mark.slow
 def test_the_manuals_own_tracker_gets_the_metrics(plugin):
-    (source,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reports.md").read_text(), re.S)
+    (source,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/reference/reports.md").read_text(), re.S
+    )
     plugin("counter")
     plugin("acme", source)
     toolkit("recipe", "counter", "--report-to", "csv", "--output-dir", "run")

@@ -4,45 +4,55 @@ import gc
 import pkgutil
 import signal
 import sys
+from collections import ChainMap
+from functools import cached_property
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
 from toolkit.cli.output import show_findings, terminal
-from toolkit.findings import UserError, bad_path
 from toolkit.runs.run import library_versions
+from toolkit.support.findings import UserError, bad_path
 
 # In the order of --help. Each is a function with Typer's annotations, or a group of them.
 _COMMANDS = {
-    "list": "installed:list_recipes",
-    "plugins": "installed:list_plugins",
-    "doctor": "installed:doctor",
-    "recipe": "flags:app",
-    "runs": "runs:runs",
-    "status": "runs:status",
-    "stop": "runs:stop",
-    "resume": "runs:resume",
-    "report": "report:report",
-    "eval": "evaluate:evaluate",
-    "generate": "generate:generate",
-    "export": "export:export",
-    "data": "data:app",
-    "new-plugin": "new_plugin:new_plugin",
+    "list": "toolkit.cli.installed:list_recipes",
+    "plugins": "toolkit.cli.installed:list_plugins",
+    "doctor": "toolkit.cli.installed:doctor",
+    "recipe": "toolkit.cli.flags:app",
+    "runs": "toolkit.cli.runs:runs",
+    "status": "toolkit.cli.runs:status",
+    "stop": "toolkit.cli.runs:stop",
+    "resume": "toolkit.cli.runs:resume",
+    "report": "toolkit.cli.report:report",
+    "eval": "toolkit.cli.evaluate:evaluate",
+    "generate": "toolkit.cli.generate:generate",
+    "export": "toolkit.cli.export:export",
+    "data": "toolkit.cli.data:app",
+    "new-plugin": "toolkit.cli.new_plugin:new_plugin",
 }
 
 
 class _Commands(TyperGroup):
     """Imports only the command that was asked for, so that each starts quickly."""
 
+    @cached_property
+    def _added(self) -> dict[str, Any]:
+        from toolkit.plugins.registry import Registry
+
+        return dict(ChainMap(*(dict(plugin.commands) for plugin in Registry.discover().usable)))
+
     def list_commands(self, ctx: Any) -> list[str]:
-        return list(_COMMANDS)
+        return list({**_COMMANDS, **self._added})
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
-        if cmd_name not in _COMMANDS:
-            self.commands = dict.fromkeys(_COMMANDS, self)  # Typer suggests the nearest name.
+        if cmd_name in _COMMANDS:
+            found = pkgutil.resolve_name(_COMMANDS[cmd_name])
+        elif not (found := self._added.get(cmd_name)):
+            # Typer suggests the nearest of these.
+            self.commands = dict.fromkeys(self.list_commands(ctx), self)
             return None
-        found = pkgutil.resolve_name(f"toolkit.cli.{_COMMANDS[cmd_name]}")
         holder = typer.Typer(add_completion=False, rich_markup_mode=None)
         if isinstance(found, typer.Typer):
             holder.add_typer(found, name=cmd_name)

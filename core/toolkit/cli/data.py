@@ -7,9 +7,9 @@ import typer
 from typer.core import TyperGroup
 
 from toolkit.cli.output import show_findings, terminal
-from toolkit.files import user_path
-from toolkit.findings import Finding, UserError, has_errors
-from toolkit.registry import Registry
+from toolkit.plugins.registry import Registry
+from toolkit.support.files import user_path
+from toolkit.support.findings import Finding, UserError, has_errors
 
 
 class _WithPlugins(TyperGroup):
@@ -18,8 +18,8 @@ class _WithPlugins(TyperGroup):
     @cached_property
     def _added(self) -> dict[str, Any]:
         added: dict[str, Any] = {}
-        for plugin in Registry.discover().plugins:
-            for name, function in plugin.data_commands.items() if plugin.usable else ():
+        for plugin in Registry.discover().usable:
+            for name, function in plugin.data_commands.items():
                 single = typer.Typer(add_completion=False, rich_markup_mode=None)
                 single.command(name)(function)
                 added.setdefault(name, typer.main.get_command(single))

@@ -9,12 +9,11 @@ from typing import Annotated, Any, Literal
 import typer
 
 from toolkit.cli.output import short_path, show_rows, terminal
-from toolkit.files import user_path
-from toolkit.findings import UserError
-from toolkit.preflight.machine import detect_machine
-from toolkit.probe import run_aloud
-from toolkit.trained.device import choose_device
-from toolkit.trained.saved import open_saved
+from toolkit.machine.detection import detect_machine
+from toolkit.saved.opening import choose_device, open_saved
+from toolkit.support.files import user_path
+from toolkit.support.findings import UserError
+from toolkit.support.probe import run_aloud
 
 _BASE = "base_"  # What starts the name of the base model's figure.
 
@@ -47,7 +46,7 @@ def evaluate(
         )
     how = {"device": where, "precision": precision or settings.precision}
     with TemporaryDirectory(prefix="toolkit-") as scratch:
-        worker = "toolkit.trained.evaluator:evaluate"
+        worker = "toolkit.saved.evaluator:evaluate"
         # By its own path, since a live run may save again meanwhile.
         figures = run_aloud(worker, str(saved.path), _from_anywhere(data), answers, how, scratch)
     if as_json:

@@ -1,8 +1,8 @@
 """Turns each installed recipe into a command, with a flag for each of its settings."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,17 +10,19 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from toolkit.cli.recipe import Invocation, run_recipe
-from toolkit.findings import Finding, did_you_mean
-from toolkit.preflight.foresight import Foresight
-from toolkit.preflight.plan import Request
-from toolkit.registry import InstalledRecipe, Registry
+from toolkit.cli.words import Words, is_flag
+from toolkit.plugins.installed import InstalledRecipe
+from toolkit.plugins.registry import Registry
 from toolkit.settings import spellings
+from toolkit.settings.common import Settings
 from toolkit.settings.resolve import Value, under_field_names
+from toolkit.settings.roles import Role, with_role
+from toolkit.support.findings import Finding, did_you_mean
 
+_VARIABLES = re.compile(r"; \$\w+|  \[\$[^]]*\]")
 _PLACEHOLDERS = {int: "N", float: "X"}
-# These flags, and the printers', give way to a recipe's own setting of the same name.
-_FORESIGHT = {
+# These flags, and the next ones, give way to a recipe's own setting of the same name.
+_PLANNING = {
     "--hardware": "Plan for another machine, such as 4xL4, 8xH100 or 8x64GB; start nothing.",
     "--fit": "Lower the micro-batch, and recompute, until the run fits. The global batch stays.",
     "--rehearse": "Trace a full-size step on fake tensors and fake ranks; start nothing.",
@@ -29,7 +31,9 @@ _FORESIGHT = {
 _PRINTERS = {
     "--print-config": "Print a recipe file to start from, with the settings given here.",
     "--print-schema": "Print the JSON Schema of such files, for an editor.",
+    "--help-all": "Show every flag.",
 }
+_MAIN_OPTIONS = ("--profile", "--config", "--dry-run", "--hardware", "--help-all")
 
 
 class RecipeGroup(TyperGroup):
@@ -56,29 +60,37 @@ app = typer.Typer(
 
 def _command(registry: Registry, recipe: InstalledRecipe) -> Any:
     class Command(_RecipeCommand):
-        settings = recipe.settings
+        installed = recipe
 
     def callback(ctx: typer.Context, **options: Any) -> None:
-        typed: Invocation = ctx.meta["invocation"]
-        flags = tuple(
-            Value(name, options[name], "flag")
-            for name in recipe.settings.model_fields
-            if options[name] is not None
+        own: dict[str, Any] = {
+            f: options.get(f"own_{spellings.key(f)}") for f in _PLANNING | _PRINTERS
+        }
+        if own["--help-all"]:
+            ctx.meta["all"] = True
+            return print(ctx.get_help())
+        from toolkit.planning.plan import Request
+
+        fields, words = recipe.settings.model_fields, ctx.meta["words"]
+        request = Request(
+            options["profile"],
+            options["config"],
+            tuple(Value(n, options[n], "flag") for n in fields if options[n] is not None),
+            ctx.meta["extra_args"],
+            (*words.mistakes, *_strays(ctx)),
+            tuple(words.normal),
+            **{flag[2:]: own[flag] for flag in _PLANNING if own[flag] is not None},
         )
-        mistakes = (*ctx.meta["mistakes"], *_strays(ctx))
-        request = Request(options["profile"], options["config"], flags, typed.extra_args, mistakes)
-        if asked := [flag for flag in _PRINTERS if options.get(f"own_{spellings.key(flag)}")]:
+        if own["--print-config"] or own["--print-schema"]:
             from toolkit.cli.recipe_files import config_text, schema_text
 
-            print(
-                config_text(recipe, request) if "--print-config" in asked else schema_text(recipe)
+            return print(
+                config_text(recipe, request) if own["--print-config"] else schema_text(recipe)
             )
-            raise typer.Exit
-        own = {flag[2:]: options.get(f"own_{flag[2:]}") for flag in _FORESIGHT}
-        foresight = Foresight(**{name: value for name, value in own.items() if value is not None})
-        dry_run = options["dry_run"] or foresight.only_plans
-        typed = replace(typed, foresight=foresight)
-        raise typer.Exit(run_recipe(registry, recipe, request, typed, dry_run, options["json"]))
+        from toolkit.cli.recipe import run_recipe
+
+        dry_run = options["dry_run"] or request.only_plans
+        raise typer.Exit(run_recipe(registry, recipe, request, dry_run, options["json"]))
 
     parameters = [
         inspect.Parameter("ctx", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context),
@@ -95,75 +107,56 @@ def _command(registry: Registry, recipe: InstalledRecipe) -> Any:
 
 
 class _RecipeCommand(TyperCommand):
-    settings: Any
+    installed: InstalledRecipe
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        end = args.index("--") if "--" in args else len(args)
-        ctx.meta["mistakes"] = []
-        words = list(self._normalize(args[:end], ctx.meta["mistakes"].append))
-        ctx.meta["invocation"] = Invocation(tuple(words), tuple(args[end + 1 :]))
-        if ctx.resilient_parsing:
-            words = args
-        return super().parse_args(ctx, words)
-
-    def _normalize(self, words: list[str], report: Callable[[Finding], None]) -> Iterator[str]:
-        """One word, `--name=value`, for each value, whichever way a launcher spelt it."""
-        names = {spellings.flag(name): name for name in self.settings.model_fields}
-        names |= spellings.other_flags(self.settings)
-        switches = spellings.switches(self.settings)
-        takes_value: set[str] = set()
-        on_or_off: set[str] = set()
-        for option in self.params:
-            kind = on_or_off if getattr(option, "is_flag", False) else takes_value
-            kind.update(option.opts, option.secondary_opts)
-        while words:
-            word = words.pop(0)
-            flag, equals, attached = word.partition("=")
-            if word in switches:
-                yield f"{spellings.flag(switches[word][0])}={switches[word][1]}"
-            elif equals and flag in on_or_off:
-                message = f"{flag} takes no value, and was given {attached!r}."
-                report(Finding("error", "setting", message, "Write it alone, or its --no- form."))
-            elif flag not in takes_value:
-                yield word
-            else:
-                values = [attached] if equals else []
-                many = flag in names and spellings.is_list(self.settings, names[flag])
-                # Megatron's lists run on to the next flag: --data-path 0.3 a 0.7 b
-                while words and not _is_flag(words[0]) and (many or not values):
-                    values.append(words.pop(0))
-                if not values:
-                    report(Finding("error", "setting", f"{flag} needs a value.", "Add one."))
-                flag = spellings.flag(names[flag]) if flag in names else flag
-                yield from (f"{flag}={value}" for value in values)
+        end, recipe = args.index("--") if "--" in args else len(args), self.installed
+        words = Words(args[:end], self.params, recipe.settings, _defaults(recipe))
+        ctx.meta.update(words=words, extra_args=tuple(args[end + 1 :]))
+        return super().parse_args(ctx, args if ctx.resilient_parsing else [*words.normal])
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
-        for option in self.get_params(ctx):
-            if record := option.get_help_record(ctx):
+        options = {option.opts[0]: option for option in self.get_params(ctx)}
+        if ctx.meta.get("all"):
+            for option in options.values():
                 heading = getattr(option, "rich_help_panel", None) or "Options"
-                sections.setdefault(heading, []).append(record)
+                sections.setdefault(heading, []).append(option.get_help_record(ctx) or ("", ""))
+        else:
+            for name in spellings.main_fields(self.installed.settings):
+                heading = "Training" if name in Settings.model_fields else "Data and model"
+                sections.setdefault(heading, []).append(_brief(options[spellings.flag(name)]))
+            sections["Options"] = [_brief(options[f]) for f in _MAIN_OPTIONS if f in options]
         for heading, records in sections.items():
             with formatter.section(heading):
-                formatter.write_dl(records, col_max=36)
+                formatter.write_dl(records, col_max=36 if ctx.meta.get("all") else 26)
 
 
-def _is_flag(word: str) -> bool:
-    return word.startswith("--") or word == "-h"
+def _brief(option: Any) -> tuple[str, str]:
+    """Without its other spellings."""
+    return f"{option.opts[0]} {option.metavar or ''}".strip(), _VARIABLES.sub("", option.help)
+
+
+def _defaults(recipe: InstalledRecipe) -> dict[str, Any]:
+    fields = recipe.settings.model_fields.items()
+    values = under_field_names(recipe.settings, recipe.layers(None), [])
+    return {n: f.default for n, f in fields if not f.is_required()} | {
+        v.key: v.value for v in values
+    }
 
 
 def _strays(ctx: typer.Context) -> Iterator[Finding]:
     known = [s for option in ctx.command.params for s in (*option.opts, *option.secondary_opts)]
     after_unknown = False
     for word in ctx.args:
-        if _is_flag(word):
+        if is_flag(word):
             flag = word.partition("=")[0]
-            fix = did_you_mean(flag.replace("_", "-"), known, "--help lists the flags.")
+            fix = did_you_mean(flag.replace("_", "-"), known, "--help-all lists the flags.")
             yield Finding("error", "unknown-setting", f"There is no flag {flag}.", fix)
         elif not after_unknown:  # Else it is that flag's value.
             fix = "Put a flag before it, and quote a value that holds spaces."
             yield Finding("error", "unknown-setting", f"{word!r} belongs to no flag.", fix)
-        after_unknown = after_unknown or _is_flag(word)
+        after_unknown = after_unknown or is_flag(word)
 
 
 def _option(name: str, kind: Any, *flags: str, **details: Any) -> inspect.Parameter:
@@ -193,7 +186,7 @@ def _own_options(recipe: InstalledRecipe) -> Iterator[inspect.Parameter]:
         *map(spellings.flag, recipe.settings.model_fields),
         *spellings.aliases(recipe.settings),
     }
-    for flag, about in (_FORESIGHT | _PRINTERS).items():
+    for flag, about in (_PLANNING | _PRINTERS).items():
         if flag not in taken:
             kind = str | None if flag == "--hardware" else bool
             details = {} if kind is bool else {"metavar": "NxDEVICE"}
@@ -204,11 +197,13 @@ def _setting_options(recipe: InstalledRecipe) -> Iterator[inspect.Parameter]:
     """Values stay strings here. The settings class converts them, whatever their source."""
     settings = recipe.settings
     others, variables = spellings.other_flags(settings), spellings.variables(settings)
-    values = {v.key: v.value for v in under_field_names(settings, recipe.layers(None), [])}
+    values = _defaults(recipe)
+    has_epochs = any(map(values.get, with_role(settings, Role.EPOCHS)))
     for name, field in settings.model_fields.items():
         flag, kind = spellings.flag(name), spellings.value_type(settings, name)
         choices = spellings.choices(settings, name)
-        default = values.get(name, None if field.is_required() else field.default)
+        # The run's length follows from its epochs.
+        default = None if name == "max_steps" and has_epochs else values.get(name)
         notes = [f"${variable}" for variable, target in variables.items() if target == name]
         if default not in (None, (), []) and not field.default_factory and choices != (True,):
             words = default if isinstance(default, list | tuple) else [default]

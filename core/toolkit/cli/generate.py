@@ -6,11 +6,10 @@ from typing import Annotated, Literal, TextIO
 
 import typer
 
-from toolkit.findings import UserError
-from toolkit.preflight.machine import detect_machine
-from toolkit.trained.device import choose_device
-from toolkit.trained.model import Generation
-from toolkit.trained.saved import open_saved, refuse_if_damaged
+from toolkit.machine.detection import detect_machine
+from toolkit.plugins.values import Generation
+from toolkit.saved.opening import choose_device, open_saved, refuse_if_damaged
+from toolkit.support.findings import UserError
 
 
 def generate(

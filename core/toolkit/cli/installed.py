@@ -8,12 +8,13 @@ from typing import Annotated
 
 import typer
 
-from toolkit import units
 from toolkit.cli.output import show_findings, show_rows, terminal
-from toolkit.preflight.machine import Machine, detect_machine
-from toolkit.probe import run_probe
-from toolkit.registry import DISABLE_VARIABLE, InstalledRecipe, Plugin, Registry
+from toolkit.machine.detection import Machine, detect_machine
+from toolkit.plugins.installed import InstalledRecipe, Plugin
+from toolkit.plugins.registry import DISABLE_VARIABLE, Registry
 from toolkit.runs.run import library_versions
+from toolkit.support import units
+from toolkit.support.probe import run_probe
 
 
 def list_recipes(
@@ -83,7 +84,7 @@ def doctor(
 
 
 def _test_kernels(machine: Machine) -> None:
-    from toolkit.preflight.defaults import fastest_precision
+    from toolkit.planning.defaults import fastest_precision
 
     gpus = [gpu for gpu in machine.accelerators if gpu.kind == "cuda"]
     device = "cuda" if gpus else "cpu"
@@ -103,12 +104,13 @@ def _test_kernels(machine: Machine) -> None:
 def _verdict(
     registry: Registry, recipe: InstalledRecipe, profile: str | None, machine: Machine
 ) -> str:
-    from toolkit.preflight.fit import DOES_NOT_FIT
-    from toolkit.preflight.plan import Request, make_plan
+    from toolkit.api.launching import make_plan
+    from toolkit.planning.capacity import DOES_NOT_FIT
+    from toolkit.planning.plan import Request
 
     plan = make_plan(registry, recipe, Request(profile, may_fall_back=False), machine)
     errors = [finding for finding in plan.findings if finding.severity == "error"]
-    if too_big := [finding.message for finding in errors if finding.code in DOES_NOT_FIT]:
+    if too_big := [finding.message for finding in errors if finding.scope in DOES_NOT_FIT]:
         return "\n".join(["cannot run here", *too_big])
     if errors:
         return "\n".join(["fits this machine, but:", *(finding.message for finding in errors)])

@@ -9,10 +9,10 @@ from typing import Annotated
 
 import typer
 
-from toolkit import files
 from toolkit.cli.output import show_rows, terminal
-from toolkit.findings import UserError
-from toolkit.registry import CORE, Registry
+from toolkit.plugins.registry import CORE, Registry
+from toolkit.support import files
+from toolkit.support.findings import UserError
 
 _SCAFFOLD = Path(__file__).with_name("scaffold")
 _TARGETS = {

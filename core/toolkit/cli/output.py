@@ -8,7 +8,7 @@ from pathlib import Path
 from textwrap import wrap
 from typing import TYPE_CHECKING, Any, TextIO
 
-from toolkit.findings import Finding
+from toolkit.support.findings import Finding
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -73,6 +73,6 @@ def short_path(path: Path) -> str:
 
 
 def _wrapped(line: str, width: int) -> list[str]:
-    if line.startswith(("toolkit ", "python ")):  # A command must survive being pasted.
+    if line.startswith(("toolkit ", "python ")) or line.endswith("\\"):  # It may be pasted.
         return [line]
     return wrap(line, width, break_long_words=False, break_on_hyphens=False) or [""]

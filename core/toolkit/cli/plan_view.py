@@ -2,18 +2,22 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from rich.console import Console
 
-from toolkit import units
 from toolkit.cli.output import short_path, show_findings, show_rows
-from toolkit.preflight.defaults import DEFAULT
-from toolkit.preflight.fit import Room, Writing, needed_bytes, peak_parts
-from toolkit.preflight.plan import Plan
+from toolkit.planning.capacity import Room, Writing, needed_bytes, peak_parts
+from toolkit.planning.defaults import DEFAULT
+from toolkit.planning.plan import Plan
+from toolkit.runs.changes import as_typed
 from toolkit.runs.run import Run
-from toolkit.settings.common import Settings, core_view, is_fp16
+from toolkit.settings.common import RunOptions, Settings, is_fp16
 from toolkit.settings.compiling import compiles
+from toolkit.settings.spellings import as_flags, flag
+from toolkit.support import units
+
+_COMMAND_WIDTH = 64
 
 
 def show_plan(console: Console, plan: Plan, with_command: bool) -> None:
@@ -22,8 +26,7 @@ def show_plan(console: Console, plan: Plan, with_command: bool) -> None:
         console.print(f"{plan.recipe.name}{profile}\n", style="bold")
         rows = [*_rows(plan, plan.run), *_changes(plan, plan.run.settings), *_rehearsal(plan)]
         if with_command and not plan.hardware and (launch := plan.as_json()["launch"]):
-            assignments = [f"{name}={shlex.quote(text)}" for name, text in launch["env"].items()]
-            rows.append(("Command", " ".join([*assignments, shlex.join(launch["argv"])])))
+            rows.append(("Command", _command(launch["env"], launch["argv"])))
         show_rows(console, rows)
         console.print()
     show_findings(console, plan.findings)
@@ -48,7 +51,7 @@ def _rows(plan: Plan, run: Run[Settings]) -> Iterator[tuple[str, str]]:
     workers = units.counted(settings.world_size, "worker")
     yield "Devices", f"{workers}{nodes} on {settings.device} ({hardware})"
     masters = " with fp32 masters" if settings.precision != "fp32" else ""
-    job = core_view(settings)
+    job = RunOptions.of(settings)
     extras = {
         "dynamic loss scaling": is_fp16(settings),
         "fp32 products in TF32": job.tf32 and settings.device == "cuda",
@@ -114,14 +117,34 @@ def _listed(parts: Mapping[str, int]) -> str:
 
 
 def _changes(plan: Plan, settings: Settings) -> Iterator[tuple[str, str]]:
-    """Each value that differs from the recipe's, grouped by where it came from."""
-    values = settings.model_dump(mode="json")
-    groups: dict[str, list[str]] = {}
+    """Each value that differs from the recipe's, with its source. A profile's are only counted."""
+    values, profiles, lines = settings.model_dump(mode="json"), Counter[str](), []
     for name, source in plan.sources.items():
-        if source not in ("recipe", DEFAULT):
+        if source.startswith("profile "):
+            profiles[source] += 1
+        elif source not in ("recipe", DEFAULT):
             value = values[name]
-            shown = " ".join(map(str, value)) if isinstance(value, list) else value
-            groups.setdefault(source.partition(", line ")[0], []).append(f"{name}={shown}")
-    if groups:
-        lines = [f"{source}: {', '.join(changes)}" for source, changes in groups.items()]
+            shown = f"{flag(name)} {as_typed(value)}"
+            shown = as_flags({name: value})[0] if isinstance(value, bool) else shown
+            lines.append(shown if source == "flag" else f"{shown}  ({source})")
+    for source, count in profiles.items():
+        lines.insert(0, f"{units.counted(count, 'setting')} by {source}; --print-config lists them")
+    if lines:
         yield "Changed", "\n".join(lines)
+
+
+def _command(env: Mapping[str, str], argv: Sequence[str]) -> str:
+    """Short lines that a shell reads as one command. A flag stays beside its values."""
+    pieces = [f"{name}={shlex.quote(text)}" for name, text in env.items()]
+    for at, word in enumerate(map(shlex.quote, argv)):
+        if at and not word.startswith("-") and len(pieces[-1]) + len(word) < _COMMAND_WIDTH:
+            pieces[-1] += f" {word}"
+        else:
+            pieces.append(word)
+    lines = pieces[:1]
+    for at, piece in enumerate(pieces[1:], 1):
+        if at == len(env) or len(lines[-1]) + len(piece) >= _COMMAND_WIDTH:
+            lines.append(piece)
+        else:
+            lines[-1] += f" {piece}"
+    return " \\\n".join(lines)

@@ -10,12 +10,12 @@ from typing import Self, TextIO
 from rich import progress
 from rich.console import Console
 
-from toolkit import units
 from toolkit.cli.output import show_findings, show_row
-from toolkit.findings import Finding
 from toolkit.runs.events import Event, Metrics, finding_of
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
+from toolkit.support import units
+from toolkit.support.findings import Finding
 
 _COMMON = ("time", "step", "loss")
 
@@ -62,6 +62,9 @@ class Progress:
     def say(self, text: str) -> None:
         if text not in self._shown:
             self._console.print(text)
+
+    def launched(self) -> None:
+        pass
 
     def finding(self, finding: Finding) -> None:
         show_findings(self._console, [finding])

@@ -10,12 +10,12 @@ from typing import Any
 import yaml
 from pydantic_core import to_jsonable_python
 
-from toolkit.findings import UserError
-from toolkit.preflight.plan import Request
-from toolkit.registry import InstalledRecipe
+from toolkit.planning.plan import Request
+from toolkit.plugins.installed import InstalledRecipe
 from toolkit.settings import resolve, spellings
 from toolkit.settings.common import Settings
 from toolkit.settings.yaml_files import FORMAT_VERSION
+from toolkit.support.findings import UserError
 
 _WIDTH = 96
 _HEAD = """\

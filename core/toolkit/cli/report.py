@@ -5,12 +5,11 @@ from typing import Annotated
 
 import typer
 
-from toolkit import files
 from toolkit.cli.output import short_path, terminal
-from toolkit.findings import UserError
-from toolkit.report import REPORT_FILE
+from toolkit.runs.folder import REPORT_FILE, RUN_FILE
 from toolkit.runs.index import find_run
-from toolkit.runs.run import RUN_FILE
+from toolkit.support import files
+from toolkit.support.findings import UserError
 
 
 def report(

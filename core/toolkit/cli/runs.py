@@ -1,7 +1,9 @@
 """`toolkit runs`, `status`, `stop` and `resume`: from any terminal that sees the run folder."""
 
 import json
+import os
 import shlex
+import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -9,14 +11,15 @@ from typing import Annotated
 
 import typer
 
-from toolkit import units
-from toolkit.cli.output import short_path, show_rows, terminal
-from toolkit.files import user_path
-from toolkit.findings import UserError
-from toolkit.launch import slurm
-from toolkit.runs import index, presence
-from toolkit.runs.control import Stop
-from toolkit.runs.status import Status, node_controls, read_status
+from toolkit.api.jobs import refuse_if_live, stop_run
+from toolkit.cli.output import short_path, show_findings, show_rows, terminal
+from toolkit.runs import index
+from toolkit.runs.folder import RunFolder
+from toolkit.runs.status import Status, read_status
+from toolkit.settings import spellings
+from toolkit.support import files, units
+from toolkit.support.files import user_path
+from toolkit.support.findings import UserError
 
 _Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or just its name.")]
 _Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -65,28 +68,12 @@ def stop(
 ) -> None:
     """Ask a run to save after its current step and end. A queued job is cancelled."""
     folder = index.find_run(run)
-    if not (found := read_status(folder)).live:
-        print("The run is not live, so there is nothing to stop.")
-        return _show(found)
-    print("Asked the run to save and stop.", flush=True)
-    asked = False
-    while found.live:
-        # Again each time, in case that it is just restarting or being requeued.
-        alive = [control for control in node_controls(folder) if presence.is_alive(control)]
-        for control in alive:
-            if control.written_stop() is not Stop.TOOLKIT_STOP:
-                control.request_stop(Stop.TOOLKIT_STOP)
-        asked = asked or bool(alive)
-        job = None if alive else slurm.live_job(folder)
-        # Once its drivers have been asked, a running job is about to end by itself.
-        if job and job.state != slurm.ENDING and not (asked and job.state == "RUNNING"):
-            slurm.cancel(job)
-            print(f"Cancelled Slurm job {job.id}.")
-        if not wait:
-            return None
-        time.sleep(2 if found.slurm_job else 0.2)
-        found = read_status(folder)
-    return _show(found)
+    live = read_status(folder).live
+    nothing = "The run is not live, so there is nothing to stop."
+    print("Asked the run to save and stop." if live else nothing, flush=True)
+    stop_run(folder, wait, print)
+    if wait or not live:
+        _show(read_status(folder))
 
 
 def resume(
@@ -100,23 +87,44 @@ def resume(
 
     It runs in the directory that the run was started from, and relative paths start there.
     """
-    from toolkit.runs.relaunch import relaunch
-
-    found = read_status(index.find_run(run))
-    # Other nodes may be waiting for this one. If it is itself live, the plan refuses it.
-    joins = len(node_controls(Path(found.folder))) > 1 or (
-        found.state == "starting" and any(flag.startswith("--node") for flag in flags or ())
-    )
-    if found.live and not joins and "--dry-run" not in (flags or ()):
-        fix = f"Wait for it, or run: toolkit stop {shlex.quote(run)}"
-        raise UserError(f"{found.folder} is {found.state}.", fix, code="folder-in-use")
+    found, flags = read_status(index.find_run(run)), flags or []
+    if "--dry-run" not in flags:
+        refuse_if_live(found, joining=any(flag.startswith("--node") for flag in flags))
     if found.state == "completed" and not flags:
         print("The run is complete. To train it further, add --max-steps N.")
         return _show(found)
-    relaunch(Path(found.folder), flags or [])
+    words = _resuming(Path(found.folder), flags)
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "toolkit", *words])
 
 
 resume.context_settings = {"ignore_unknown_options": True}  # type: ignore[attr-defined]
+
+
+def _resuming(folder: Path, flags: list[str]) -> list[str]:
+    """The words of `toolkit recipe`: the stored settings, and then `flags`."""
+    import yaml
+
+    from toolkit.api.resuming import enter_run
+    from toolkit.plugins.registry import Registry
+
+    changed = (word.partition("=")[0] for word in flags if word.startswith("--"))
+    run = enter_run(Registry.discover(), folder, changed)
+    show_findings(terminal(stderr=True), run.warnings)
+    words = ["recipe", run.recipe.name, *(["--profile", run.profile] if run.profile else [])]
+    # A field of several types, such as `str | bool`, has no switch.
+    kinds = {name: spellings.value_type(run.recipe.settings, name) for name in run.values}
+    in_file = {
+        name: value
+        for name, value in run.values.items()
+        if not spellings.fits_a_flag(value) or (isinstance(value, bool) and kinds[name] is str)
+    }
+    if in_file:
+        config = folder / ".control" / "resume.yaml"
+        config.parent.mkdir(exist_ok=True)
+        files.write_text(config, yaml.safe_dump(in_file))
+        words += ["--config", str(config)]
+    words += spellings.as_flags({n: value for n, value in run.values.items() if n not in in_file})
+    return [*words, *flags, *(["--", *run.extra_args] if run.extra_args else [])]
 
 
 def _show(run: Status) -> None:
@@ -133,7 +141,7 @@ def _show(run: Status) -> None:
         ("Driver", run.pid and f"process {run.pid} on {run.host}"),
         ("Slurm job", run.slurm_job),
     ]
-    if run.state in ("failed", "dead") and (logs := Path(run.folder, "logs")).exists():
+    if run.state in ("failed", "dead") and (logs := RunFolder(Path(run.folder)).logs).exists():
         rows.append(("Logs", short_path(logs)))
     if not run.live and run.state != "completed" and run.recipe:
         rows.append(("Resume", shlex.join(["toolkit", "resume", folder])))

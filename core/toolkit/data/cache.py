@@ -10,8 +10,8 @@ from pathlib import Path
 from toolkit.data.documents import Piece, Text
 from toolkit.data.indexed import SUFFIX, TokenFile, write_tokens
 from toolkit.data.tokenizer import Tokenizer
-from toolkit.files import default_cache
-from toolkit.findings import UserError
+from toolkit.support.files import default_cache, user_path
+from toolkit.support.findings import UserError
 
 FORMAT_VERSION = 1  # Raise it when the same text and tokenizer would give other tokens.
 _BATCH_CHARS, _BATCH_PIECES = 1 << 21, 4096
@@ -20,12 +20,28 @@ _REPORT_SECONDS = 10
 Say = Callable[[str], None]
 
 
+def cache_entry(kind: str, identity: object, cache: str | Path | None = None) -> Path:
+    """The cache's path for what is made from `identity`, which is bytes or JSON values.
+
+    `kind` names a folder, and should carry a format version. `cache` replaces `default_cache()`.
+    """
+    known = identity if isinstance(identity, bytes) else json.dumps(identity).encode()
+    root = user_path(cache) if cache else default_cache()
+    return root.absolute() / kind / hashlib.sha256(known).hexdigest()[:32]
+
+
+def file_identity(path: Path) -> tuple[str, int, int, int]:
+    """For `cache_entry`: a file's real path, its size, its mtime and its ctime."""
+    status = path.stat()  # ctime, since `cp -p` and `rsync -t` change the content and keep mtime.
+    return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def cached_tokens(
-    text: Text, tokenizer: Tokenizer, say: Say, cache: Path | None = None
+    text: Text, tokenizer: Tokenizer, say: Say, cache: str | Path | None = None
 ) -> TokenFile:
     """`text` as tokens, each document ending in EOS. Only new or changed text is tokenized."""
-    prefix = (cache or default_cache()).absolute() / f"tokens-v{FORMAT_VERSION}"
-    prefix /= _key(text, tokenizer) + SUFFIX
+    entry = cache_entry(f"tokens-v{FORMAT_VERSION}", _identity(text, tokenizer), cache)
+    prefix = entry.with_name(entry.name + SUFFIX)
     with suppress(UserError):  # Absent or damaged: make it again.
         return TokenFile(prefix)
     say(f"Tokenizing {text.name}")
@@ -55,17 +71,11 @@ def tokenize(
     return TokenFile(prefix)
 
 
-def _key(text: Text, tokenizer: Tokenizer) -> str:
+def _identity(text: Text, tokenizer: Tokenizer) -> list[object]:
     identity: list[object] = [tokenizer.fingerprint(), text.key]
     if not text.files:  # The built-in text, which changes with the version of Python.
         identity += [piece.text for piece in text.pieces(lambda finding: None)]
-    for path in text.files:
-        status = path.stat()
-        # ctime too: `cp -p` and `rsync -t` change the content and put mtime back.
-        identity.append(
-            (str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        )
-    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
+    return [*identity, *map(file_identity, text.files)]
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:

@@ -6,8 +6,8 @@ from itertools import chain, islice
 from pathlib import Path
 
 from toolkit.data.record import Record
-from toolkit.decoding import Notify, split_lines
-from toolkit.findings import Finding, UserError
+from toolkit.support.decoding import Notify, split_lines
+from toolkit.support.findings import Finding, UserError
 
 _DELIMITERS = {",": "a comma", ";": "a semicolon", "\t": "a tab", "|": "a bar"}
 _HEADER_WITHIN = 30

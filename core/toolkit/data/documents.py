@@ -1,6 +1,5 @@
 """Text files and folders of them, as a stream of documents."""
 
-import os
 import re
 import reprlib
 from collections.abc import Iterable, Iterator
@@ -9,12 +8,13 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from toolkit.data import builtin, json_records
+from toolkit.data import json_records
 from toolkit.data.record import Record
 from toolkit.data.records import JSON_SUFFIXES, data_suffix, parquet_rows
-from toolkit.decoding import Notify, read_blocks
-from toolkit.files import user_path
-from toolkit.findings import Finding, UserError, did_you_mean
+from toolkit.data.sources import find_files
+from toolkit.support.decoding import Notify, read_blocks
+from toolkit.support.files import user_path
+from toolkit.support.findings import Finding, UserError
 
 PIECE_CHARS = 1 << 18
 MOST_PROBLEMS = 20
@@ -36,9 +36,13 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Text:
-    """A file, a folder of files, or the built-in text.
+    """A file, a folder of files, or the built-in text. A plain-text file is one document.
 
-    A plain-text file is one document. In JSON and Parquet, each record's `key` is one.
+    Attributes:
+        name: What the user called it.
+        files: The files to read.
+        key: In JSON and Parquet, the key that holds each record's document.
+        skipped: Files in the folder that are not read as data.
     """
 
     name: str
@@ -48,18 +52,11 @@ class Text:
 
     @classmethod
     def find(cls, name: str, key: str = "text") -> Self:
-        if name == builtin.NAME:
+        if name == BUILTIN:
             return cls(name, ())
-        path = user_path(name)
-        if path.is_file():
-            return cls(name, (path,), key)
-        if path.exists() and not path.is_dir():
-            raise UserError(f"{name} is a pipe or a device.", "Save it as a file.", code="data")
-        if not path.is_dir():
-            beside = [str(other) for other in path.parent.glob("*")]
-            fix = did_you_mean(str(path), beside, f"Paths start from {Path.cwd()}.")
-            raise UserError(f"{name} does not exist.", fix, code="data")
-        found = sorted(_walk(path))
+        found = find_files(name)
+        if user_path(name).is_file():
+            return cls(name, tuple(found), key)
         wanted = {
             file
             for file in found
@@ -92,8 +89,8 @@ class Text:
         return self._read(self.files, notify)
 
     def _read(self, files: tuple[Path, ...], notify: Notify, chars: int = 0) -> Iterator[Piece]:
-        if self.name == builtin.NAME:
-            yield from (Piece(text, True, True) for text in builtin.python_reference())
+        if self.name == BUILTIN:
+            yield from (Piece(text, True, True) for text in python_reference())
             return
         problems: list[Finding] = []
         any_text = False
@@ -125,21 +122,6 @@ def _alike_merged(problems: list[Finding], at_least: str) -> list[Finding]:
     first = problems[0]
     message = f"{first.message} So it is with {at_least}{len(problems) - 1} more records."
     return [Finding("error", first.code, message, first.fix)]
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    def refuse(error: OSError) -> None:
-        message = f"Cannot read {error.filename}: {error.strerror}."
-        raise UserError(message, "Check its permissions.", code="unreadable")
-
-    seen: set[Path] = set()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:  # A link that leads back.
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        yield from (Path(parent, name) for name in names if not name.startswith("."))
 
 
 def _read_file(path: Path, key: str, notify: Notify) -> Iterator[Piece | Finding]:
@@ -216,3 +198,28 @@ def _good_cut(text: str) -> int:
         if end > len(text) // 2:
             return end
     return len(text)
+
+
+BUILTIN = "builtin:python-reference"
+
+
+def python_reference() -> Iterator[str]:
+    """One document for each topic.
+
+    Long topics quote short ones whole. Each paragraph is kept once, so that held-out text has not
+    been trained on.
+    """
+    try:
+        from pydoc_data.topics import topics
+    except ImportError:
+        raise UserError(
+            "This Python was installed without pydoc_data, which holds the built-in text.",
+            "Give some text of your own with --data-path.",
+            code="data",
+        ) from None
+    seen: set[str] = set()
+    for name in sorted(topics):
+        paragraphs = [p for p in dict.fromkeys(topics[name].split("\n\n")) if p not in seen]
+        seen.update(paragraphs)
+        if paragraphs:
+            yield "\n\n".join(paragraphs)

@@ -1,4 +1,8 @@
-"""Datasets on the Hugging Face hub, as the files that hold a split."""
+"""Datasets on the Hugging Face hub, as the files that hold a split.
+
+The `datasets` library is not asked. Where a card declares no files, it chooses others: it trains
+on both `Train.csv` and `Test.csv`, for example. That would change the data of runs that are stored.
+"""
 
 import re
 from dataclasses import dataclass
@@ -8,9 +12,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from toolkit.data.records import data_suffix
-from toolkit.files import user_path
-from toolkit.findings import UserError, did_you_mean
-from toolkit.redaction import redact
+from toolkit.support.files import user_path
+from toolkit.support.findings import UserError, did_you_mean
+from toolkit.support.redaction import redact
 
 _NAME = re.compile(r"(hf:)?([\w][\w.-]*/[\w][\w.-]*)(?::([^:]*)(?::([^:]+))?)?")
 _FORMATS = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
@@ -25,7 +29,14 @@ _SPLIT_WORDS = {
 
 @dataclass(frozen=True)
 class HubDataset:
-    """`[hf:]owner/name[:config[:split]]`. A split in the name replaces the one asked for."""
+    """A dataset on the Hugging Face hub: `[hf:]owner/name[:config[:split]]`.
+
+    Attributes:
+        name: What the user called it.
+        repository: "owner/name".
+        config: Its configuration, if the name gives one.
+        split: If the name gives one, it replaces the split that a caller asks for.
+    """
 
     name: str
     repository: str

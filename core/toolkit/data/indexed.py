@@ -15,8 +15,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from toolkit import files
-from toolkit.findings import UserError
+from toolkit.support import files
+from toolkit.support.findings import UserError
 
 SUFFIX = "_text_document"
 _MAGIC = b"MMIDIDX\x00\x00"
@@ -139,24 +139,17 @@ def encode_index(code: int, lengths: Sequence[int], boundaries: Sequence[int]) -
 @contextmanager
 def write_tokens(prefix: Path, vocab_size: int) -> Iterator[TokenWriter]:
     """The files get their names only if the block ends well, the index last."""
-    targets = [_part(prefix, ".bin"), _part(prefix, ".idx")]
-    partials = [files.partial_path(target) for target in targets]
+    tokens = _part(prefix, ".bin")
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partials[0].open("wb") as data:
-                writer = TokenWriter(data, vocab_size)
-                yield writer
-            partials[1].write_bytes(writer.index())
-            for partial, target in zip(partials, targets, strict=True):
-                files.sync(partial)
-                partial.replace(target)
-        finally:
-            for partial in partials:
-                partial.unlink(missing_ok=True)
+        with files.atomic_file(_part(prefix, ".idx")) as index, files.atomic_file(tokens) as data:
+            writer = TokenWriter(data, vocab_size)
+            yield writer
+            index.write(writer.index())
+            index.flush()  # A full disk must show before the tokens are renamed.
     except OSError as error:
         raise UserError(
-            f"Cannot write {targets[0]}: {error.strerror}.",
+            f"Cannot write {tokens}: {error.strerror}.",
             "Free some space, or choose another place for the tokens.",
             code="unwritable",
         ) from None

@@ -3,13 +3,12 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 from toolkit.data.record import Record
-from toolkit.decoding import split_lines
-from toolkit.findings import UserError
+from toolkit.support.decoding import split_lines
+from toolkit.support.findings import UserError
 
 MAX_DEPTH = 64
 _CORRECT = "Correct or remove the record."
@@ -57,7 +56,7 @@ def read(path: Path, head: str, blocks: Iterable[str], max_chars: int) -> Iterat
         return
     for number, line in split_lines(blocks, max_chars):
         if line is None:
-            yield _too_long(path, number, max_chars)
+            yield Record(path, number, None, _too_long(max_chars), _CORRECT)
         elif _NOT_SPACE.search(line):
             yield _decode(path, number, line.removeprefix("\ufeff").strip())
 
@@ -112,8 +111,8 @@ def _reason(error: Exception, line: int) -> str:
     return str(error) if isinstance(error, _Refused) else "a number is too long"
 
 
-def _too_long(path: Path, line: int, max_chars: int) -> Record:
-    return Record(path, line, None, f"the record is over {max_chars:,} characters", _CORRECT)
+def _too_long(max_chars: int) -> str:
+    return f"the record is over {max_chars:,} characters"
 
 
 class _Stream:
@@ -122,7 +121,6 @@ class _Stream:
     def __init__(self, path: Path, blocks: Iterator[str], max_chars: int) -> None:
         self._path, self._blocks, self._max_chars = path, blocks, max_chars
         self._text, self._at, self._line = "", 0, 1
-        self._indent: int | None = 0  # None once this line has had more than space.
 
     def records(self) -> Iterator[Record]:
         opened_at = 0
@@ -145,53 +143,13 @@ class _Stream:
                 end = _SCANNER.raw_decode(text)[1]
             except (json.JSONDecodeError, RecursionError) as error:
                 if len(text) < size or not _needs_more(error, size):
-                    return self._skip(
-                        Record(self._path, line, None, _reason(error, line), _CORRECT)
-                    )
+                    raise self._unreadable(line, _reason(error, line)) from None
                 if size == self._max_chars:
-                    return self._skip(_too_long(self._path, line, size))
+                    raise self._unreadable(line, _too_long(size)) from None
                 size = min(4 * size, self._max_chars)
             else:
                 self._advance(end)
                 return _decode(self._path, line, text[:end])
-
-    def _skip(self, bad: Record) -> Record:
-        """Pass over its lines, up to one that closes the array or starts the next record."""
-        hidden = UserError.of(
-            [bad.error(bad.problem, "Correct it: it hides the records beside it.")]
-        )
-        if self._indent is None:
-            raise hidden
-        indent, depth = self._indent, 0
-        while text := self._rest_of_line():
-            stripped = text.lstrip()
-            if self._line > bad.line and self._indent == 0:
-                level = len(text) - len(stripped)
-                if stripped.startswith("{") and (depth <= 0 or level <= indent):
-                    break
-                if stripped.startswith("]") and (
-                    depth <= 0 or not self._peek(4096).strip("] \n\t")
-                ):
-                    break
-            closed = False
-            for mark in _BRACKET.findall(text) if len(text) < self._max_chars else ():
-                if mark == "{" and closed:
-                    raise hidden
-                depth += {"{": 1, "}": -1}.get(mark, 0)
-                closed = closed or (mark == "}" and depth == 0)
-            self._advance(len(text))
-        if self._line > bad.line + 1:
-            return replace(
-                bad, problem=f"{bad.problem}; it is taken to end at line {self._line - 1}"
-            )
-        return bad
-
-    def _rest_of_line(self) -> str:
-        """With its line end, or as much of it as a record may have."""
-        size = 256
-        while "\n" not in (text := self._peek(size)) and len(text) == size < self._max_chars:
-            size = min(4 * size, self._max_chars)
-        return "".join(text.partition("\n")[:2])
 
     def _next_mark(self) -> str:
         while text := self._peek(256):
@@ -212,11 +170,12 @@ class _Stream:
         return self._text[self._at : self._at + size]
 
     def _advance(self, count: int) -> None:
-        passed = self._text[self._at : self._at + count]
-        self._at, self._line = self._at + count, self._line + passed.count("\n")
-        _, newline, last = passed.rpartition("\n")
-        before = 0 if newline else self._indent
-        self._indent = None if before is None or last.strip() else before + len(last)
+        self._line += self._text.count("\n", self._at, self._at + count)
+        self._at += count
+
+    def _unreadable(self, line: int, problem: str) -> UserError:
+        fix = "Correct it. Outside JSONL, there is no telling where the next record starts."
+        return UserError.of([Record(self._path, line).error(problem, fix)])
 
 
 def _needs_more(error: Exception, size: int) -> bool:

@@ -7,15 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolkit.files import user_path
-from toolkit.findings import UserError
+from toolkit.support.files import user_path
+from toolkit.support.findings import UserError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    """`flag` was given `name`. Errors say so, and have this `code`; `fix` says what it takes."""
+    """A setting that names a pretrained model: a folder, or a repository on the hub.
+
+    Attributes:
+        flag: The setting's flag, for error messages.
+        name: Its value.
+        fix: What the flag takes, for error messages.
+        code: The code of those errors.
+    """
 
     flag: str
     name: str

@@ -5,21 +5,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolkit.findings import Finding
+from toolkit.support.findings import Finding
 
 
 @dataclass(frozen=True)
 class Record:
-    """A JSON value, or a table's row as a dict. If it could not be read, `problem` says why."""
+    """One record of a data file.
+
+    Attributes:
+        path: The file.
+        line: Where it starts, from 1.
+        value: A JSON value, or a table's row as a dict.
+        problem: Why it could not be read, if so.
+        fix: What to do about that.
+        unit: What `line` counts: "row" in a Parquet file.
+    """
 
     path: Path
     line: int
-    """Where it starts, from 1."""
     value: Any = None
     problem: str = ""
     fix: str = ""
     unit: str = "line"
-    """What `line` counts: "row" in a Parquet file."""
 
     def error(self, problem: str, fix: str) -> Finding:
         """A finding that names this record's file and line."""

@@ -8,8 +8,8 @@ from typing import Any
 
 from toolkit.data import csv_records, json_records
 from toolkit.data.record import Record
-from toolkit.decoding import read_blocks
-from toolkit.findings import Finding, UserError
+from toolkit.support.decoding import read_blocks
+from toolkit.support.findings import Finding, UserError
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _MAX_CHARS = 1 << 24

@@ -9,11 +9,11 @@ from typing import Self
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
-from toolkit import files
 from toolkit.data.documents import Text
-from toolkit.files import user_path
-from toolkit.findings import UserError
-from toolkit.probe import run_probe
+from toolkit.support import files
+from toolkit.support.files import user_path
+from toolkit.support.findings import UserError
+from toolkit.support.probe import run_probe
 
 _MODEL, _CONFIG = "tokenizer.json", "tokenizer_config.json"
 _SPECIALS = {"pad_token": "<pad>", "eos_token": "<eos>", "bos_token": "<bos>"}  # Gemma's 0, 1, 2.
@@ -46,7 +46,7 @@ class Tokenizer:
         if not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
             raise UserError(f"The tokenizer {name} does not exist.", fix, code="tokenizer")
         try:
-            saved = run_probe("toolkit.probes:tokenizer_files", source)
+            saved = run_probe("toolkit.data.tokenizer_probe:tokenizer_files", source)
         except UserError as error:
             message = f"Cannot load the tokenizer {name}: {str(error)[:400]}"
             raise UserError(message, fix, code="tokenizer") from None

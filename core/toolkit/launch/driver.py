@@ -10,23 +10,22 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from toolkit.findings import UserError, has_errors
-from toolkit.hooks import Hooks
-from toolkit.launch import slurm
-from toolkit.launch.ending import Display, Ending
-from toolkit.launch.launch import Launch
-from toolkit.launch.meeting import meet
-from toolkit.launch.signals import Signals
+from toolkit.launch.cleanup import prepared_restored_on_error, tidy
+from toolkit.launch.endings import Display, Ending
+from toolkit.launch.rendezvous import meet
 from toolkit.launch.supervisor import Supervisor
-from toolkit.launch.tidying import prepared_restored_on_error, tidy
-from toolkit.preflight.checks import check_folder, skipped_checkpoints
-from toolkit.preflight.machine import Machine
-from toolkit.runs import index, presence
+from toolkit.machine.detection import Machine
+from toolkit.planning.checks import check_folder, skipped_checkpoints
+from toolkit.plugins.hooks import Hooks
+from toolkit.plugins.values import Launch
+from toolkit.runs import index, presence, slurm_job
 from toolkit.runs.changes import changed_data
 from toolkit.runs.checkpoints import find_checkpoint, list_checkpoints
 from toolkit.runs.control import Control, Stop
 from toolkit.runs.run import Run, write_run_file
-from toolkit.settings.common import Settings, core_view
+from toolkit.runs.signals import Signals
+from toolkit.settings.common import Settings
+from toolkit.support.findings import UserError, has_errors
 
 _LONGEST_PAUSE_SECONDS = 60
 
@@ -70,7 +69,7 @@ class _Driver:
             presence.leave(self._control)
 
     def run_to_the_end(self) -> Ending:
-        allowed = core_view(self._run.settings).max_restarts
+        allowed = self._run.options.max_restarts
         ending, signals = self._attempt(self._run)
         pause = 1
         for restart in range(1, allowed + 1):
@@ -103,8 +102,9 @@ class _Driver:
                 self._display.finding(change)
             run, launch = self._get_ready(run)
             self._between_launches.clear()
-            signals = Signals(patient=slurm.own_job() is not None)
+            signals = Signals(patient=slurm_job.own_job() is not None)
             supervisor = Supervisor(run, launch, self._hooks, self._control, self._display, signals)
+        self._display.launched()
         return supervisor.follow(), signals
 
     def _get_ready(self, run: Run[Settings]) -> tuple[Run[Settings], Launch]:
@@ -112,7 +112,7 @@ class _Driver:
             self._control.reset()
             tidy(run, self._control)
             write_run_file(run, self._plugin)
-            slurm.note_begun(run.folder)
+            slurm_job.note_begun(run.folder)
 
         launch, leads = self._build_launcher(run), run.settings.node_rank == 0
         if not leads:

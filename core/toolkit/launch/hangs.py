@@ -1,18 +1,17 @@
 """Notices that a node's workers have stopped making progress, and finds out where they are."""
 
 import re
-import signal
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from toolkit.findings import Finding
 from toolkit.launch.processes import ProcessTree
 from toolkit.runs.control import Control, rank_log
+from toolkit.runs.signals import STACK_SIGNAL
+from toolkit.support.findings import Finding
 
-STACK_SIGNAL = signal.SIGUSR2  # A worker answers it with its threads' stacks, even from C code.
 STARTUP_SECONDS = 600  # Building and loading a model may take far longer than any step.
 _ANSWER_SECONDS = 3
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)

@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from toolkit.findings import Finding, UserError
-from toolkit.hooks import Hooks
-from toolkit.redaction import redact
+from toolkit.plugins.hooks import Hooks
 from toolkit.runs.checkpoints import Checkpoint
 from toolkit.runs.events import Event, EventReader, Metrics, Outcome
 from toolkit.runs.retention import Retention
 from toolkit.runs.run import Run
-from toolkit.settings.common import Settings, core_view
+from toolkit.settings.common import Settings
+from toolkit.support.findings import Finding, UserError
+from toolkit.support.redaction import redact
 
 
 class Observers:
@@ -30,7 +30,7 @@ class Observers:
         self._hooks, self._run, self._cursor, self._warn = hooks, run, cursor, warn
         self._queue: queue.SimpleQueue[tuple[Event, int] | None] = queue.SimpleQueue()
         self._warned: set[Finding] = set()
-        self._retention = Retention(run.folder, core_view(run.settings).keep_checkpoints)
+        self._retention = Retention(run.folder, run.options.keep_checkpoints)
         seen = 0
         with suppress(OSError, ValueError):
             seen = int(cursor.read_text())

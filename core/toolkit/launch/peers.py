@@ -5,12 +5,12 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, replace
 
-from toolkit import files
-from toolkit.findings import Finding
-from toolkit.launch.failures import NOT_BEGUN
+from toolkit.launch.endings import NOT_BEGUN
 from toolkit.launch.hangs import Stopwatch
 from toolkit.runs import presence
 from toolkit.runs.control import Control
+from toolkit.support import files
+from toolkit.support.findings import Finding
 
 _SUSPECT_SECONDS = 8  # The silence that is enough once a worker has failed.
 _SETTLE_SECONDS = 25

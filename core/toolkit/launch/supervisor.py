@@ -6,19 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 
-from toolkit.findings import Finding
-from toolkit.hooks import Hooks
-from toolkit.launch import failures, slurm
-from toolkit.launch.ending import Display, Ending, judge
+from toolkit.launch import endings
+from toolkit.launch.endings import Display, Ending, judge
 from toolkit.launch.hangs import Hangs
-from toolkit.launch.launch import Launch
-from toolkit.launch.logs import Logs
 from toolkit.launch.observers import Observers
 from toolkit.launch.peers import Peers
-from toolkit.launch.processes import ProcessTree
-from toolkit.launch.signals import Signals
-from toolkit.redaction import redact
-from toolkit.runs import presence
+from toolkit.launch.processes import Logs, ProcessTree
+from toolkit.plugins.hooks import Hooks
+from toolkit.plugins.values import Launch
+from toolkit.runs import presence, slurm_job
 from toolkit.runs.control import NODE_VARIABLE, Control, Stop, WorkerState
 from toolkit.runs.events import (
     Event,
@@ -30,7 +26,10 @@ from toolkit.runs.events import (
     last_finish,
 )
 from toolkit.runs.run import Run
-from toolkit.settings.common import Settings, core_view
+from toolkit.runs.signals import Signals
+from toolkit.settings.common import Settings
+from toolkit.support.findings import Finding
+from toolkit.support.redaction import redact
 
 _POLL_SECONDS = 0.2
 _FAILURE_GRACE_SECONDS = 8  # For the launcher to record how a worker died.
@@ -70,7 +69,7 @@ class Supervisor:
         self._nodes = run.settings.nnodes if launch.rendezvous_port and not launch.watch else 0
         self._peers = Peers(control, node, self._nodes)
         self._tree = ProcessTree(launch, {NODE_VARIABLE: str(node)}, self._logs.launcher)
-        self._hangs = Hangs(control, self._tree, core_view(run.settings).hang_timeout)
+        self._hangs = Hangs(control, self._tree, run.options.hang_timeout)
 
     def follow(self) -> Ending:
         if self._leads:
@@ -113,12 +112,12 @@ class Supervisor:
             self._begun = self._begun or self._control.progress() > 0
             if len(self._signals.received) > 1:
                 message = f"Killed by a second {self._signals.received[-1].name}, with no save."
-                return [Finding("error", failures.KILLED, message)], True
+                return [Finding("error", endings.KILLED, message)], True
             if why := next(iter(self._signals.received), self._control.written_stop()):
                 self._request_stop(why)
                 if not self._begun:  # There is nothing to save.
-                    return [Finding("error", failures.NOT_BEGUN, why.reason)], True
-            if lost := failures.casualties(workers, self._control):
+                    return [Finding("error", endings.NOT_BEGUN, why.reason)], True
+            if lost := endings.casualties(workers, self._control):
                 return self._explain(lost[0]), not lost[0].errors
             if status is not None:
                 training = self._begun and any(state.state == "running" for state, _ in workers)
@@ -126,7 +125,7 @@ class Supervisor:
                     training = training or status < 0  # Killed, and a foreign trainer lives on.
                 if not (training and self._tree.members()):
                     log, said = self._logs.launcher, self._logs.launcher_output()
-                    return failures.explain_launcher(status, log, said), True
+                    return endings.explain_launcher(status, log, said), True
                 self._request_stop(Stop.LAUNCHER_DIED)
             if self._outcome:
                 finished_at = finished_at or time.monotonic()
@@ -147,12 +146,12 @@ class Supervisor:
         while time.monotonic() < deadline and not self._tree.wait(_POLL_SECONDS):
             if self._exit_status(casualty):
                 break
-        return failures.explain_worker(casualty, self._run.folder, self._exit_status(casualty))
+        return endings.explain_worker(casualty, self._run.folder, self._exit_status(casualty))
 
     def _exit_status(self, worker: WorkerState) -> int | None:
         if worker.pid == self._tree.launcher.pid:  # A lone worker is its own launcher.
             return self._tree.launcher.poll()
-        return failures.exit_status(worker, self._logs.launcher_output())
+        return endings.exit_status(worker, self._logs.launcher_output())
 
     def _hear_from_node_0(self, done: bool) -> None:
         if self._launch.watch:
@@ -224,14 +223,14 @@ class Supervisor:
         """Success is known from the finish event, never from the launcher's exit status."""
         outcome = self._outcome
         if outcome is None:
-            stopped = errors[0].code == failures.NOT_BEGUN
+            stopped = errors[0].code == endings.NOT_BEGUN
             outcome = Outcome("stopped" if stopped else "failed", self._step, errors[0].message)
             if self._leads:
                 with suppress(OSError):  # The disk may be what failed.
                     drop_torn_event(self._run.folder)
                     append_event(self._run.folder, "finish", **asdict(outcome))
                 self._read_events()
-        elif outcome.status == "failed" and failures.KILLED not in (e.code for e in errors):
+        elif outcome.status == "failed" and endings.KILLED not in (e.code for e in errors):
             errors = [Finding("error", "worker", outcome.reason)]
         stops = self._signals.received[:1]
         if self._control.written_stop() is Stop.TOOLKIT_STOP:
@@ -245,7 +244,7 @@ class Supervisor:
             return
         self._display.say("Training is over. Waiting for plugins to see it; Ctrl+C skips that.")
         # A job that was told to end must get to its requeue. The next launch delivers the rest.
-        hurried = signals and slurm.own_job()
+        hurried = signals and slurm_job.own_job()
         deadline = time.monotonic() + (_JOB_DRAIN_SECONDS if hurried else math.inf)
         while len(self._signals.received) == signals and time.monotonic() < deadline:
             if observers.wait(_POLL_SECONDS):

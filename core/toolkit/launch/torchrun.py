@@ -5,12 +5,12 @@ import shlex
 import sys
 from importlib.metadata import version
 
-from toolkit.findings import UserError
-from toolkit.launch.launch import Launch
-from toolkit.preflight.machine import Machine
+from toolkit.machine.detection import Machine
+from toolkit.plugins.values import Launch
 from toolkit.runs.run import Run
-from toolkit.settings.common import Settings, core_view
+from toolkit.settings.common import RunOptions, Settings
 from toolkit.settings.compiling import CompileSettings, compiles
+from toolkit.support.findings import UserError
 
 _DEFAULT_PORT = 29500
 _SAVE_SECONDS = 1800
@@ -76,7 +76,7 @@ def _defaults(settings: Settings, machine: Machine) -> dict[str, str]:
     if settings.device == "cpu":
         # Huge pages for large tensors: a new one is otherwise mostly page faults.
         env["THP_MEM_ALLOC_ENABLE"] = "1"
-    if settings.device == "cuda" and core_view(settings).deterministic:
+    if settings.device == "cuda" and RunOptions.of(settings).deterministic:
         env |= _DETERMINISTIC
     if compiles(settings) or (settings.device == "cuda" and isinstance(settings, CompileSettings)):
         from toolkit.data import default_cache

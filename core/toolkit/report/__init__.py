@@ -1,3 +1,1 @@
 """One offline HTML page about one run or several, made from `run.json` and `events.jsonl`."""
-
-REPORT_FILE = "report.html"

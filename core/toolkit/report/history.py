@@ -5,10 +5,11 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from toolkit.findings import UserError
 from toolkit.runs.events import Event, EventReader
-from toolkit.runs.run import RUN_FILE, read_run_file
+from toolkit.runs.folder import RUN_FILE
+from toolkit.runs.run import read_run_file
 from toolkit.runs.status import read_status
+from toolkit.support.findings import UserError
 
 Point = tuple[int, float]  # A step and its value.
 

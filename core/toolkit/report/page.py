@@ -10,12 +10,12 @@ from typing import Any
 
 import jinja2
 
-from toolkit import files
-from toolkit.findings import UserError
-from toolkit.redaction import redact
 from toolkit.report import tables
 from toolkit.report.charts import charts
 from toolkit.report.history import History
+from toolkit.support import files
+from toolkit.support.findings import UserError
+from toolkit.support.redaction import redact
 
 _SIGNATURE = b'<meta name="generator" content="training-toolkit">'
 # Told apart with the common colour blindnesses, on a light page and on a dark one.

@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 from statistics import median
 from typing import Any
 
-from toolkit import units
-from toolkit.redaction import redact_values
 from toolkit.report.charts import Curves
 from toolkit.report.history import History, Point
 from toolkit.settings.spellings import flag
+from toolkit.support import units
+from toolkit.support.redaction import redact_values
 
 ABSENT = "\N{EN DASH}"
 _PLACES = ("output_dir", "resume_from_checkpoint")  # They differ between any two runs.

@@ -4,11 +4,12 @@ import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from toolkit.findings import Finding
 from toolkit.runs.checkpoints import read_manifest
 from toolkit.runs.run import Run
-from toolkit.settings.common import Settings, core_view
+from toolkit.settings.common import Settings
+from toolkit.settings.roles import Role, with_role
 from toolkit.settings.spellings import flag
+from toolkit.support.findings import Finding
 
 _CODE = "resume-differs"
 
@@ -24,7 +25,7 @@ def changed_settings(run: Run[Settings], then: Mapping[str, Any]) -> Iterator[Fi
     free = free_settings(kind)
     changed = [name for name in now if name not in free and now[name] != then.get(name, now[name])]
     # Whoever gives another length means it, and a forgotten flag is still caught.
-    if "max_steps" in changed and run.given & {"max_steps", "num_train_epochs"}:
+    if "max_steps" in changed and run.given & {"max_steps", *with_role(kind, Role.EPOCHS)}:
         changed.remove("max_steps")
         if run.settings.lr_decay_style != "constant" or run.settings.lr_warmup_fraction:
             message = f"{_listed(['max_steps'], then, now)}, so the schedule differs."
@@ -58,7 +59,7 @@ def changed_data(run: Run[Settings]) -> Iterator[Finding]:
 
 
 def _objection(run: Run[Settings], message: str, fix: str) -> Finding:
-    if core_view(run.settings).resume_with_changes:
+    if run.options.resume_with_changes:
         return Finding("warning", _CODE, message)
     return Finding("error", _CODE, message, f"{fix}, or pass --resume-with-changes.")
 

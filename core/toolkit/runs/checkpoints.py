@@ -6,25 +6,38 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from toolkit import files
-from toolkit.files import user_path
-from toolkit.findings import UserError
+from toolkit.support import files
+from toolkit.support.files import user_path
+from toolkit.support.findings import UserError
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
-FINAL = "final"
-SUPERSEDED = "superseded"
 _READERS = 16
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A complete checkpoint. `path` is its folder, as an absolute path."""
+    """A complete checkpoint.
+
+    Attributes:
+        step: The optimizer steps that it has taken.
+        path: Its folder, as an absolute path.
+    """
 
     step: int
     path: Path
+
+    @classmethod
+    def at(cls, path: Path) -> Self | None:
+        """The checkpoint in this folder, if it is one."""
+        is_one = (path / MANIFEST).is_file()
+        return cls(read_manifest(path)["step"], path.absolute()) if is_one else None
+
+    def damage(self) -> str | None:
+        """What is wrong with its files, if anything. It reads them all, to verify checksums."""
+        return find_damage(self.path)
 
     @property
     def settings(self) -> Mapping[str, Any]:
@@ -55,7 +68,8 @@ def write_manifest(path: Path, step: int, facts: Mapping[str, Any]) -> None:
 
 def read_manifest(path: Path) -> dict[str, Any]:
     keys = ("step", "recipe", "settings", "data_fingerprint", "files")
-    return files.read_versioned(path / MANIFEST, FORMAT_VERSION, keys)
+    with files.read_versioned(path / MANIFEST, FORMAT_VERSION, *keys) as manifest:
+        return manifest
 
 
 def find_checkpoint(wanted: str, folder: Path, checksums: bool = True) -> Checkpoint:
@@ -93,9 +107,8 @@ def find_damage(path: Path, checksums: bool = True) -> str | None:
             if not (path / name).is_file() or (path / name).stat().st_size != size:
                 return f"{name} is missing or has changed size"
         expected = dict(manifest.get("sha256", {})) if checksums else {}
-    except (UserError, AttributeError, TypeError, ValueError) as error:
-        if isinstance(error, UserError) and error.findings[0].code != "damaged":
-            raise  # A later release's checkpoint is no reason to go back to an earlier one.
+    # Not any UserError: a later release's checkpoint is no reason to go back to an earlier one.
+    except (files.Damaged, AttributeError, TypeError, ValueError):
         return f"{MANIFEST} cannot be read"
     try:
         found = _checksums(path, expected)

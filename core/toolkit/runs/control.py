@@ -15,8 +15,9 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Literal
 
-from toolkit import files
-from toolkit.findings import UserError
+from toolkit.runs.folder import RunFolder
+from toolkit.support import files
+from toolkit.support.findings import Finding, UserError
 
 NODE_VARIABLE = "TOOLKIT_NODE_RANK"
 
@@ -53,7 +54,7 @@ class WorkerState:
 
 
 def rank_log(folder: Path, rank: int) -> Path:
-    return folder / "logs" / f"rank-{rank}.log"
+    return RunFolder(folder).logs / f"rank-{rank}.log"
 
 
 class Control:
@@ -185,3 +186,9 @@ def _is_locked(path: Path) -> bool | None:
     except OSError:
         return None
     return False
+
+
+def disk_full(folder: Path) -> Finding:
+    message = f"The disk of {folder} is full. The earlier checkpoints are intact."
+    fix = "Free some space and resume. --keep-checkpoints N limits what a run holds."
+    return Finding("error", "disk-full", message, fix)

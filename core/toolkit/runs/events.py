@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from toolkit.findings import Finding
-
-EVENTS_FILE = "events.jsonl"
+from toolkit.runs.folder import EVENTS_FILE
+from toolkit.support.findings import Finding
 
 Event = dict[str, Any]
 
@@ -40,7 +39,13 @@ class Metrics(dict[str, Any]):
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a launch ended, and the last step that it finished."""
+    """How a launch ended.
+
+    Attributes:
+        status: "completed", "stopped" or "failed".
+        step: The last step that it finished.
+        reason: Such as "max_steps", "SIGINT", or the error.
+    """
 
     status: Literal["completed", "stopped", "failed"]
     step: int
@@ -52,7 +57,7 @@ class Outcome:
 
 
 def finding_of(event: Mapping[str, Any]) -> Finding:
-    return Finding(*(event[name] for name in _REQUIRED["finding"]))
+    return Finding(*(event[name] for name in _REQUIRED["finding"]), scope=event.get("scope"))
 
 
 def append_event(folder: Path, event: str, **fields: Any) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from toolkit.files import default_cache, user_path
-from toolkit.findings import UserError, did_you_mean
-from toolkit.runs.run import RUN_FILE
+from toolkit.runs.folder import RUN_FILE
+from toolkit.support.files import default_cache, user_path
+from toolkit.support.findings import UserError, did_you_mean
 
 
 def remember(folder: Path) -> None:

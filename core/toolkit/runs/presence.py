@@ -9,8 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
-from toolkit import files
 from toolkit.runs.control import Control
+from toolkit.support import files
 
 PULSE_SECONDS = 1
 LOST_SECONDS = 60  # The silence after which a node counts as dead, with no other evidence.

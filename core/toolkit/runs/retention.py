@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from toolkit import files
 from toolkit.runs.checkpoints import Checkpoint, find_damage, list_checkpoints
 from toolkit.runs.events import EventReader
+from toolkit.support import files
 
 
 class Retention:

@@ -8,14 +8,14 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from toolkit import files
-from toolkit.files import user_path
-from toolkit.redaction import redact_values
 from toolkit.runs.checkpoints import Checkpoint, checkpoint_path, write_manifest
-from toolkit.settings.common import Settings, core_view
+from toolkit.runs.folder import RUN_FILE
+from toolkit.settings.common import RunOptions, Settings
+from toolkit.support import files
+from toolkit.support.files import user_path
+from toolkit.support.redaction import redact_values
 
 FORMAT_VERSION = 1
-RUN_FILE = "run.json"
 _LIBRARIES = (
     "training-toolkit",
     "torch",
@@ -32,17 +32,26 @@ SettingsT = TypeVar("SettingsT", bound=Settings, covariant=True)
 
 @dataclass(frozen=True)
 class Run(Generic[SettingsT]):
+    """One run, as hooks receive it.
+
+    Attributes:
+        recipe: The recipe's name.
+        settings: An instance of the recipe's settings class.
+        profile: The value of `--profile`.
+        given: The names of the settings that the user gave, and not the recipe or a default.
+        extra_args: What followed `--` on the command line, for a launcher that starts a foreign
+            trainer.
+        resume: The checkpoint that this launch starts from.
+        prepared: What the `prepare` hooks returned.
+    """
+
     recipe: str
     settings: SettingsT
     profile: str | None = None
     given: frozenset[str] = frozenset()
-    """The settings that the user gave, as against the recipe, its profile or a default."""
     extra_args: tuple[str, ...] = ()
-    """What followed `--` on the command line, for a launcher that starts a foreign trainer."""
     resume: Checkpoint | None = None
-    """The checkpoint that this launch starts from."""
     prepared: Mapping[str, Any] = field(default_factory=dict)
-    """What the `prepare` hooks returned."""
 
     @property
     def folder(self) -> Path:
@@ -50,9 +59,14 @@ class Run(Generic[SettingsT]):
         return user_path(self.settings.output_dir or "").absolute()
 
     @property
+    def options(self) -> RunOptions:
+        """Core's options, such as `hang_timeout`, even if the recipe has a setting of that name."""
+        return RunOptions.of(self.settings)
+
+    @property
     def trackers(self) -> tuple[str, ...]:
         """The names in `--report-to`. Empty if the recipe has its own setting of that name."""
-        return core_view(self.settings).report_to
+        return self.options.report_to
 
     @property
     def worker_argv(self) -> list[str]:
@@ -78,6 +92,7 @@ def seal_checkpoint(run: Run[Settings], step: int, folder: Path) -> None:
     facts = {
         "recipe": run.recipe,
         "settings": run.settings.model_dump(mode="json"),
+        "add_on_settings": _add_on_settings(run.settings),
         "data_fingerprint": run.prepared.get("data_fingerprint"),
     }
     write_manifest(folder, step, facts)
@@ -102,6 +117,7 @@ def write_run_file(run: Run[Settings], plugin: str) -> None:
         "plugin": plugin,
         "profile": run.profile,
         "settings": run.settings.model_dump(mode="json"),
+        "add_on_settings": _add_on_settings(run.settings),
         "given": sorted(run.given),
         "extra_args": run.extra_args,
         "working_directory": str(Path.cwd()),  # What relative paths in the settings start from.
@@ -114,7 +130,8 @@ def write_run_file(run: Run[Settings], plugin: str) -> None:
 
 
 def read_run_file(path: Path) -> dict[str, Any]:
-    return files.read_versioned(path, FORMAT_VERSION, ("recipe", "plugin", "settings"))
+    with files.read_versioned(path, FORMAT_VERSION, "recipe", "plugin", "settings") as stored:
+        return stored
 
 
 def restore_run(
@@ -125,10 +142,24 @@ def restore_run(
     here = {"output_dir": str(path.parent), "node_rank": node_rank}
     return Run(
         recipe=stored["recipe"],
-        settings=settings.model_validate({**stored["settings"], **here}),
+        settings=settings.model_validate({**known_settings(stored, settings), **here}),
         profile=stored["profile"],
         given=frozenset(stored["given"]),
         extra_args=tuple(stored["extra_args"]),
         resume=Checkpoint(resume["step"], Path(resume["path"])) if resume else None,
         prepared=stored["prepared"],
     )
+
+
+def known_settings(stored: Mapping[str, Any], settings: type[Settings]) -> dict[str, Any]:
+    """The settings in a run file or a manifest, without those of add-ons that are now gone."""
+    values, here = dict(stored["settings"]), {*settings._add_on_fields}
+    if values.get("lr_decay_style") in settings._schedules:
+        here.add("lr_decay_style")
+    gone = {*stored.get("add_on_settings", ())} - here
+    return {name: value for name, value in values.items() if name not in gone}
+
+
+def _add_on_settings(settings: Settings) -> list[str]:
+    scheduled = settings.lr_decay_style in settings._schedules
+    return [*settings._add_on_fields, *["lr_decay_style"] * scheduled]

@@ -5,24 +5,40 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from toolkit.findings import UserError
-from toolkit.launch import slurm
-from toolkit.runs import presence
+from toolkit.runs import presence, slurm_job
 from toolkit.runs.checkpoints import list_checkpoints
 from toolkit.runs.control import Control
-from toolkit.runs.events import EVENTS_FILE, Event, EventReader
-from toolkit.runs.run import RUN_FILE, read_run_file
+from toolkit.runs.events import Event, EventReader
+from toolkit.runs.folder import EVENTS_FILE, RUN_FILE
+from toolkit.runs.run import read_run_file
+from toolkit.support.findings import UserError
 
 State = Literal[
     "queued", "starting", "running", "stopping", "completed", "stopped", "failed", "dead"
 ]
-_JOB_STATES: dict[str, State] = {"RUNNING": "starting", slurm.ENDING: "stopping"}
+_JOB_STATES: dict[str, State] = {"RUNNING": "starting", slurm_job.ENDING: "stopping"}
 _TAIL_BYTES = 2**17
 
 
 @dataclass(frozen=True)
 class Status:
-    """What `toolkit status --json` prints. What is not known is None."""
+    """What `toolkit status --json` prints. What is not known is None.
+
+    Attributes:
+        folder: The run folder.
+        state: Such as "running" or "completed". "dead" means that it ended with no record.
+        live: Whether a process or a Slurm job of it exists.
+        reason: Why it stopped, failed or is queued.
+        recipe: The recipe's name.
+        step: The last step that was logged.
+        max_steps: The run's length.
+        loss: The last training loss.
+        checkpoint_step: The step of the newest checkpoint.
+        updated: The Unix time of its last event.
+        host: Where its driver runs.
+        pid: The driver's process id.
+        slurm_job: The id of its queued or running job.
+    """
 
     folder: str
     state: State
@@ -52,7 +68,7 @@ def read_status(folder: Path) -> Status:
     since = driver.since if driver else 0
     current = [event for event in events if event.get("time", 0) >= since]
     finish = current[-1] if current and current[-1]["event"] == "finish" else None
-    job = slurm.live_job(folder)
+    job = slurm_job.live_job(folder)
 
     state: State
     reason = None

@@ -1,20 +1,10 @@
 """The settings that every recipe takes."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
-
-SLURM_SETTINGS = (
-    *("slurm", "slurm_partition", "slurm_time", "slurm_account"),
-    *("slurm_option", "slurm_save_seconds"),
-)
-# A recipe that is older than these settings may have given their names a meaning of its own.
-_YIELDING = (
-    *("report_to", "keep_checkpoints", "background_saves", "deterministic", "tf32"),
-    *("resume_with_changes", "max_restarts", "hang_timeout", *SLURM_SETTINGS),
-)
 
 
 def _tracker_names(words: tuple[str, ...]) -> tuple[str, ...]:
@@ -25,11 +15,11 @@ def _tracker_names(words: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, names)))
 
 
-class Settings(BaseModel):
-    """Subclass this and add fields, each with a one-line `description`. Each becomes a flag.
+class RunOptions(BaseModel):
+    """The settings that any job has, and that a resume may always change.
 
-    Settings are shown in the plan and stored in the run folder, so secrets belong in the
-    environment, which workers inherit.
+    A recipe may declare a field with one of these names for its own purpose. Core therefore reads
+    them through `of`, and never from the recipe's settings.
     """
 
     model_config = ConfigDict(
@@ -41,44 +31,94 @@ class Settings(BaseModel):
         defer_build=True,  # `toolkit list` and `--help` never validate.
     )
 
+    heading: ClassVar[str] = "Supervision, trackers and Slurm"
+
+    resume_with_changes: bool = Field(
+        False, description="Resume although the data or the maths differ from the checkpoint's."
+    )
+    tf32: bool = Field(False, description="Run a GPU's fp32 products in TF32, which has 10 bits.")
+    deterministic: bool = Field(
+        False, description="Repeat and resume bit for bit on a GPU too, at some cost in speed."
+    )
+    keep_checkpoints: int = Field(
+        0, ge=0, description="Keep only the last N checkpoints and the best; 0 keeps all."
+    )
+    background_saves: bool = Field(
+        True, description="Train on while a checkpoint is written, if memory has room for a copy."
+    )
+    report_to: Annotated[tuple[str, ...], AfterValidator(_tracker_names)] = Field(
+        (), description="Trackers that get the metrics: tensorboard, mlflow, wandb, or none."
+    )
+
+    max_restarts: int = Field(0, ge=0, description="How many times to resume after a crash.")
+    hang_timeout: float = Field(
+        1800, ge=0, le=1e6, description="Seconds with no progress that end the run; 0 is no limit."
+    )
+
+    slurm: bool = Field(False, description="Submit the run to Slurm, on --nnodes nodes.")
+    slurm_partition: str | None = Field(None, min_length=1, description="The job's partition.")
+    slurm_time: str | None = Field(
+        None, min_length=1, description="Its time limit, such as 4:00:00. It requeues until done."
+    )
+    slurm_account: str | None = Field(None, min_length=1, description="The account to charge.")
+    slurm_option: tuple[str, ...] = Field(
+        (), description="More of sbatch's options, without their dashes: qos=high, exclusive."
+    )
+    slurm_save_seconds: int = Field(
+        300, ge=1, le=65535, description="How long before the time limit to save and requeue."
+    )
+
+    @staticmethod
+    def of(settings: "Settings") -> "RunOptions":
+        """Where the recipe has taken over a name, core's default holds."""
+        ours = (name for name in RunOptions.model_fields if not redefines(settings, name))
+        return RunOptions.model_construct(**{name: getattr(settings, name) for name in ours})
+
+
+class Settings(RunOptions):
+    """Subclass this and add fields, each with a one-line `description`. Each becomes a flag.
+
+    Settings are shown in the plan and stored in the run folder, so secrets belong in the
+    environment, which workers inherit.
+
+    Class variables, which a subclass may set:
+        heading: The title in `--help-all` of the fields that this class adds.
+        aliases: Other spellings: `"--flag": "field"`, `"--switch": ("field", value)`, and
+            `"VARIABLE": "field"`.
+        data_settings: Fields that name files. If one of the recipe's files exists, a bare command
+            runs the real job and not the local profile.
+        main_settings: The fields that `--help` shows. With none listed, it shows the first few.
+        free_on_resume: Fields that a resume may change, such as a layout, added to the base
+            classes'. Once a class lists some, changing any other of its fields is an error and not
+            a warning. List the fields that name or read the data too: `data_fingerprint` covers it.
+        schedule_lag: Step n takes the learning rate after n - lag steps. It is 0 in Megatron, and 1
+            in transformers.
+    """
+
     heading: ClassVar[str] = "Every recipe"
-    """The title in `--help` of the fields that this class adds."""
-
     aliases: ClassVar[Mapping[str, str | tuple[str, Any]]] = {}
-    """Other spellings: `"--flag": "field"`, `"--switch": ("field", value)`, `"ENV": "field"`."""
-
     data_settings: ClassVar[tuple[str, ...]] = ()
-    """Fields that name files. Where the recipe's file is there, a bare command is the real job."""
-
+    main_settings: ClassVar[tuple[str, ...]] = (
+        *("output_dir", "resume_from_checkpoint", "nproc", "precision", "max_steps"),
+        *("global_batch_size", "micro_batch_size", "learning_rate", "save_steps"),
+    )
     free_on_resume: ClassVar[tuple[str, ...]] = (
         *("output_dir", "resume_from_checkpoint", "stop_at_step"),
         *("device", "nproc", "nnodes", "node_rank", "master_addr", "master_port"),
-        *("micro_batch_size", "save_steps", "eval_steps", "logging_steps", *_YIELDING),
+        *("micro_batch_size", "save_steps", "eval_steps", "logging_steps"),
+        *RunOptions.model_fields,
     )
-    """Fields that leave the maths alone, such as a layout. They are added to the base classes'.
-
-    Once a class lists some, a resume that changes any other of its fields is refused. Until then
-    it is only warned of. List what names or reads the data too: `data_fingerprint` judges that.
-    """
-
-    memory_savers: ClassVar[tuple[str, ...]] = ()
-    """Switches that save memory and cost speed, the cheapest first, such as recomputation.
-
-    Given a memory estimate, the plan turns on only those that the run needs in order to fit. It
-    leaves alone one that the user gave, or that an extending recipe sets.
-    """
-
     schedule_lag: ClassVar[int] = 0
-    """Step n takes the rate after n - lag steps: 0 in Megatron, and 1 in transformers."""
+    _add_on_fields: ClassVar[tuple[str, ...]] = ()
+    _schedules: ClassVar[Mapping[str, Callable[[float], float]]] = {}
 
     output_dir: str | None = Field(
         None, min_length=1, description="The run folder. Default: a new one under outputs/."
     )
     resume_from_checkpoint: str | None = Field(
-        None, min_length=1, description="A checkpoint, a run folder, or 'latest'."
-    )
-    resume_with_changes: bool = Field(
-        False, description="Resume although the data or the maths differ from the checkpoint's."
+        None,
+        min_length=1,
+        description="A checkpoint, a run folder, 'latest', or 'auto' to resume if possible.",
     )
 
     engine: Literal["torch"] = Field("torch", description="The framework that trains.")
@@ -88,10 +128,6 @@ class Settings(BaseModel):
     precision: Literal["auto", "bf16", "fp16", "fp32"] = Field(
         "fp32",
         description="Of the computation; 'auto' is the device's fastest. Master weights are fp32.",
-    )
-    tf32: bool = Field(False, description="Run a GPU's fp32 products in TF32, which has 10 bits.")
-    deterministic: bool = Field(
-        False, description="Repeat and resume bit for bit on a GPU too, at some cost in speed."
     )
     nproc: int = Field(1, ge=1, description="Workers on each node, one for each device.")
     nnodes: int = Field(1, ge=1, description="Nodes. Run the same command on each.")
@@ -124,37 +160,18 @@ class Settings(BaseModel):
     clip_grad: float = Field(1.0, ge=0, description="The largest gradient norm; 0 is no limit.")
 
     save_steps: int = Field(0, ge=0, description="Steps between checkpoints; 0 is at the end only.")
-    keep_checkpoints: int = Field(
-        0, ge=0, description="Keep only the last N checkpoints and the best; 0 keeps all."
-    )
-    background_saves: bool = Field(
-        True, description="Train on while a checkpoint is written, if memory has room for a copy."
-    )
     eval_steps: int = Field(
         0, ge=0, description="Steps between evaluations; 0 is at the start and the end only."
     )
     logging_steps: int = Field(1, ge=1, description="Steps between metrics events.")
-    report_to: Annotated[tuple[str, ...], AfterValidator(_tracker_names)] = Field(
-        (), description="Trackers that get the metrics: tensorboard, mlflow, wandb, or none."
-    )
 
-    max_restarts: int = Field(0, ge=0, description="How many times to resume after a crash.")
-    hang_timeout: float = Field(
-        1800, ge=0, le=1e6, description="Seconds with no progress that end the run; 0 is no limit."
-    )
-
-    slurm: bool = Field(False, description="Submit the run to Slurm, on --nnodes nodes.")
-    slurm_partition: str | None = Field(None, min_length=1, description="The job's partition.")
-    slurm_time: str | None = Field(
-        None, min_length=1, description="Its time limit, such as 4:00:00. It requeues until done."
-    )
-    slurm_account: str | None = Field(None, min_length=1, description="The account to charge.")
-    slurm_option: tuple[str, ...] = Field(
-        (), description="More of sbatch's options, without their dashes: qos=high, exclusive."
-    )
-    slurm_save_seconds: int = Field(
-        300, ge=1, le=65535, description="How long before the time limit to save and requeue."
-    )
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        """Lists the fields in the docstring, since `help()` shows nothing else of them."""
+        fields = (
+            f"    {name}: {info.description or ''}" for name, info in cls.model_fields.items()
+        )
+        cls.__doc__ = "\n".join([inspect.cleandoc(cls.__doc__ or ""), "", "Attributes:", *fields])
 
     @property
     def world_size(self) -> int:
@@ -175,18 +192,15 @@ class Settings(BaseModel):
         return self.world_size
 
 
+Settings.__pydantic_init_subclass__()
+
+
 def redefines(settings: Settings, name: str) -> bool:
     """Whether the recipe declares one of core's settings again, and so gives it its own meaning."""
-    later = (c for c in type(settings).__mro__ if c is not Settings)
+    later = (c for c in type(settings).__mro__ if c not in (Settings, RunOptions))
     return any(name in inspect.get_annotations(c) for c in later)
 
 
 def is_fp16(settings: Settings) -> bool:
     """Core's fp16, which scales the loss."""
     return settings.precision == "fp16" and not redefines(settings, "precision")
-
-
-def core_view(settings: Settings) -> Settings:
-    """`settings` for core to read: where a recipe has taken over a name, core's default holds."""
-    taken = [name for name in _YIELDING if redefines(settings, name)]
-    return settings.model_copy(update={n: Settings.model_fields[n].default for n in taken})

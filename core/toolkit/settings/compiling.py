@@ -7,7 +7,7 @@ from pydantic import Field
 from toolkit.settings.common import Settings
 
 if TYPE_CHECKING:
-    from toolkit.preflight.machine import Machine
+    from toolkit.machine.detection import Machine
 
 # Tokens × parameters on one worker: half an hour on two CPU cores, or five minutes on an H100.
 _REPAYS_COMPILING = {"cpu": 5e13, "cuda": 1e16}

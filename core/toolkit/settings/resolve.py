@@ -10,10 +10,10 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from toolkit.findings import Finding, UserError, did_you_mean
 from toolkit.settings import spellings
 from toolkit.settings.common import Settings
 from toolkit.settings.yaml_files import Section, read_mapping
+from toolkit.support.findings import Finding, UserError, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,7 @@ def under_field_names(
     settings: type[Settings], values: list[Value], findings: list[Finding]
 ) -> Iterator[Value]:
     """Each value under its field's name. One that belongs to no field adds to `findings`."""
-    names = {spellings.key(s): name for s, name in spellings.other_flags(settings).items()}
-    names.update({spellings.key(name): name for name in settings.model_fields})
+    names = spellings.by_key(settings)
     switches = {spellings.key(s): target for s, target in spellings.switches(settings).items()}
     for value in values:
         key, content = spellings.key(value.key), value.value
@@ -101,7 +100,7 @@ def under_field_names(
                 message = f"{value.source}: {value.key} can only be true."
                 fix = f"Set {switches[key][0]} instead."
             else:
-                fix = did_you_mean(key, names, "The recipe's --help lists its settings.")
+                fix = did_you_mean(key, names, "The recipe's --help-all lists its settings.")
             findings.append(Finding("error", "unknown-setting", message, fix))
             continue
         name = names[key]
@@ -132,4 +131,6 @@ def _explain(details: ErrorDetails, values: Mapping[str, Value]) -> Finding:
     value = values[name]
     origin = "" if value.source == "flag" else f" (from {value.source})"
     message = f"{flag} is {reprlib.repr(value.value)}{origin}, but {problem}."
-    return Finding("error", "setting", message, "Correct the value; --help describes the setting.")
+    return Finding(
+        "error", "setting", message, "Correct the value; --help-all describes the setting."
+    )

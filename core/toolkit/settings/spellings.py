@@ -1,12 +1,13 @@
 """What a settings class says about its flags and variables."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from toolkit.settings.common import Settings
+from toolkit.settings.common import RunOptions, Settings
 
+_MOST_UNLISTED = 10
 # Every recipe takes sbatch's own spellings, unless it has a field or an alias of that name.
 _SBATCH = {
     "--partition": "slurm_partition",
@@ -19,6 +20,23 @@ _SBATCH = {
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def as_flags(values: Mapping[str, Any]) -> list[str]:
+    """The words of a command line that give these values, each as `--name=value` or a switch."""
+    words = []
+    for name, value in values.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        else:
+            items = value if isinstance(value, list | tuple) else [value]
+            words += [f"{flag(name)}={item}" for item in items]
+    return words
+
+
+def fits_a_flag(value: object) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return bool(items) and all(isinstance(item, str | int | float) for item in items)
 
 
 def key(spelling: str) -> str:
@@ -48,6 +66,12 @@ def other_flags(settings: type[Settings]) -> dict[str, str]:
     return {s: name for s, name in _renames(settings) if s.startswith("-")}
 
 
+def by_key(settings: type[Settings]) -> dict[str, str]:
+    """The field that each `key` stands for."""
+    names = {key(spelling): name for spelling, name in other_flags(settings).items()}
+    return names | {key(name): name for name in settings.model_fields}
+
+
 def variables(settings: type[Settings]) -> dict[str, str]:
     return {s: name for s, name in _renames(settings) if not s.startswith("-")}
 
@@ -68,13 +92,25 @@ def choices(settings: type[Settings], name: str) -> tuple[Any, ...]:
 def heading(settings: type[Settings], name: str) -> str:
     """The heading of the class that first has the field."""
     owner = next(c for c in reversed(settings.__mro__) if name in inspect.get_annotations(c))
-    return vars(owner).get("heading", "This recipe")
+    return vars(owner).get(
+        "heading", "Add-ons" if name in settings._add_on_fields else "This recipe"
+    )
+
+
+def main_fields(settings: type[Settings]) -> list[str]:
+    """For `--help`: the fields that classes list, after the first few that no list covers."""
+    listing = [base for base in settings.__mro__ if "main_settings" in vars(base)]
+    covered = {n for base in listing for c in base.__mro__ for n in inspect.get_annotations(c)}
+    others = [n for n in settings.model_fields if n not in (*covered, *settings._add_on_fields)]
+    listed = (name for base in listing for name in vars(base)["main_settings"])
+    return [*dict.fromkeys([*others[:_MOST_UNLISTED], *listed])]
 
 
 def by_heading(settings: type[Settings]) -> dict[str, list[str]]:
     """The fields' names, with those of every recipe last."""
     groups: dict[str, list[str]] = {}
-    for name in sorted(settings.model_fields, key=Settings.model_fields.__contains__):
+    last = Settings.model_fields, RunOptions.model_fields
+    for name in sorted(settings.model_fields, key=lambda name: [name in some for some in last]):
         groups.setdefault(heading(settings, name), []).append(name)
     return groups
 

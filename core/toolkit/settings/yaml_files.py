@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from toolkit.decoding import read_blocks
-from toolkit.findings import UserError
+from toolkit.support.decoding import read_blocks
+from toolkit.support.findings import UserError
 
 FORMAT_VERSION = 1
 _MAX_CHARS = 1 << 20

@@ -5,12 +5,11 @@ import os
 import re
 from pathlib import Path
 
-from toolkit.findings import Finding, UserError, summarize
-from toolkit.launch.failures import disk_full
-from toolkit.preflight.fitting import RECOMPUTATION
-from toolkit.runs.control import Control
+from toolkit.runs.control import Control, disk_full
 from toolkit.settings.common import Settings
+from toolkit.settings.roles import MEMORY_SAVERS, Role, with_role
 from toolkit.settings.spellings import flag
+from toolkit.support.findings import Finding, UserError, summarize
 
 # Python's, torch's on a GPU and on the CPU, and MindSpore's. Only the text is common to them.
 _OUT_OF_MEMORY = re.compile(
@@ -18,8 +17,6 @@ _OUT_OF_MEMORY = re.compile(
     r"|memory (is ?n[o']t|not) enough",
     re.IGNORECASE,
 )
-# What recipes call them.
-_LENGTH = ("seq_length", "max_length")
 
 
 def diagnose(error: BaseException, folder: Path, settings: Settings | None) -> list[Finding]:
@@ -51,8 +48,9 @@ def _less_memory(settings: Settings) -> str:
             f"Lower --micro-batch-size from {micro} to {smaller}, "
             f"and keep --global-batch-size {settings.global_batch_size}."
         )
-    for name in reversed(settings.memory_savers or RECOMPUTATION):
+    for name in reversed(with_role(type(settings), *MEMORY_SAVERS)):
         if getattr(settings, name, None) is False:
             return f"--micro-batch-size is 1 already. Pass {flag(name)}."
-    shorter = [f"Lower {flag(name)}, or use" for name in _LENGTH if hasattr(settings, name)]
+    lengths = with_role(type(settings), Role.SEQUENCE_LENGTH)
+    shorter = [f"Lower {flag(name)}, or use" for name in lengths]
     return f"--micro-batch-size is 1 already. {(shorter or ['Use'])[0]} more or larger devices."

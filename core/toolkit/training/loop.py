@@ -6,15 +6,31 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from toolkit.findings import Finding, UserError
-from toolkit.redaction import redact
 from toolkit.runs.control import Stop
 from toolkit.runs.events import Outcome, append_event
 from toolkit.runs.run import Run
-from toolkit.settings.common import Settings, core_view
+from toolkit.settings.common import Settings
+from toolkit.support.findings import Finding, UserError
+from toolkit.support.redaction import redact
 from toolkit.training.saver import Saver
-from toolkit.training.schedule import learning_rate
 from toolkit.training.task import MicroBatches, Tally, Task, Worker
+
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+}
+
+
+def learning_rate(settings: Settings, step: int) -> float:
+    """The rate of step `step`, from 1."""
+    step, warmup = step - settings.schedule_lag, settings.warmup_steps
+    if warmup and step <= warmup:
+        return settings.learning_rate * step / warmup
+    if settings.lr_decay_style == "constant":
+        return settings.learning_rate
+    decay = {**_DECAYS, **settings._schedules}.get(settings.lr_decay_style, _DECAYS["cosine"])
+    remaining = decay((step - warmup) / (settings.max_steps - warmup))
+    return settings.min_lr + remaining * (settings.learning_rate - settings.min_lr)
 
 
 def split_batch(
@@ -48,7 +64,7 @@ class Loop:
             raise
 
     def _train(self) -> None:
-        settings, background = self._settings, core_view(self._settings).background_saves
+        settings, background = self._settings, self._run.options.background_saves
         if self._run.resume:
             self._task.load(self._run.resume.path)
         self._progressed()

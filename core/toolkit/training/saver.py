@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from toolkit import files
-from toolkit.findings import UserError
-from toolkit.launch.failures import disk_full
-from toolkit.runs.checkpoints import FINAL, checkpoint_path
+from toolkit.runs.checkpoints import checkpoint_path
+from toolkit.runs.control import disk_full
 from toolkit.runs.events import append_event
+from toolkit.runs.folder import FINAL
 from toolkit.runs.run import Run, seal_checkpoint
 from toolkit.settings.common import Settings
+from toolkit.support import files
+from toolkit.support.findings import UserError
 from toolkit.training.diagnosis import means_disk_full
 from toolkit.training.task import Task, Worker
 

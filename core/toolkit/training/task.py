@@ -5,14 +5,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from toolkit.findings import Finding
+from toolkit.support.findings import Finding
 
 MicroBatches = Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)
 class Worker:
-    """One process of a run. `device` is its own, such as "cuda:3" or "cpu"."""
+    """One process of a run.
+
+    Attributes:
+        rank: Its number among all workers, from 0.
+        world_size: The workers on all nodes.
+        local_rank: Its number on its node.
+        device: Its own device, such as "cuda:3" or "cpu".
+    """
 
     rank: int
     world_size: int
@@ -22,14 +29,17 @@ class Worker:
 
 @dataclass(frozen=True)
 class Tally:
-    """One worker's share of a batch. Of workers that share samples, only one counts them."""
+    """One worker's share of a batch. Of workers that share samples, only one counts them.
+
+    Attributes:
+        loss: Summed over the supervised tokens, in nats.
+        targets: The count of supervised tokens.
+        tokens: The count of input tokens, without padding.
+    """
 
     loss: float = 0.0
-    """Summed over the supervised tokens, in nats."""
     targets: int = 0
-    """Supervised tokens."""
     tokens: int = 0
-    """Real input tokens."""
 
 
 class Task(ABC):

@@ -10,16 +10,15 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from toolkit.findings import UserError
-from toolkit.launch.hangs import STACK_SIGNAL
-from toolkit.launch.signals import Signals
-from toolkit.probe import IMPORT_THRESHOLD
-from toolkit.redaction import redact
-from toolkit.registry import Registry
+from toolkit.plugins.registry import Registry
 from toolkit.runs.control import NODE_VARIABLE, Control, WorkerState, rank_log
 from toolkit.runs.presence import Pulse
 from toolkit.runs.run import Run, read_run_file, restore_run
-from toolkit.settings.common import Settings, core_view, is_fp16
+from toolkit.runs.signals import STACK_SIGNAL, Signals
+from toolkit.settings.common import RunOptions, Settings, is_fp16
+from toolkit.support.findings import UserError
+from toolkit.support.probe import IMPORT_THRESHOLD
+from toolkit.support.redaction import redact
 from toolkit.training.diagnosis import diagnose
 from toolkit.training.loop import Loop
 from toolkit.training.task import Task, Worker
@@ -39,10 +38,10 @@ def main(run_file: Path) -> None:
     settings = None
     with _reporting_failure(control, rank, lambda: settings):
         stored, registry = read_run_file(run_file), Registry.discover()
-        recipe = registry.find(f"{stored['plugin']}:{stored['recipe'].rpartition(':')[2]}")
+        recipe = registry.find_stored(stored)
         run = restore_run(run_file, stored, recipe.settings, node_rank)
         settings, hooks = run.settings, registry.hooks_for(recipe)
-        Pulse(control, _orphan_timer(control, core_view(settings).hang_timeout))
+        Pulse(control, _orphan_timer(control, RunOptions.of(settings).hang_timeout))
         worker = _identify(run.settings, rank)
         thresholds = gc.get_threshold()
         gc.set_threshold(IMPORT_THRESHOLD)

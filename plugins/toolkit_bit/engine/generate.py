@@ -20,16 +20,16 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from toolkit import Checkpoint, Generation, SavedModel, UserError
+from toolkit import Checkpoint, Generation, RunFolder, SavedModel, UserError
 from toolkit.data import user_path
 from toolkit.training.torch import read_weights
-from toolkit_bit.bits import decode
-from toolkit_bit.config import Config
+from toolkit_bit.data.bits import decode
+from toolkit_bit.data.telemetry import SAMPLE_BYTES, SAMPLE_COUNT, measure
+from toolkit_bit.engine.gate import Gate
 from toolkit_bit.engine.model import BitTransformer
 from toolkit_bit.engine.sampler import Sampler
-from toolkit_bit.gate import Gate
-from toolkit_bit.limits import Action
-from toolkit_bit.telemetry import SAMPLE_BYTES, SAMPLE_COUNT, measure
+from toolkit_bit.saved.config import Config
+from toolkit_bit.settings import Action
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Stretch:
 
 def load_model(folder: Path, device: str = "cpu") -> tuple[BitTransformer, Config]:
     """From a run folder or its `final/`."""
-    folder = folder / "final" if (folder / "final").is_dir() else folder
+    folder = final if (final := RunFolder(folder).final).is_dir() else folder
     config = Config.read(folder)
     with torch.device("meta"):
         model = BitTransformer(config)

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolkit_bit.architecture import Architecture
 from toolkit_bit.engine.positions import phase_signal, rotate, turns
 from toolkit_bit.engine.reversible import Arithmetic, Trail, couple
+from toolkit_bit.settings import Architecture
 
 
 class KeysAndValues:

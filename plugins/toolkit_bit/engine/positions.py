@@ -5,7 +5,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from toolkit_bit.bits import FRAME
+from toolkit_bit.data.bits import FRAME
 
 _ROTARY_BASE = 10_000
 

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from toolkit import Run
-from toolkit_bit.samples import ByteFile
+from toolkit_bit.data.samples import ByteFile
 from toolkit_bit.settings import BitSettings
 
 

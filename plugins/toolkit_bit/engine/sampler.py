@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toolkit_bit.bits import FRAME, encode
+from toolkit_bit.data.bits import FRAME, encode
+from toolkit_bit.data.telemetry import Sample
 from toolkit_bit.engine.model import BitTransformer
-from toolkit_bit.telemetry import Sample
 
 
 class Sampler:

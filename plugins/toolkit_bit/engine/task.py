@@ -13,15 +13,15 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from toolkit import Finding, Run, Tally, UserError, Worker
 from toolkit.training.torch import Loss, TorchTask
-from toolkit_bit.bits import FRAME, PARITY
-from toolkit_bit.config import Config
+from toolkit_bit.data.bits import FRAME, PARITY
+from toolkit_bit.data.samples import ByteFile, Samples
+from toolkit_bit.data.telemetry import SAMPLE_BYTES, SAMPLE_COUNT, Reading, Sample, measure
 from toolkit_bit.engine.compiling import can_compile, compile_layers
+from toolkit_bit.engine.gate import Monitor
 from toolkit_bit.engine.model import BitTransformer
 from toolkit_bit.engine.sampler import Sampler
-from toolkit_bit.monitor import Monitor
-from toolkit_bit.samples import ByteFile, Samples
+from toolkit_bit.saved.config import Config
 from toolkit_bit.settings import BitSettings
-from toolkit_bit.telemetry import SAMPLE_BYTES, SAMPLE_COUNT, Reading, Sample, measure
 
 
 class BitTask(TorchTask):

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from toolkit import run_probe
 from toolkit.data import Tokenizer
-from toolkit_gemma2.architecture import Architecture
+from toolkit_gemma2.weights.architecture import Architecture
+from toolkit_gemma2.weights.folder import WeightsFolder
 from toolkit_gemma2.weights.hugging_face import write_safetensors
 from toolkit_gemma2.weights.megatron import write_megatron
-from toolkit_gemma2.weights.source import Source
 from toolkit_gemma2.weights.tensors import Weights
 
 Layout = tuple[int, int] | None  # Megatron's tensor and pipeline sizes, or None for Hugging Face.
@@ -20,7 +20,7 @@ _COMPANIONS = (
 )
 
 
-def convert(source: Source, model: Architecture, folder: Path, layout: Layout) -> None:
+def convert(source: WeightsFolder, model: Architecture, folder: Path, layout: Layout) -> None:
     """The weights alone."""
     folder.mkdir(parents=True, exist_ok=True)
     if source.kind == "torch":
@@ -38,7 +38,7 @@ def write(weights: Weights, model: Architecture, folder: Path, layout: Layout) -
         write_safetensors(weights, model, folder)
 
 
-def copy_companions(source: Source, folder: Path) -> None:
+def copy_companions(source: WeightsFolder, folder: Path) -> None:
     """The config and the tokenizer go with Megatron's layout too, for the way back."""
     for place in filter(None, (source.tokenizer, source.home)):
         for path in (path for pattern in _COMPANIONS for path in place.glob(pattern)):

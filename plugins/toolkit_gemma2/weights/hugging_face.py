@@ -1,9 +1,9 @@
 """Hugging Face's safetensors files. Their own library needs a framework for bf16."""
 
 import json
-import math
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,8 @@ import numpy as np
 from safetensors import safe_open
 
 from toolkit import UserError
-from toolkit.data import safetensors_files
-from toolkit_gemma2.architecture import Architecture
+from toolkit.data import StoredTensor, safetensors_files, write_shards
+from toolkit_gemma2.weights.architecture import Architecture
 from toolkit_gemma2.weights.tensors import NUMBERS, Array, Number, Weights
 
 INDEX = "model.safetensors.index.json"
@@ -60,30 +60,13 @@ class SafetensorsWeights:
 
 def write_safetensors(weights: Weights, architecture: Architecture, folder: Path) -> None:
     """Reads each tensor once, in the order of `weight_shapes`: other workers gather in step."""
-    shards: list[dict[str, Any]] = [{}]
-    used = total = 0
-    for name, shape in architecture.weight_shapes().items():
-        number = weights.number(name)
-        size = math.prod(shape) * np.dtype(number.held_as).itemsize
-        if used and used + size > SHARD_BYTES:
-            shards.append({})
-            used = 0
-        entry = {"dtype": number.safetensors, "shape": shape, "data_offsets": [used, used + size]}
-        shards[-1][f"model.{name}"] = entry
-        used, total = used + size, total + size
-    weight_map: dict[str, str] = {}
-    for count, entries in enumerate(shards, 1):
-        part = f"-{count:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
-        header += b" " * (-len(header) % 8)
-        with (folder / f"model{part}.safetensors").open("wb") as file:
-            file.write(len(header).to_bytes(8, "little") + header)
-            for key in entries:
-                file.write(np.ascontiguousarray(weights.read(key.removeprefix("model."))).data)
-        weight_map |= dict.fromkeys(entries, f"model{part}.safetensors")
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        (folder / INDEX).write_text(json.dumps(index, indent=2))
+
+    def stored(name: str, shape: Sequence[int]) -> StoredTensor:
+        number, read = weights.number(name), partial(weights.read, name)
+        width = np.dtype(number.held_as).itemsize
+        return StoredTensor(f"model.{name}", number.safetensors, shape, width, read)
+
+    write_shards(folder, starmap(stored, architecture.weight_shapes().items()), SHARD_BYTES)
 
 
 def _header(path: str) -> tuple[int, dict[str, Any]]:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from toolkit import UserError
-from toolkit_gemma2.architecture import Architecture
+from toolkit_gemma2.weights.architecture import Architecture
 from toolkit_gemma2.weights.tensors import Array, Number, Weights
 from toolkit_gemma2.weights.torch_files import Stored, Writer, read_file
 

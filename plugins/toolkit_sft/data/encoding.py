@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from toolkit_sft.data import stand_ins
+from toolkit_sft.data import plain_text
 from toolkit_sft.data.conversation import Conversation
 from toolkit_sft.data.history import CHARS_PER_TOKEN, History
 from toolkit_sft.data.report import CUT_COMPLETION, CUT_PROMPT, SPECIAL_TEXT
@@ -42,7 +42,7 @@ class Encoder:
         Qwen's does by removing their <think> blocks.
         """
         settings, messages = self._settings, conversation.messages
-        encoded = Encoded([], stand_ins.features(conversation) & self.template.lacks)
+        encoded = Encoded([], plain_text.features(conversation) & self.template.lacks)
         if any(self._special_text.search(message.content) for message in messages):
             encoded.remarks.add(SPECIAL_TEXT)
         budget = min(settings.max_prompt_length, settings.max_length - 1)

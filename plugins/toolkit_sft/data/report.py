@@ -7,7 +7,7 @@ from itertools import groupby
 from pydantic import BaseModel
 
 from toolkit import Finding
-from toolkit_sft.data import stand_ins
+from toolkit_sft.data import plain_text
 
 CUT_PROMPT, CUT_COMPLETION, SPECIAL_TEXT = "cut-prompt", "cut-completion", "special-text"
 _LISTED_ONE_BY_ONE = 20
@@ -64,7 +64,7 @@ class FileReport(BaseModel):
         if self.unread:
             names = ", ".join(name[:40] for name, _ in self.unread.most_common(10))
             yield Finding("info", "unread", f"{self.name}: these fields are not used: {names}.")
-        for feature, consequence in stand_ins.WARNINGS.items():
+        for feature, consequence in plain_text.WARNINGS.items():
             if count := self.remarks[feature]:
                 message = f"{self._share(count)}: the model's chat template {consequence}."
                 fix = (

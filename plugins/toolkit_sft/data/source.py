@@ -1,20 +1,19 @@
 """What `--train-file` and `--dev-file` name, as records."""
 
 from collections.abc import Callable, Collection, Iterator
-from difflib import get_close_matches
 from pathlib import Path
 
 from toolkit import Finding, UserError
-from toolkit.data import HubDataset, Record, read_records, user_path
-from toolkit_sft.data import triage
+from toolkit.data import HubDataset, Record, find_files, read_records, user_path
+from toolkit_sft.data import builtin
 
 
 def read_source(
     name: str, split: str, columns: Collection[str], notify: Callable[[Finding], None]
 ) -> Iterator[Record]:
     """`split` is the one to take from a hub dataset whose name gives none."""
-    if name == triage.NAME:
-        yield from (Record(Path(name), line, row) for line, row in enumerate(triage.rows(), 1))
+    if name == builtin.NAME:
+        yield from (Record(Path(name), line, row) for line, row in enumerate(builtin.rows(), 1))
         return
     for path in _files(name, split, notify):
         yield from read_records(path, notify, columns)
@@ -22,18 +21,13 @@ def read_source(
 
 def _files(name: str, split: str, notify: Callable[[Finding], None]) -> list[Path]:
     path = user_path(name)
-    if path.is_file():
-        return [path]
-    if dataset := HubDataset.parse(name):
+    if not path.is_file() and (dataset := HubDataset.parse(name)):
         if not (paths := dataset.files(split)):
             fix = f"Name one: {dataset.repository}:{dataset.config or ''}:SPLIT"
             raise UserError(f"{name} has no {split} split.", fix, code="data")
         more = f" and {len(paths) - 3:,} more" if paths[3:] else ""
         notify(Finding("info", "hub", f"{name} is read from {', '.join(paths[:3])}{more}."))
         return dataset.download(split)
-    if path.exists():
-        kind = "a folder" if path.is_dir() else "a pipe or a device"
-        raise UserError(f"{name} is {kind}.", "Name one file.", code="data")
-    close = get_close_matches(str(path), [str(other) for other in path.parent.glob("*")], 1, 0.8)
-    fix = f"Did you mean {close[0]}?" if close else f"Paths start from {Path.cwd()}."
-    raise UserError(f"{name} does not exist.", fix, code="data")
+    if path.is_dir():
+        raise UserError(f"{name} is a folder.", "Name one file.", code="data")
+    return find_files(name)

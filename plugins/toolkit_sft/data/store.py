@@ -1,4 +1,4 @@
-"""The tokenized sequences, as the driver hands them to the workers. Each launch makes them anew."""
+"""The tokenized sequences that the driver hands to the workers, and their order in each step."""
 
 import hashlib
 from array import array
@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-PREPARED = "prepared"  # Inside the run folder.
+from toolkit.data import shuffled
+from toolkit_sft.settings import SftSettings
+
 TOKENIZER = "tokenizer"
 _TOKENS = "tokens.bin"
 _SUPERVISED = 1 << 31  # The top bit of a token.
@@ -52,3 +54,11 @@ class Split:
         """A sequence's ids, and which of them are supervised."""
         tokens = self._tokens[slice(*self._spans[index])].astype(np.int64)
         return tokens % _SUPERVISED, tokens >= _SUPERVISED
+
+
+def batch_of(step: int, count: int, settings: SftSettings) -> list[int]:
+    """Of `count` sequences. An epoch's last step takes what is left."""
+    size = settings.global_batch_size
+    epoch, batch = divmod(step - 1, settings.steps_per_epoch(count))
+    positions = range(count)[batch * size : (batch + 1) * size]
+    return [shuffled(epoch * count + at, count, settings.seed) for at in positions]

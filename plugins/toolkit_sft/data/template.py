@@ -10,7 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 from toolkit import UserError
-from toolkit_sft.data import stand_ins
+from toolkit_sft.data import plain_text
 from toolkit_sft.data.conversation import BadRow, Conversation, Message, ToolCall
 
 _PLAIN = (
@@ -62,16 +62,16 @@ class Template:
         self.lacks = {
             feature
             for feature, works in (
-                (stand_ins.SYSTEM, self._writes_system),
-                (stand_ins.TOOLS, self._writes_tools),
-                (stand_ins.REASONING, self._writes_reasoning),
+                (plain_text.SYSTEM, self._writes_system),
+                (plain_text.TOOLS, self._writes_tools),
+                (plain_text.REASONING, self._writes_reasoning),
             )
             if not works()
         }
 
     def split(self, context: Sequence[Message], answer: Message, tools: Tools) -> tuple[str, str]:
         """The prompt, and the completion up to and with its end-of-turn token."""
-        adapted = stand_ins.adapt(Conversation((*context, answer), tuple(tools)), self.lacks)
+        adapted = plain_text.adapt(Conversation((*context, answer), tuple(tools)), self.lacks)
         *before, last = adapted.messages
         prompt, completion = self._split(before, last, adapted.tools)
         if prompt.rstrip().endswith("<think>") and "</think>" not in completion:

@@ -1,14 +1,11 @@
-"""For a model that every worker holds whole: casting and summing once a step, in a few kernels."""
+"""Casts an adapter's weights once a step, and adds up their gradients in a few kernels."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-
-_BUCKET = 1 << 24  # Elements: 64 MiB.
 
 
 class WorkingCopies:
@@ -51,29 +48,6 @@ class WorkingCopies:
     def _install(self, weights: Sequence[nn.Parameter]) -> None:
         for layer, weight in zip(self._layers, weights, strict=True):
             layer._parameters["weight"] = weight
-
-
-def sum_over_workers(grads: Sequence[Tensor]) -> None:
-    """In place, with one all-reduce for each bucket of small tensors."""
-    for bucket in _buckets(grads):
-        if len(bucket) == 1:
-            dist.all_reduce(bucket[0])
-            continue
-        flat = torch.cat([grad.flatten() for grad in bucket])
-        dist.all_reduce(flat)
-        torch._foreach_copy_(bucket, _split(flat, bucket))
-
-
-def _buckets(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
-    buckets: list[list[Tensor]] = []
-    room = 0
-    for tensor in tensors:
-        if tensor.numel() > room:
-            buckets.append([])
-            room = _BUCKET
-        buckets[-1].append(tensor)
-        room -= tensor.numel()
-    return buckets
 
 
 def _split(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:

@@ -1,7 +1,9 @@
 """The base model, as the class that its checkpoint was saved from, with the adapter on it."""
 
 import re
+from collections.abc import Callable
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,14 +14,17 @@ from transformers.pytorch_utils import Conv1D
 
 from toolkit import UserError
 from toolkit.training.torch import dtype_of
-from toolkit_sft.base_model import location
 from toolkit_sft.engine.linear_attention import leave_fla_out
+from toolkit_sft.planning.base_model import location
 from toolkit_sft.settings import Model, SftSettings
 
 _NOT_CAUSAL = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForPreTraining")
 
 
-def load_model(settings: SftSettings, folder: str, device: str) -> nn.Module:
+def load_model(
+    settings: SftSettings, folder: str, device: str, read: Callable[..., Any] | None = None
+) -> nn.Module:
+    """`read` stands in for `from_pretrained`, and is given the auto class first."""
     config = _config(settings, folder)
     # What is trained has an fp32 master. What is frozen needs none.
     dtype = dtype_of(settings.precision) if settings.lora_r else torch.float32
@@ -32,7 +37,8 @@ def load_model(settings: SftSettings, folder: str, device: str) -> nn.Module:
             bnb_4bit_compute_dtype=dtype,
         )
     transformers.logging.disable_progress_bar()
-    base, loaded = auto_class(config).from_pretrained(
+    auto = auto_class(config)
+    base, loaded = (partial(read, auto) if read else auto.from_pretrained)(
         folder,
         config=config,
         dtype=dtype,

@@ -15,19 +15,18 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from toolkit import Finding, Run, Tally, Worker
-from toolkit.training.torch import Loss, TorchTask, dtype_of
-from toolkit_sft.data.order import batch_of
-from toolkit_sft.data.store import PREPARED, TOKENIZER, Split
+from toolkit import Finding, Run, RunFolder, Tally, Worker
+from toolkit.training.torch import Loss, TorchTask, dtype_of, sum_gradients
+from toolkit_sft.data.store import TOKENIZER, Split, batch_of
 from toolkit_sft.engine import linear_attention
 from toolkit_sft.engine.export import write_final
 from toolkit_sft.engine.fast import lora, trial
-from toolkit_sft.engine.gradients import WorkingCopies, sum_over_workers
+from toolkit_sft.engine.gradients import WorkingCopies
 from toolkit_sft.engine.optimizer import Optimizer
 from toolkit_sft.engine.packing import Packing
 from toolkit_sft.engine.scoring import Scorer
+from toolkit_sft.planning.fast_path import why_plain
 from toolkit_sft.settings import SftSettings
-from toolkit_sft.speed import why_plain
 
 
 class SftTask(TorchTask):
@@ -35,7 +34,8 @@ class SftTask(TorchTask):
 
     def __init__(self, run: Run[SftSettings], worker: Worker, model: Any) -> None:
         self.settings = run.settings
-        self.train, self.dev = (Split(run.folder / PREPARED, name) for name in ("train", "dev"))
+        given, prepared = run.prepared.get("stand_ins", {}), RunFolder(run.folder).prepared
+        self.train, self.dev = (given.get("rows") or Split(prepared, n) for n in ("train", "dev"))
         for layer in model.modules():
             if isinstance(layer, LoraLayer):
                 # Else peft widens each input to fp32, only for autocast to narrow it again.
@@ -45,12 +45,12 @@ class SftTask(TorchTask):
         self._known = self.settings.fast_path and not why_plain(config, self.settings.max_length)
         super().__init__(run, worker, Scorer(model, dtype_of(run.settings.precision)))
         delta_net = linear_attention.tune(model, self.tuner)
-        self.model.calibrate(self.device)
+        given.get("calibrate", Scorer.calibrate)(self.model, self.device)
         compiled = bool(self.settings.torch_compile)
         if self.tuner.agreed(self.model.loss is not None) and self.model.loss:
             self.model.loss.tune(self.tuner, model.get_output_embeddings().out_features, compiled)
             if self._known:
-                trial.speed_up(self.model, self.tuner, delta_net)
+                given.get("speed_up", trial.speed_up)(self.model, self.tuner, delta_net)
         self.uses_all_parameters, self._copies = self.model.fast is not None, None
         if self.model.fast and self.dtype != torch.float32 and not self.settings.fsdp:
             with self.model.autocast(self.device):
@@ -101,11 +101,7 @@ class SftTask(TorchTask):
 
     def backward(self, step: int, micro_batches: Sequence[Sequence[int]]) -> Tally:
         tally = super().backward(step, micro_batches)
-        for parameter in self._trained.values():
-            if parameter.grad is None:  # Such as an expert that no token of this worker chose.
-                parameter.grad = torch.zeros_like(parameter)
-        if self.worker.world_size > 1 and not self.settings.fsdp:
-            sum_over_workers([p.grad for p in self._trained.values() if p.grad is not None])
+        sum_gradients(self._trained.values())
         return tally
 
     def update(self, learning_rate: float) -> None:
@@ -144,7 +140,10 @@ class SftTask(TorchTask):
             if self.worker.rank == 0:
                 weights[name] = whole.detach().cpu()
         if self.worker.rank == 0:
-            base, tokenizer = self.run.prepared["weights"], self.run.folder / PREPARED / TOKENIZER
+            base, tokenizer = (
+                self.run.prepared["weights"],
+                RunFolder(self.run.folder).prepared / TOKENIZER,
+            )
             write_final(folder, model, weights, Path(base), tokenizer)
 
     def _working_weights(self) -> AbstractContextManager[None]:

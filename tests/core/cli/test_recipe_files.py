@@ -13,10 +13,11 @@ from pydantic import Field
 
 from tests.support import plan, series, toolkit
 from toolkit import Machine, Recipe, Settings, UserError
+from toolkit.api.launching import make_plan
 from toolkit.cli.recipe_files import config_text, schema_text
-from toolkit.lineage import Plugin
-from toolkit.preflight.plan import Request, make_plan
-from toolkit.registry import Registry
+from toolkit.planning.plan import Request
+from toolkit.plugins.installed import Plugin
+from toolkit.plugins.registry import Registry
 from toolkit.settings.resolve import Value, resolve
 
 MACHINE = Machine(2, 16 << 30)

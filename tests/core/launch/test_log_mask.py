@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from toolkit.redaction import LogMask
+from toolkit.support.redaction import LogMask
 
 
 def test_a_secret_is_masked_though_it_arrives_in_halves_or_lies_across_blocks():

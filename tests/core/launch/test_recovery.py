@@ -49,7 +49,7 @@ def test_restarts_go_on_after_a_kill_an_error_and_a_hang(plugin):
     actions = "{1: lambda: os.kill(os.getpid(), 9), 3: lambda: 1 / 0, 6: wait_for_data}"
     plugin("faults", IN_STEPS + actions)
     said = toolkit(*COUNTER, "--save-steps", 2, "--max-restarts", 3, "--hang-timeout", 3).output
-    for cause in ("Rank 0 died", "ZeroDivisionError", "The run hangs", "Restart 3 of 3"):
+    for cause in ("Rank 0 was killed", "ZeroDivisionError", "The run hangs", "Restart 3 of 3"):
         assert cause in said
     assert [event["step"] for event in events("run", "start")] == [0, 2, 4]
     assert json.loads(Path("run/final/weight.json").read_text())[0] == sum(range(6 * 8))

@@ -8,7 +8,7 @@ import pytest
 from tests.core.report.folders import Page, report_of, run_folder, steps
 from tests.support import ROOT, series, toolkit
 from toolkit.cli.report import report
-from toolkit.findings import UserError
+from toolkit.support.findings import UserError
 
 START = ("start", 0, {})
 STORED = sorted((ROOT / "tests/stored").glob("*/run"))

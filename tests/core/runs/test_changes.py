@@ -1,10 +1,9 @@
 import pytest
 
 from toolkit import Run, Settings
-from toolkit.launch.slurm import check_job
-from toolkit.registry import Registry
+from toolkit.plugins.registry import Registry
 from toolkit.runs.changes import changed_settings, free_settings
-from toolkit.settings.common import core_view
+from toolkit.slurm.checks import check_job
 
 
 class Listing(Settings):
@@ -41,7 +40,7 @@ def test_which_changes_a_resume_may_make(change, given, severities):
 
 def test_a_recipes_own_setting_keeps_its_name():
     settings = Older(slurm=True, slurm_time="nonsense", max_restarts=2)
-    core = core_view(settings)
+    core = Run("any", settings).options
     assert (core.slurm, core.keep_checkpoints, core.max_restarts) == (False, 0, 2)
     assert list(check_job(Run("any", settings))) == []
 

@@ -11,7 +11,7 @@ import pytest
 from tests.core.launch.support import AWKWARD
 from tests.support import events, processes_of, toolkit, wait_until
 from toolkit import Run, Settings, UserError
-from toolkit.preflight.checks import check_folder
+from toolkit.planning.checks import check_folder
 from toolkit.runs.index import find_run
 from toolkit.runs.status import read_status
 

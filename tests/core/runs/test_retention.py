@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from toolkit import Run, Settings
-from toolkit.launch.tidying import tidy
+from toolkit.launch.cleanup import tidy
 from toolkit.runs.checkpoints import list_checkpoints
 from toolkit.runs.control import Control
 from toolkit.runs.events import EventReader, append_event

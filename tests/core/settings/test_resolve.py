@@ -16,10 +16,11 @@ def test_each_layer_overrides_the_ones_below_and_the_plan_names_it():
     assert [settings[name] for name in layered] == [1e-8, 0.95, 4, 7, 1, 45679]
 
     shown = toolkit(*args, "--dry-run", env=env).stdout
-    assert "profile local: num_layers=4" in shown
-    assert "my.yaml: max_steps=7, learning_rate=0.003" in shown
-    assert "$NPUS_PER_NODE: nproc=1" in shown
-    assert "flag: master_port=45679" in shown
+    assert " settings by profile local" in shown
+    assert "--max-steps 7  (my.yaml, line 1)" in shown
+    assert "--learning-rate 0.003  (my.yaml, line 4)" in shown
+    assert "--nproc 1  ($NPUS_PER_NODE)" in shown
+    assert "--master-port 45679\n" in shown
 
 
 def test_every_mistake_is_reported_at_once_with_its_place_and_a_suggestion():
@@ -57,7 +58,7 @@ def test_a_learning_rate_must_be_a_finite_number(value):
         ("- seed\n", "does not hold names with values"),
         ("seed: !!python/object/apply:os.getpid []\n", "line 1: not valid YAML"),
         ("format_version: 2\n", "format version 2"),
-        ("seed: " + "[" * 5000, "not valid YAML"),
+        pytest.param("seed:\n" + "- " * 5000, "not valid YAML", id="deep"),
     ],
 )
 def test_a_bad_config_file_is_refused_by_line(text, message):
@@ -82,7 +83,7 @@ def test_yamls_booleans_and_octals_are_not_taken_for_numbers():
 @pytest.mark.parametrize(
     "flags",
     [
-        ["--sequence-parallel=false"],
+        ["--sequence-parallel=perhaps"],
         ["--config", "~nobody9/x"],
         ["--data-path", "~nobody9/x"],
         ["--output-dir", "x" * 300],

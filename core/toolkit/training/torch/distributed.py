@@ -10,7 +10,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from toolkit.settings.common import Settings, core_view
+from toolkit.settings.common import RunOptions, Settings
 from toolkit.training.task import Worker
 
 # Never the first to notice a hang: the driver has --hang-timeout, and collects every rank's stack.
@@ -18,7 +18,7 @@ TIMEOUT = timedelta(days=14)
 
 
 def set_numerics(settings: Settings) -> None:
-    job = core_view(settings)
+    job = RunOptions.of(settings)
     if job.tf32:
         torch.backends.cuda.matmul.allow_tf32 = True
     if job.deterministic:
@@ -36,6 +36,10 @@ def process_group(worker: Worker, seed: int) -> Iterator[None]:
         torch.cuda.set_device(device)
         backend = "cpu:gloo,cuda:nccl"  # The loop's bookkeeping stays off the GPU's streams.
     alone = worker.world_size == 1
+    if device.type == "cpu" and not alone:
+        # Every core is busy, and gloo's threads would preempt the computation at each message.
+        with suppress(AttributeError, OSError):  # It is Linux's alone.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if not alone and "GLOO_SOCKET_IFNAME" not in os.environ:
         _choose_interface(os.environ.get("MASTER_ADDR", "localhost"))
     dist.init_process_group(

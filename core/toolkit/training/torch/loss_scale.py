@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
-from toolkit import files
+from toolkit.support import files
 
 FILE, FORMAT_VERSION = "loss_scale.json", 1
 GROWTH_STEPS = 1000
@@ -22,11 +22,11 @@ class LossScale:
         """One that was saved in another precision has none."""
         if not (checkpoint / FILE).exists():
             return cls()
-        stored = files.read_versioned(checkpoint / FILE, FORMAT_VERSION, ("value", "good_steps"))
-        return cls(stored["value"], stored["good_steps"])
+        with files.read_versioned(checkpoint / FILE, FORMAT_VERSION) as stored:
+            return cls(stored["value"], stored["good_steps"])
 
     def write(self, checkpoint: Path) -> None:
-        files.write_json(checkpoint / FILE, {"format_version": FORMAT_VERSION, **asdict(self)})
+        files.write_versioned(checkpoint / FILE, FORMAT_VERSION, asdict(self))
 
     def lower(self) -> bool:
         """After an overflow. False if it is so low that the cause must be another."""

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.findings import UserError
-from toolkit.trained.model import Generation
+from toolkit.plugins.values import Generation
+from toolkit.support.findings import UserError
 
 _CONTEXT_TOKENS = 4  # Decoded alone, the first token would lose its space under SentencePiece.
 

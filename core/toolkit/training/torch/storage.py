@@ -1,10 +1,10 @@
 """Training state on Distributed Checkpoint, and final weights as safetensors."""
 
-import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,23 @@ import psutil
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from toolkit.findings import UserError
+from toolkit.data.safetensors_writer import SHARD_BYTES, StoredTensor, write_shards
+from toolkit.support.findings import UserError
 from toolkit.training.torch.distributed import TIMEOUT
 
-SHARD_BYTES = 4 * 10**9
+# safetensors' names for torch's types, where they are not the first letter and the bits.
+_STORED_AS = {
+    "bfloat16": "BF16",
+    "bool": "BOOL",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e8m0fnu": "F8_E8M0",
+}
 
 State = dict[str, Any]
 
@@ -125,28 +132,12 @@ def write_safetensors(
     folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int = SHARD_BYTES
 ) -> None:
     """Hugging Face's file layout, holding one shard in memory at a time."""
-    shards: list[list[str]] = []
-    held: dict[str, Tensor] = {}
-    total = 0
 
-    def flush() -> None:
-        save_file(held, folder / f"shard-{len(shards)}", metadata={"format": "pt"})
-        shards.append(list(held))
-        held.clear()
+    def stored(name: str, tensor: Tensor) -> StoredTensor:
+        # A copy, since the caller may reuse its tensor for the next one.
+        flat = tensor.detach().to("cpu", copy=True).contiguous().view(-1).view(torch.uint8)
+        kind, width = str(tensor.dtype).removeprefix("torch."), tensor.element_size()
+        dtype = _STORED_AS.get(kind, f"{kind[0].upper()}{8 * width}")
+        return StoredTensor(name, dtype, [*tensor.shape], width, flat.numpy)
 
-    for name, tensor in tensors:
-        if held and sum(other.nbytes for other in held.values()) + tensor.nbytes > shard_bytes:
-            flush()
-        held[name] = tensor.detach().to("cpu", copy=True).contiguous()
-        total += tensor.nbytes
-    flush()
-
-    weight_map: dict[str, str] = {}
-    for number, names in enumerate(shards):
-        part = f"-{number + 1:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        path = (folder / f"shard-{number}").rename(folder / f"model{part}.safetensors")
-        path.chmod(folder.stat().st_mode & 0o666)  # safetensors writes for the owner alone.
-        weight_map.update(dict.fromkeys(names, path.name))
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    write_shards(folder, starmap(stored, tensors), shard_bytes)

@@ -18,9 +18,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from toolkit.findings import Finding, UserError
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings, is_fp16
+from toolkit.support.findings import Finding, UserError
 from toolkit.training.task import MicroBatches, Tally, Task, Worker
 from toolkit.training.torch import storage
 from toolkit.training.torch.loss_scale import LossScale
@@ -36,7 +36,13 @@ def dtype_of(precision: str) -> torch.dtype:
 
 @dataclass(frozen=True)
 class Loss:
-    """One micro-batch's loss, summed over its `targets` supervised tokens. Never a mean."""
+    """One micro-batch's loss.
+
+    Attributes:
+        total: The sum over its supervised tokens. Never a mean.
+        targets: The count of supervised tokens.
+        tokens: The count of input tokens, without padding.
+    """
 
     total: Tensor
     targets: int
@@ -69,7 +75,8 @@ class TorchTask(Task):
         self.parallelize(MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32))
         for module in self._sharded_modules():
             # Sum over the workers, where FSDP would average: the loop does the one division.
-            module.set_gradient_divide_factor(1.0)
+            if worker.world_size > 1:  # A lone worker would copy its gradients to divide by 1.
+                module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
             if self.keeps_weights_gathered:
                 module.set_reshard_after_forward(False, recurse=False)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from toolkit.findings import Finding, summarize
-from toolkit.redaction import redact
+from toolkit.support.findings import Finding, summarize
+from toolkit.support.redaction import redact
 
 Function = Callable[..., Any]
 Exchange = Callable[[Sequence[float]], list[list[float]]]

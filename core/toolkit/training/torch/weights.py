@@ -11,7 +11,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from toolkit.data import safetensors_files
-from toolkit.findings import UserError
+from toolkit.support.findings import UserError
 from toolkit.training.task import Task
 from toolkit.training.torch.task import TorchTask
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,7 +15,7 @@ from transformers import AutoTokenizer
 
 from toolkit import Run, Tally, UserError, Worker
 from toolkit.data import shuffled
-from toolkit.training.torch import Loss, TorchTask
+from toolkit.training.torch import Loss, TorchTask, sum_gradients
 from toolkit_dpo.pairs import Pair, read_pairs
 
 
@@ -69,10 +68,7 @@ class DpoTask(TorchTask):
     def backward(self, step: int, micro_batches: Sequence[Sequence[int]]) -> Tally:
         self.margins["metrics"].clear()
         tally = super().backward(step, micro_batches)
-        for parameter in self.trained.values():
-            if parameter.grad is None:  # An expert that none of this worker's tokens chose.
-                parameter.grad = torch.zeros_like(parameter)
-            dist.all_reduce(parameter.grad)
+        sum_gradients(self.trained.values())
         return tally
 
     def evaluate(self, micro_batches: Sequence[Sequence[int]]) -> Tally:

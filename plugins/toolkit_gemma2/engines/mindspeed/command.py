@@ -4,14 +4,13 @@ from collections.abc import Iterator
 
 from toolkit import Run, UserError
 from toolkit.data import TokenFile, user_path
-from toolkit_gemma2 import pretrained
-from toolkit_gemma2.corpus import find_sources
+from toolkit_gemma2.data.corpus import find_sources
 from toolkit_gemma2.engines.mindspeed import checkout
 from toolkit_gemma2.engines.mindspeed.saves import save_folder
-from toolkit_gemma2.launcher_flags import AlwaysSo, NoEffectOnTorch
-from toolkit_gemma2.settings import Gemma2Settings
+from toolkit_gemma2.settings import AlwaysSo, Gemma2Settings, NoEffectOnTorch
+from toolkit_gemma2.weights import pretrained
+from toolkit_gemma2.weights.folder import TOKENIZER_FOLDER
 from toolkit_gemma2.weights.megatron import Iteration
-from toolkit_gemma2.weights.source import TOKENIZER_FOLDER
 
 _OF_MSRUN = {"worker_num", "log_dir", "join", "cluster_time_out", "bind_core"}
 _FIRST_START_ONLY = {"no_load_optim", "no_load_rng"}
@@ -73,7 +72,7 @@ def _first_load(run: Run[Gemma2Settings], name: str) -> dict[str, object]:
         if source is None or not pretrained.is_in_layout(source, layout(run.settings)):
             return {"load": pretrained.converted_folder(run)}
         # Else it would go on from that iteration, with no optimizer, and perhaps take no step.
-        trained = source.is_checkpoint or Iteration.find(source.folder).step > 1
+        trained = source.checkpoint or Iteration.find(source.folder).step > 1
         return {"load": source.folder, "finetune": trained}
     except UserError:  # Preflight reports it, and the plan still shows the command.
         return {"load": name}

@@ -5,9 +5,10 @@ import select
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from subprocess import DEVNULL, PIPE
 
-from toolkit import Run
+from toolkit import Run, RunFolder
 from toolkit_gemma2.engines.mindspeed.saves import Saves
 from toolkit_gemma2.engines.mindspeed.workers import ENDED, Workers, log_folder
 from toolkit_gemma2.settings import Gemma2Settings
@@ -22,7 +23,9 @@ class Guard:
             argv, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
         )
         assert self._process.stdin
-        pickle.dump(run, self._process.stdin)
+        # A class that add-ons or an extending recipe have extended has no name to be pickled by.
+        plain = Gemma2Settings.model_construct(**dict(run.settings))
+        pickle.dump(replace(run, settings=plain), self._process.stdin)
         self._process.stdin.flush()
 
     def dismiss(self) -> None:
@@ -42,7 +45,7 @@ def _keep_watch() -> None:
     while not workers.have_ended():
         time.sleep(_POLL_SECONDS)
     if node == 0:
-        steps = [int(path.name.partition("-")[2]) for path in run.folder.glob("checkpoints/step-*")]
+        steps = [saved.step for saved in RunFolder(run.folder).checkpoints()]
         list(Saves(run, max(steps, default=0)).adopt())
 
 

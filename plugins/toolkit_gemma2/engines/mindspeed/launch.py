@@ -11,9 +11,8 @@ from toolkit_gemma2.engines.mindspeed.guard import Guard
 from toolkit_gemma2.engines.mindspeed.watcher import Watcher
 from toolkit_gemma2.engines.mindspeed.workers import MARK, Workers, log_folder
 from toolkit_gemma2.engines.msrun import check_installed, free_port, msrun
-from toolkit_gemma2.launcher_flags import MULTI_NODE_PORT
-from toolkit_gemma2.pretrained import prepare_weights
-from toolkit_gemma2.settings import Gemma2Settings
+from toolkit_gemma2.settings import MULTI_NODE_PORT, Gemma2Settings
+from toolkit_gemma2.weights.pretrained import prepare_weights
 
 
 def derive(run: Run[Gemma2Settings]) -> dict[str, tuple[Any, str]]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from toolkit import Checkpoint, Run, UserError
+from toolkit import Checkpoint, Run, RunFolder, UserError
 from toolkit.data import user_path
 from toolkit_gemma2.settings import Gemma2Settings
 from toolkit_gemma2.weights.megatron import TRACKER, Iteration, folder_name
@@ -62,7 +62,8 @@ def must_be_kept(run: Run[Gemma2Settings]) -> str | None:
         return "--load is in it"
     with suppress(UserError):  # As after a power cut between MindSpeed's save and our taking it.
         saved = Iteration.find(folder)
-        if _is_whole(saved) and not (run.folder / f"checkpoints/step-{saved.step:06}").exists():
+        adopted = [checkpoint.step for checkpoint in RunFolder(run.folder).checkpoints()]
+        if _is_whole(saved) and saved.step not in adopted:
             return f"its {saved.folder.name} is not among the run's checkpoints"
     return None
 

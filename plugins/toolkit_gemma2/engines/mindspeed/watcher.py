@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from toolkit import Run, UserError
+from toolkit import Run, RunFolder, UserError
 from toolkit_gemma2.engines.mindspeed import log
 from toolkit_gemma2.engines.mindspeed.guard import Guard
 from toolkit_gemma2.engines.mindspeed.saves import Saves, discard
 from toolkit_gemma2.engines.mindspeed.workers import ENDED, Workers, log_folder, rank_log
-from toolkit_gemma2.export import write_model_files
+from toolkit_gemma2.saved.export import write_model_files
 from toolkit_gemma2.settings import Gemma2Settings
+from toolkit_gemma2.weights.folder import WeightsFolder
 from toolkit_gemma2.weights.hugging_face import write_safetensors
-from toolkit_gemma2.weights.source import Source
 
 Event = dict[str, Any]
 
@@ -104,10 +104,10 @@ class Watcher:
     def _complete(self) -> tuple[str, str]:
         assert self._saves.last
         discard(self._run)
-        partial, final = self._run.folder / ".final.partial", self._run.folder / "final"
+        partial, final = self._run.folder / ".final.partial", RunFolder(self._run.folder).final
         try:
             partial.mkdir(exist_ok=True)
-            weights = Source(self._saves.last.path, "megatron").open(self._settings)
+            weights = WeightsFolder(self._saves.last.path, "megatron").open(self._settings)
             write_safetensors(weights, self._settings, partial)
             write_model_files(self._run, partial, weights.number("norm.weight").name)
             shutil.rmtree(final, ignore_errors=True)

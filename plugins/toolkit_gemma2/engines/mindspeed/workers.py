@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from toolkit import Run
+from toolkit import Run, RunFolder
 from toolkit_gemma2.settings import Gemma2Settings
 
 MARK = "TOOLKIT_MINDSPEED_RUN"
@@ -16,7 +16,7 @@ _SPAWN_SECONDS = 2  # From when msrun opens a worker's log to when that worker i
 
 
 def log_folder(run: Run[Gemma2Settings], node_rank: int) -> Path:
-    return run.folder / "logs" / f"msrun-{node_rank}"
+    return RunFolder(run.folder).logs / f"msrun-{node_rank}"
 
 
 def rank_log(run: Run[Gemma2Settings], rank: int) -> Path:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
-from toolkit import Finding, Launch, Machine, Run, UserError
+from toolkit import Finding, Launch, Machine, Run, RunFolder, UserError
 from toolkit_gemma2.engines import msrun
 from toolkit_gemma2.settings import Gemma2Settings
 
@@ -53,7 +53,7 @@ def launch(run: Run[Gemma2Settings], machine: Machine) -> Launch:
     defaults = {"OMP_NUM_THREADS": str(threads), **_ENVIRONMENT.get(settings.device, {})}
     return msrun.msrun(
         settings,
-        run.folder / "logs" / f"msrun-{settings.node_rank}",
+        RunFolder(run.folder).logs / f"msrun-{settings.node_rank}",
         # msrun takes the bare name and no path. The engine's own python is first on its PATH.
         *("python", "-P", "-m", f"{__package__}.entry", *run.worker_argv[1:]),
         env={name: os.environ.get(name, value) for name, value in defaults.items()},

@@ -6,9 +6,9 @@ numbers for each row pass between the workers.
 
 from mindspore import Tensor, nn, ops
 
+from toolkit_gemma2.data.samples import IGNORED
+from toolkit_gemma2.engines.mindspore.attention import soft_cap, soft_cap_backward
 from toolkit_gemma2.engines.mindspore.collectives import Group
-from toolkit_gemma2.engines.mindspore.soft_cap import soft_cap, soft_cap_backward
-from toolkit_gemma2.samples import IGNORED
 
 CHUNK_LOGITS = 1 << 24  # 64 MiB in fp32. The CPU's broadcasting kernels need many times that.
 

@@ -11,10 +11,10 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 from mindspore.common.initializer import initializer
 
-from toolkit_gemma2.architecture import Architecture
 from toolkit_gemma2.engines.mindspore.attention import BlockedAttention
 from toolkit_gemma2.engines.mindspore.loss import VocabularyParallelLoss, locate
 from toolkit_gemma2.engines.mindspore.parallel import Stream
+from toolkit_gemma2.weights.architecture import Architecture
 
 
 def _weight(*shape: int) -> Parameter:

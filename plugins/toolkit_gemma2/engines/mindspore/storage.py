@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 from mindspore import Tensor
 
-from toolkit_gemma2.architecture import Architecture
 from toolkit_gemma2.engines.mindspore.collectives import Group
 from toolkit_gemma2.engines.mindspore.mesh import Mesh
 from toolkit_gemma2.engines.mindspore.parallel import split_axis
-from toolkit_gemma2.engines.mindspore.weights import Source, stored_weights
+from toolkit_gemma2.engines.mindspore.weights import Values, stored_weights
+from toolkit_gemma2.weights.architecture import Architecture
 from toolkit_gemma2.weights.hugging_face import locate_weights, write_safetensors
 from toolkit_gemma2.weights.tensors import NUMBERS, Array, Number
 
@@ -18,7 +18,7 @@ from toolkit_gemma2.weights.tensors import NUMBERS, Array, Number
 Part = Callable[[str], Tensor]
 
 
-def read(folder: Path, arch: Architecture) -> Source:
+def read(folder: Path, arch: Architecture) -> Values:
     return stored_weights(locate_weights(folder, arch))
 
 

@@ -11,13 +11,13 @@ import mindspore as ms
 from mindspore import Tensor
 
 from toolkit import Run, Tally, Task, UserError, Worker
+from toolkit_gemma2.data.samples import IGNORED, Samples
 from toolkit_gemma2.engines.mindspore import storage, weights
 from toolkit_gemma2.engines.mindspore.mesh import join
 from toolkit_gemma2.engines.mindspore.model import Gemma2
 from toolkit_gemma2.engines.mindspore.optimizer import MOMENTS, ShardedAdamW
 from toolkit_gemma2.engines.mindspore.parallel import Stream, split_axis
-from toolkit_gemma2.export import write_model_files
-from toolkit_gemma2.samples import IGNORED, Samples
+from toolkit_gemma2.saved.export import write_model_files
 from toolkit_gemma2.settings import Gemma2Settings
 
 _ADAM = "adam"  # In a checkpoint: a folder for each moment, laid out as the weights are.

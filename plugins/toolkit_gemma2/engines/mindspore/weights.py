@@ -6,31 +6,31 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 from mindspore import Tensor
 
-from toolkit_gemma2.architecture import Architecture
 from toolkit_gemma2.engines.mindspore.collectives import Group
 from toolkit_gemma2.engines.mindspore.model import Gemma2
 from toolkit_gemma2.engines.mindspore.parallel import Region, region
+from toolkit_gemma2.weights.architecture import Architecture
 from toolkit_gemma2.weights.hugging_face import SafetensorsWeights
 from toolkit_gemma2.weights.tensors import Array
 
 # Given a weight's name, its whole shape and a region of it: the values in that region, in fp32.
-Source = Callable[[str, Sequence[int], Region], Array]
+Values = Callable[[str, Sequence[int], Region], Array]
 
 _BLOCK_ROWS = 128
 
 
-def parts(arch: Architecture, group: Group, source: Source) -> Iterator[tuple[str, Tensor]]:
+def parts(arch: Architecture, group: Group, source: Values) -> Iterator[tuple[str, Tensor]]:
     for name, shape in arch.weight_shapes().items():
         yield name, Tensor(source(name, shape, region(name, shape, group)))
 
 
-def fill(model: Gemma2, arch: Architecture, source: Source) -> None:
+def fill(model: Gemma2, arch: Architecture, source: Values) -> None:
     weights = dict(model.parameters_and_names())
     for name, values in parts(arch, model.stream.group, source):
         weights[name].set_data(values)
 
 
-def random_weights(seed: int, std: float) -> Source:
+def random_weights(seed: int, std: float) -> Values:
     """Each block of rows has a seed of its own, so the values do not depend on the layout."""
 
     def draw(name: str, shape: Sequence[int], part: Region) -> Array:
@@ -47,7 +47,7 @@ def random_weights(seed: int, std: float) -> Source:
     return draw
 
 
-def stored_weights(locations: Mapping[str, Sequence[str]]) -> Source:
+def stored_weights(locations: Mapping[str, Sequence[str]]) -> Values:
     """`locations` gives each weight's safetensors file and its key there."""
     stored = SafetensorsWeights(locations)
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from toolkit import UserError
-from toolkit_gemma2.architecture import Architecture
+from toolkit_gemma2.weights.architecture import Architecture
 from toolkit_gemma2.weights.conversion import Layout, write
 from toolkit_gemma2.weights.tensors import NUMBERS, Array, Number
 

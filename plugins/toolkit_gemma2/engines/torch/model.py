@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toolkit.training.torch.kernels import CappedAttention, ChunkedLoss, rms_norm, rotate, soft_cap
-from toolkit_gemma2.architecture import Architecture
 from toolkit_gemma2.engines.torch.embedding import look_up
+from toolkit_gemma2.weights.architecture import Architecture
 
 Rotary = tuple[Tensor, Tensor]  # Cosines and sines, [S, 1, D / 2].
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -97,6 +97,7 @@ class Gemma2(nn.Module):
         )
         self.loss: nn.Module = ChunkedLoss(arch.output_logit_softcapping)
         self.sequence_parts = 1  # Under sequence parallelism, a worker's stream is one of them.
+        self.look_up: Callable[[nn.Embedding, Tensor], tuple[Tensor, Tensor]] = look_up
         self._positions: dict[object, tuple[Rotary, Attend]] = {}
 
     def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
@@ -107,7 +108,7 @@ class Gemma2(nn.Module):
         """
         head = self.embed_tokens.weight if hasattr(self, "embed_tokens") else None
         if "0" in self.layers:
-            x, head = look_up(self.embed_tokens, x)
+            x, head = self.look_up(self.embed_tokens, x)
             # Rounded, as published.
             x = x * torch.tensor(self.arch.hidden_size**0.5, dtype=x.dtype)
         for name, layer in self.layers.items():

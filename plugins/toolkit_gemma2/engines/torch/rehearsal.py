@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -10,25 +9,33 @@ from torch import Tensor
 
 from toolkit import Run
 from toolkit.training.torch.kernels import CappedAttention
-from toolkit_gemma2.engines.torch import model, task, weights
+from toolkit_gemma2.engines.torch.model import Gemma2
 from toolkit_gemma2.settings import Gemma2Settings
 
 
 def stand_in(run: Run[Gemma2Settings], say: Callable[[str], None]) -> dict[str, Any]:
-    patch.object(task, "Samples", _Zeros).start()
-    patch.object(weights, "fill", lambda *_: None).start()
+    stand_ins: dict[str, Any] = {"samples": _Zeros(run.settings), "fill": lambda *_: None}
     say("zeros for the data, and weights that are neither drawn nor read")
     if run.settings.device == "cuda":
-        patch.object(CappedAttention, "over", lambda *_: FlexAttention.apply).start()
-        patch.object(model, "look_up", lambda table, ids: (table(ids), table.weight)).start()
+        stand_ins["adapt"] = as_on_a_gpu
         say("for flex attention, which needs a GPU, a function that keeps the same tensors")
-    return {"corpus": []}
+    return {"corpus": [], "stand_ins": stand_ins}
+
+
+def as_on_a_gpu(model: Gemma2) -> None:
+    model.attention = _Flex(scale=1, cap=1)
+    model.look_up = lambda table, ids: (table(ids), table.weight)
+
+
+class _Flex(CappedAttention):
+    def over(self, length: int, window: int | None, device: torch.device) -> Any:
+        return FlexAttention.apply
 
 
 class _Zeros:
     eval_count = 0
 
-    def __init__(self, corpus: object, settings: Gemma2Settings) -> None:
+    def __init__(self, settings: Gemma2Settings) -> None:
         self._length = settings.seq_length
 
     def batch(self, samples: Sequence[int], training: bool) -> Any:

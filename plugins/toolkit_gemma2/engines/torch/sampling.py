@@ -9,11 +9,11 @@ import transformers
 
 from toolkit import Export, Generation, UserError
 from toolkit.training.torch import dtype_of, stream_tokens
-from toolkit_gemma2.export import export_weights
-from toolkit_gemma2.weights.source import Source
+from toolkit_gemma2.saved.export import export_weights
+from toolkit_gemma2.weights.folder import WeightsFolder
 
 
-def continue_text(source: Source, generation: Generation, precision: str | None) -> None:
+def continue_text(source: WeightsFolder, generation: Generation, precision: str | None) -> None:
     """`precision` is the run's, if the weights belong to one."""
     if generation.system:
         raise UserError("A pretrained model has no system message.", "Drop --system.")
@@ -24,7 +24,7 @@ def continue_text(source: Source, generation: Generation, precision: str | None)
     transformers.logging.set_verbosity_error()  # Its notes would land in the middle of the text.
     with TemporaryDirectory(prefix="toolkit-") as scratch:
         folder = source.folder
-        if source.kind != "hf" or source.is_checkpoint:
+        if source.kind != "hf" or source.checkpoint:
             export_weights(Export(source.folder, "hf", folder := Path(scratch)))
         else:
             source.open(source.model({}))  # transformers would make up a missing tensor.

@@ -10,12 +10,12 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from toolkit import Run, Tally, UserError, Worker
 from toolkit.training.torch import Loss, TorchTask
+from toolkit_gemma2.data.samples import IGNORED, Samples
 from toolkit_gemma2.engines.torch import compiling, weights
 from toolkit_gemma2.engines.torch.model import Gemma2
 from toolkit_gemma2.engines.torch.parallelize import build_mesh, parallelize
 from toolkit_gemma2.engines.torch.pipeline import Pipeline
-from toolkit_gemma2.export import write_model_files
-from toolkit_gemma2.samples import IGNORED, Samples
+from toolkit_gemma2.saved.export import write_model_files
 from toolkit_gemma2.settings import Gemma2Settings
 
 
@@ -36,7 +36,11 @@ class Gemma2Task(TorchTask):
                 "Wrap the hook and change the Gemma2 that it returns, or implement build_task too.",
             )
         self.settings = run.settings
-        self.samples = Samples(run.prepared["corpus"], run.settings)
+        given = run.prepared.get("stand_ins", {})  # By --rehearse.
+        self.samples = given.get("samples") or Samples(run.prepared["corpus"], run.settings)
+        self._fill = given.get("fill", weights.fill)
+        if adapt := given.get("adapt"):
+            adapt(model)
         self.mesh = build_mesh(run.settings)
         self.keeps_weights_gathered = not run.settings.reshard_each_pass
         super().__init__(run, worker, model)
@@ -67,12 +71,12 @@ class Gemma2Task(TorchTask):
             return
         self.model.to(dtype).to_empty(device=self.device)
         if "weights" in self.run.prepared:
-            weights.fill(self.model, weights.stored_weights(self.run.prepared["weights"]))
+            self._fill(self.model, weights.stored_weights(self.run.prepared["weights"]))
         else:
             drawn = weights.random_weights(self.settings.seed, self.settings.init_method_std)
             # A checkpoint is loaded later. Until then, the compiled layer's trial needs values.
             first_layer = next(iter(self.model.layers.values()))
-            weights.fill(first_layer if self.run.resume else self.model, drawn)
+            self._fill(first_layer if self.run.resume else self.model, drawn)
 
     @property
     def data_rank(self) -> int:

@@ -10,13 +10,13 @@ from torch.distributed.tensor import DTensor
 
 Region = tuple[slice, ...]
 # Given a weight's name, its whole shape and a region of it: the values in that region.
-Source = Callable[[str, Sequence[int], Region], Tensor]
+Values = Callable[[str, Sequence[int], Region], Tensor]
 
 _BLOCK_ROWS = 128
 
 
 @torch.no_grad()
-def fill(model: nn.Module, source: Source) -> None:
+def fill(model: nn.Module, source: Values) -> None:
     for name, parameter in model.named_parameters():
         if not isinstance(parameter, DTensor):
             whole = tuple(slice(0, size) for size in parameter.shape)
@@ -29,7 +29,7 @@ def fill(model: nn.Module, source: Source) -> None:
             parameter.to_local().copy_(source(name, parameter.shape, region))
 
 
-def random_weights(seed: int, std: float) -> Source:
+def random_weights(seed: int, std: float) -> Values:
     """Each block of rows has a seed of its own, so the values do not depend on the layout."""
 
     def draw(name: str, shape: Sequence[int], region: Region) -> Tensor:
@@ -49,7 +49,7 @@ def random_weights(seed: int, std: float) -> Source:
     return draw
 
 
-def stored_weights(locations: Mapping[str, Sequence[str]]) -> Source:
+def stored_weights(locations: Mapping[str, Sequence[str]]) -> Values:
     """`locations` gives each weight's safetensors file and its key there."""
 
     def read(name: str, shape: Sequence[int], region: Region) -> Tensor:

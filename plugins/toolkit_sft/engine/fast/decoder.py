@@ -16,7 +16,7 @@ from toolkit.training.torch.kernels import DeltaNet
 from toolkit_sft.engine.fast.block import Block, normalize
 from toolkit_sft.engine.fast.compiled import CompiledHalves
 from toolkit_sft.engine.packing import Packing
-from toolkit_sft.speed import FAMILIES
+from toolkit_sft.planning.fast_path import FAMILIES
 
 # A kernel is tuned for the first size that it meets. Unlike any width, since torch.compile takes
 # sizes that are equal once to be so always.

@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
-from toolkit.training.torch import ChunkedLoss
+from toolkit.training.torch import ChunkedLoss, Tuner
 from toolkit.training.torch.kernels import loss
 from toolkit.training.torch.tuning import relative_error
 
@@ -47,3 +47,23 @@ def test_in_fp16_rare_words_keep_their_gradient_and_a_large_sum_awaits_the_loss_
     assert weight.grad.abs().max() * 4 > 65_504
     for rows in (slice(None), slice(100, None)):
         assert relative_error(narrow[1].grad[rows], weight.grad[rows]) < 0.005
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2)])
+def test_a_cpu_s_ways_with_a_large_head_give_the_formula_s_gradients(dtype, tolerance, monkeypatch):
+    for name, value in {"CHUNK_LOGITS": 1 << 18, "_SLAB_ELEMENTS": 1 << 16}.items():
+        monkeypatch.setattr(loss, name, value)
+    monkeypatch.setattr(loss, "_has_avx512", lambda: True)
+    (hidden, weight, _), labels = problem(20, 40_000, std=0.5)
+    ours, tuner = ChunkedLoss(5.0), Tuner(torch.device("cpu"), dtype, lambda values: [[*values]])
+    ours.tune(tuner, len(weight), compiled=False)
+    assert [*tuner.trials.values()] == [None] * (dtype == torch.float32)
+    inputs = [x.detach().to(dtype).requires_grad_() for x in (hidden, weight)]
+    exact = [x.detach().double().requires_grad_() for x in inputs]
+    totals = ours(*inputs, labels), by_the_formula(*exact, 0, labels, 5.0, 1)
+    sum(totals).backward()
+    for found, expected in (
+        totals,
+        *((a.grad, b.grad) for a, b in zip(inputs, exact, strict=True)),
+    ):
+        assert relative_error(found, expected) < tolerance

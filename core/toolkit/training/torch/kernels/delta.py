@@ -22,7 +22,15 @@ _TRIAL_LENGTH = 1024
 
 @dataclass
 class DeltaNet:
-    """A short convolution and the gated delta rule. Tuned, they are flash-linear-attention's."""
+    """A short convolution and the gated delta rule. Tuned, they are flash-linear-attention's.
+
+    Attributes:
+        key_heads: The heads of q and k.
+        key_size: The size of each.
+        value_heads: The heads of v.
+        value_size: The size of each.
+        uses_fla: Whether `tune` has chosen flash-linear-attention's kernels.
+    """
 
     key_heads: int
     key_size: int

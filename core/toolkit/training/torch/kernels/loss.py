@@ -6,12 +6,14 @@ vocabulary may be split over a process group: only per-row numbers cross it.
 
 from collections.abc import Callable
 from copy import copy
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._guards import active_fake_mode
 
 from toolkit.training.torch.kernels.attention import soft_cap
 from toolkit.training.torch.tuning import Tuner
@@ -19,10 +21,13 @@ from toolkit.training.torch.tuning import Tuner
 CHUNK_LOGITS = 1 << 26  # Of 256,000 words, 262 rows: with fewer, the products wait on memory.
 GPU_CHUNK_LOGITS = 1 << 29  # Each chunk reads and writes the head's whole fp32 gradient.
 WIDENED_LOGITS = 1 << 25  # The most that the unfused path holds in fp32.
-_CACHED_LOGITS = 1 << 19
+_CACHED_LOGITS, _SLAB_ELEMENTS = 1 << 19, 1 << 21
 _FP16_BOOST = 1024.0  # A rare word's probability is below fp16's normal numbers.
 _TRIAL_ROWS, _TRIAL_WIDTH = 201, 64
 IGNORED = -100
+_ONEDNN_VOCABULARY = 1 << 15  # Below it, the head is a small part of a step.
+
+Product = Callable[[Tensor, Tensor], Tensor]
 
 
 class ChunkedLoss(nn.Module):
@@ -36,7 +41,8 @@ class ChunkedLoss(nn.Module):
     ) -> None:
         super().__init__()
         self.cap, self.group, self.scale = cap, group, scale
-        self._add_product = _add_product
+        self._product: Product = torch.mm
+        self._add_product: Callable[[Tensor | None, Tensor, Tensor], Tensor] = _add_product
         self._fused: tuple[Callable[..., Any], Callable[..., Any]] | None = None
 
     def forward(
@@ -56,6 +62,11 @@ class ChunkedLoss(nn.Module):
             )
             if tuner.passes("matrix products that accumulate in fp32", *ways, *factors):
                 self._add_product = _add_product_in_fp32
+        large = tuner.dtype == torch.float32 and vocabulary >= _ONEDNN_VOCABULARY
+        if large and tuner.device.type == "cpu" and tuner.agreed(_has_avx512()):
+            factors = tuner.random(2, _TRIAL_WIDTH, _TRIAL_WIDTH).detach()
+            if tuner.passes("oneDNN's products for the head", torch.mm, _onednn, *factors):
+                self._product, self._add_product = _onednn, partial(_add_in_slabs, _onednn)
         if not compiled:
             return
         plain = ChunkedLoss(self.cap, scale=self.scale)  # With no group, so with no collectives.
@@ -89,11 +100,14 @@ class _Loss(torch.autograd.Function):
         trains_weight, trains_bias = (training and needed for needed in ctx.needs_input_grad[1:3])
         grad_weight = grad_bias = None
         for chunk in chunks:
-            logits = F.linear(hidden[chunk], weight, bias)  # [rows, V]
+            if bias is None:
+                logits = how._product(hidden[chunk], weight.T)  # [rows, V]
+            else:
+                logits = F.linear(hidden[chunk], weight, bias)
             score = _score_fused if how._fused and len(logits) > 1 else _score
             total += score(logits, labels[chunk], how, boost)
             if grad_hidden is not None:
-                grad_hidden[chunk] = logits @ weight
+                grad_hidden[chunk] = how._product(logits, weight)
             if trains_bias:
                 summed = logits.sum(dim=0, dtype=torch.float32)
                 grad_bias = summed if grad_bias is None else grad_bias + summed
@@ -125,10 +139,30 @@ def _times(grad: Tensor, factor: Tensor) -> Tensor:
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """`total + left @ right` in fp32, in place."""
+    if left.dtype == torch.bfloat16 and type(left) is Tensor and left.is_cpu:
+        return _add_in_slabs(torch.mm, total, left, right)
     if left.dtype == torch.bfloat16:
         return (left @ right).float() if total is None else total.add_(left @ right)
     left, right = left.float(), right.float()
     return left @ right if total is None else total.addmm_(left, right)
+
+
+def _add_in_slabs(product: Product, total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """Each slab stays in a CPU's cache. The whole product would be mostly page faults."""
+    if total is None:
+        total = left.new_zeros(len(left), right.shape[1], dtype=torch.float32)
+    for rows in _even_slices(len(left), _SLAB_ELEMENTS // right.shape[1]):
+        total[rows].add_(product(left[rows], right))
+    return total
+
+
+def _has_avx512() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and not active_fake_mode()
+
+
+def _onednn(left: Tensor, right: Tensor) -> Tensor:
+    """torch gives fp32 products to MKL, which leaves AVX-512 unused on AMD's processors."""
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
 
 
 def _add_product_in_fp32(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
@@ -206,19 +240,25 @@ def _score(logits: Tensor, labels: Tensor, how: ChunkedLoss, boost: float | None
         wide = logits[rows].float()
         if how.scale != 1:
             wide.mul_(how.scale)
-        losses.append(_cross_entropy(wide, labels[rows], how.cap, how.group, boost))
+        tanh_ = _tanh_by_sigmoid_ if cached and logits.dtype != wide.dtype else Tensor.tanh_
+        losses.append(_cross_entropy(wide, labels[rows], how, boost, tanh_))
         if boost and logits.dtype != wide.dtype:
             logits[rows] = wide
     return torch.cat(losses).sum(dtype=torch.float64)
 
 
+def _tanh_by_sigmoid_(x: Tensor) -> Tensor:
+    """Several times faster on a CPU. Its error of 1e-7 is far below 16-bit logits' own."""
+    return x.mul_(2).sigmoid_().mul_(2).sub_(1)
+
+
 def _cross_entropy(
-    logits: Tensor, labels: Tensor, cap: float, group: dist.ProcessGroup | None, boost: float | None
+    logits: Tensor, labels: Tensor, how: ChunkedLoss, boost: float | None, tanh_: Callable[..., Any]
 ) -> Tensor:
     """Each row's loss. In training, `logits` becomes its gradient by the uncapped logits."""
-    squared = None
+    cap, group, squared = how.cap, how.group, None
     if cap:
-        logits.div_(cap).tanh_()
+        tanh_(logits.div_(cap))
         squared = logits.square() if boost else None
         logits.mul_(cap)
     peak = logits.amax(dim=1, keepdim=True)

@@ -1,0 +1,101 @@
+"""From `run.json` back to the request that continues the run."""
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from toolkit.plugins.installed import InstalledRecipe
+from toolkit.plugins.registry import Registry
+from toolkit.runs.changes import free_settings
+from toolkit.runs.checkpoints import list_checkpoints
+from toolkit.runs.folder import RUN_FILE
+from toolkit.runs.run import read_run_file
+from toolkit.runs.slurm_job import SCRIPT
+from toolkit.settings import spellings
+from toolkit.settings.roles import Role, with_role
+from toolkit.support.findings import Finding, UserError
+
+# These were meant for one launch.
+_NOT_KEPT = ("output_dir", "resume_from_checkpoint", "resume_with_changes", "stop_at_step")
+_PLACING = ("node_rank", "master_addr", "master_port")  # These may come from the new shell.
+
+
+@dataclass(frozen=True)
+class Continuation:
+    recipe: InstalledRecipe
+    profile: str | None
+    values: dict[str, Any]
+    extra_args: list[str]
+    warnings: list[Finding]
+
+
+def enter_run(registry: Registry, folder: Path, changed: Iterable[str]) -> Continuation:
+    """What to ask for, apart from the settings that are `changed`, in any spelling.
+
+    It also gives this process the run's working directory, and unsets the variables that would
+    change the run's settings.
+    """
+    if not (folder / RUN_FILE).exists():
+        again = f"Run `sbatch {SCRIPT}` in it." if (folder / SCRIPT).exists() else "Start it again."
+        raise UserError(f"{folder} never got as far as a launch.", again, code="run")
+    stored, keys = read_run_file(folder / RUN_FILE), {*map(spellings.key, changed)}
+    recipe = registry.find_stored(stored)
+    names = spellings.by_key(recipe.settings)
+    if "config" in keys:
+        message = "The stored settings would outrank those of --config."
+        raise UserError(message, "Give what is to change as flags.", code="setting")
+    named = {names[key] for key in keys if key in names}
+    for variable, name in spellings.variables(recipe.settings).items():
+        if name not in _PLACING:
+            os.environ.pop(variable, None)
+        elif os.environ.get(variable):
+            named.add(name)
+    with suppress(OSError):  # On another machine it may be gone, and this one may do.
+        os.chdir(stored.get("working_directory", "."))
+
+    values = _values(recipe, stored, named) | {"output_dir": str(folder)}
+    # With no checkpoint of its own yet, it starts from where it did before.
+    if start := "latest" if list_checkpoints(folder) else (stored.get("resume") or {}).get("path"):
+        values["resume_from_checkpoint"] = start
+    fix = "It belongs to an add-on that is not installed. Install that to keep its effect."
+    warnings = [
+        Finding("warning", "plugin", f"The run goes on without {spellings.flag(name)}.", fix)
+        for name in stored.get("add_on_settings", ())
+        if name in stored["given"] and name not in recipe.settings.model_fields
+    ]
+    return Continuation(
+        recipe, stored.get("profile"), values, stored.get("extra_args", []), warnings
+    )
+
+
+def _values(recipe: InstalledRecipe, stored: Mapping[str, Any], named: set[str]) -> dict[str, Any]:
+    """What the user gave, and any other setting of the maths that is no longer the default."""
+    kind = recipe.settings
+    fields, free = kind.model_fields, free_settings(kind)
+    defaults = {name: field.default for name, field in fields.items()}
+    defaults |= {**recipe.values, **recipe.profiles.get(stored.get("profile") or "", {})}
+    left_out = {*_NOT_KEPT, *named, "node_rank"}
+    workers = {"nproc", *with_role(kind, Role.WORKERS, Role.WORLD_SIZE)}
+    if named & {*with_role(kind, Role.EPOCHS)}:
+        left_out.add("max_steps")
+    if named & workers:
+        left_out |= workers
+    if "nnodes" in named:
+        left_out |= {*with_role(kind, Role.WORLD_SIZE)}
+    if named & {*workers, "nnodes", "micro_batch_size", "global_batch_size"}:
+        left_out |= {*with_role(kind, Role.ACCUMULATION)}  # It follows from the others.
+    kept = {*stored.get("given", ()), "global_batch_size"}  # Which a recipe may derive anew.
+    return {
+        name: value
+        for name, value in stored["settings"].items()
+        if name in fields
+        and name not in left_out
+        and (name in kept or not (name in free or _same(value, defaults[name])))
+    }
+
+
+def _same(stored: object, default: object) -> bool:
+    return stored == (list(default) if isinstance(default, tuple) else default)

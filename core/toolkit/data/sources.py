@@ -1,0 +1,97 @@
+"""What a data setting names: files, folders, and blends of them with weights."""
+
+import math
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from toolkit.data.indexed import TokenFile
+from toolkit.support.files import user_path
+from toolkit.support.findings import Finding, UserError, did_you_mean, unreadable
+
+T = TypeVar("T")
+
+
+def find_files(name: str) -> list[Path]:
+    """The file of this name, or every file in this folder that is not hidden, in order.
+
+    Links are followed, unless they lead back. Raises `UserError` for any other name.
+    """
+    path = user_path(name)
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        return sorted(_walk(path, set()))
+    if path.exists():
+        raise UserError(f"{name} is a pipe or a device.", "Save it as a file.", code="data")
+    beside = [str(other) for other in path.parent.glob("*")]
+    fix = did_you_mean(str(path), beside, f"Paths start from {Path.cwd()}.")
+    raise UserError(f"{name} does not exist.", fix, code="data")
+
+
+def find_blend(data_path: Sequence[str], find: Callable[[str, float | None], T]) -> list[T]:
+    """`find(name, weight)` for each source of a blend. One `UserError` reports all that fail."""
+    found, problems = [], list[Finding]()
+    for weight, name in parse_blend(data_path):
+        try:
+            found.append(find(name, weight))
+        except UserError as error:
+            problems += error.findings
+        except OSError as error:
+            problems += unreadable(error).findings
+    if problems:
+        raise UserError.of(problems)
+    return found
+
+
+def parse_blend(data_path: Sequence[str]) -> list[tuple[float | None, str]]:
+    """Megatron's two forms: `a b`, and `0.3 a 0.7 b`."""
+    words = [word for item in data_path for word in _words(item)]
+    weights = [_weight(word) for word in words]
+    if not any(w is not None and not _exists(word) for w, word in zip(weights, words, strict=True)):
+        return [(None, word) for word in words]
+    if len(words) % 2 or not all(weight and 0 < weight < math.inf for weight in weights[::2]):
+        raise UserError(
+            f"--data-path {shlex.join(words)}: each path needs a weight above 0 before it.",
+            "Write it as: --data-path 0.3 first 0.7 second",
+            code="data",
+        )
+    return list(zip(weights[::2], words[1::2], strict=True))
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    seen.add(folder.resolve())
+    try:
+        entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    except OSError as error:
+        raise unreadable(error) from None
+    for path in entries:
+        if path.is_dir() and path.resolve() not in seen:
+            yield from _walk(path, seen)
+        elif path.is_file() or not path.exists():  # A broken link is reported, not skipped.
+            yield path
+
+
+def _words(item: str) -> list[str]:
+    """The launcher leaves $DATA_PATH unquoted, so one value may hold a whole blend."""
+    if not item.strip():
+        raise UserError("--data-path is empty.", "Is a shell variable unset?", code="data")
+    words = item.split()
+    blend = _weight(words[0]) is not None or all(map(_exists, words))
+    return words if blend and not _exists(item) else [item]
+
+
+def _exists(name: str) -> bool:
+    try:
+        path = user_path(name)
+        return path.exists() or TokenFile.find(path) is not None
+    except OSError:  # A long blend is too long to be a file's name.
+        return False
+
+
+def _weight(word: str) -> float | None:
+    try:
+        return float(word)
+    except ValueError:
+        return None

@@ -1,0 +1,77 @@
+"""Puts the run folder in order for a launch, whatever state the last one left it in."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+
+from toolkit.runs.checkpoints import list_checkpoints
+from toolkit.runs.control import Control
+from toolkit.runs.events import EventReader, append_event, drop_torn_event
+from toolkit.runs.folder import EVENTS_FILE, FINAL, SUPERSEDED, RunFolder
+from toolkit.runs.run import Run
+from toolkit.settings.common import Settings
+
+_COPIED_BYTES = 2**26  # A larger file is only linked.
+
+
+def tidy(run: Run[Settings], control: Control) -> None:
+    for partial in (
+        *run.folder.glob(".final*.partial"),
+        *run.folder.glob("checkpoints/.*.partial"),
+    ):
+        shutil.rmtree(partial, ignore_errors=True)
+    # What belongs to a course that this launch abandons is kept, out of the way of `latest`.
+    step = run.resume.step if run.resume else 0
+    abandoned = [saved.path for saved in list_checkpoints(run.folder) if saved.step > step]
+    if abandoned:
+        abandoned.append(run.folder / FINAL)
+    if run.resume is None:
+        abandoned.append(run.folder / EVENTS_FILE)
+        (control.path / "delivered").unlink(missing_ok=True)
+    attic = run.folder / SUPERSEDED / datetime.now().strftime("%Y%m%d-%H%M%S-%f")
+    for path in filter(Path.exists, abandoned):
+        os.renames(path, attic / path.relative_to(run.folder))
+    _announce_checkpoints(run.folder)
+
+
+def _announce_checkpoints(folder: Path) -> None:
+    """A crash may come between a checkpoint and its event, and observers must still see it."""
+    drop_torn_event(folder)
+    events = (event for event, _ in EventReader(folder).read())
+    announced = {event["step"] for event in events if event["event"] == "checkpoint"}
+    for saved in list_checkpoints(folder):
+        if saved.step not in announced:
+            path = str(saved.path.relative_to(folder))
+            append_event(folder, "checkpoint", step=saved.step, path=path)
+
+
+@contextmanager
+def prepared_restored_on_error(run: Run[Settings]) -> Iterator[None]:
+    """A resume that is refused for its data must leave the run its own tokenizer and tokens."""
+    prepared, kept = RunFolder(run.folder).prepared, run.folder / ".prepared.kept"
+    # On several nodes, others are writing there too.
+    if not (run.resume and prepared.is_dir() and run.settings.nnodes == 1):
+        yield
+        return
+    shutil.rmtree(kept, ignore_errors=True)
+    try:
+        shutil.copytree(prepared, kept, symlinks=True, copy_function=_keep)
+        try:
+            yield
+        except BaseException:
+            shutil.rmtree(prepared, ignore_errors=True)
+            kept.rename(prepared)
+            raise
+    finally:
+        shutil.rmtree(kept, ignore_errors=True)
+
+
+def _keep(source: str, target: str) -> None:
+    if Path(source).stat().st_size > _COPIED_BYTES:
+        with suppress(OSError):  # A file system with no hard links.
+            return os.link(source, target)
+    shutil.copy2(source, target)
+    return None

@@ -1,0 +1,113 @@
+"""The machine that a run is planned for."""
+
+import os
+import shutil
+import sysconfig
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+
+from toolkit.machine.ascend import list_npus
+from toolkit.support.findings import UserError
+from toolkit.support.probe import run_probe
+
+# NVIDIA on Linux, NVIDIA under WSL, and AMD. With none of them, there is no need to start torch.
+_GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
+_MEMORY_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    """One GPU or NPU.
+
+    Attributes:
+        kind: As `--device` names it: "cuda" or "npu".
+        name: The product's name.
+        memory_bytes: All of its memory.
+        bf16: Whether it computes in bf16.
+        problem: Why the installed torch cannot run a kernel on it.
+    """
+
+    kind: str
+    name: str
+    memory_bytes: int
+    bf16: bool
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The machine that a run is planned for. Under `--hardware` it is not this one.
+
+    Attributes:
+        cpu_count: The cores that this process may use.
+        memory_bytes: The host's memory, or the container's limit.
+        cpu_bf16: Whether the CPU has bf16 instructions.
+        accelerators: The visible devices, in order.
+        accelerator_problem: Why the devices cannot be used although a driver is installed.
+        compiling_needs: By device, such as "cuda": what `torch.compile` needs there and this
+            machine lacks.
+    """
+
+    cpu_count: int
+    memory_bytes: int
+    cpu_bf16: bool = False
+    accelerators: tuple[Accelerator, ...] = ()
+    accelerator_problem: str | None = None
+    compiling_needs: Mapping[str, str] = field(default_factory=dict, hash=False)
+
+
+def detect_machine() -> Machine:
+    accelerators: tuple[Accelerator, ...] = ()
+    problem = None
+    if any(Path(name).exists() for name in _GPU_DRIVER_FILES):
+        try:
+            accelerators = tuple(
+                Accelerator(**found)
+                for found in run_probe("toolkit.machine.cuda_probe:accelerators", timeout=120)
+            )
+        except UserError as error:
+            problem = f"torch says: {error}"
+    if not accelerators and (npu_smi := shutil.which("npu-smi")):
+        try:
+            accelerators = tuple(Accelerator("npu", *npu, True) for npu in list_npus(npu_smi))
+        except UserError as error:
+            problem = str(error)
+    has_affinity = hasattr(os, "sched_getaffinity")
+    return Machine(
+        cpu_count=len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1,
+        memory_bytes=_memory_bytes(),
+        cpu_bf16="bf16" in _read("/proc/cpuinfo"),
+        accelerators=accelerators,
+        accelerator_problem=problem,
+        compiling_needs={d: needed for d in ("cpu", "cuda") if (needed := _compiling_needs(d))},
+    )
+
+
+def _compiling_needs(device: str) -> str:
+    if device == "cpu":
+        variable, compilers, wanted = "CXX", ["g++", "clang++"], "a C++ compiler, such as g++"
+    else:
+        variable, compilers, wanted = "CC", ["gcc", "clang"], "a C compiler, such as gcc"
+    chosen = os.environ.get(variable)
+    there = {
+        wanted: any(map(shutil.which, [chosen] if chosen else compilers)),
+        "Python.h, from python3-dev": Path(sysconfig.get_path("include"), "Python.h").exists(),
+        "triton": device == "cpu" or find_spec("triton"),
+    }
+    return " and ".join(name for name, found in there.items() if not found)
+
+
+def _memory_bytes() -> int:
+    import psutil  # Here, since `toolkit list` and --help do without it.
+
+    limits = [_read(name).strip() for name in _MEMORY_LIMIT_FILES]
+    return min([psutil.virtual_memory().total, *(int(text) for text in limits if text.isdigit())])
+
+
+def _read(name: str) -> str:
+    try:
+        return Path(name).read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,1 @@
+"""Settings and checks become a plan: capacity, `--fit` and `--rehearse`."""

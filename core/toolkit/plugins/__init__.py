@@ -1,0 +1,1 @@
+"""Finding plugins and their recipes, and calling their hooks."""

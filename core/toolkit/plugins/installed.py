@@ -1,0 +1,152 @@
+"""What is installed: a plugin, and a recipe with all that it inherits."""
+
+import inspect
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from pydantic import create_model
+
+from toolkit.plugins.recipe import Recipe, RecipeFile
+from toolkit.settings import spellings
+from toolkit.settings.common import Settings
+from toolkit.settings.resolve import Value, from_recipe
+from toolkit.support.findings import UserError, did_you_mean
+
+
+@dataclass(frozen=True)
+class Plugin:
+    name: str
+    distribution: str
+    version: str
+    module: object = None
+    hooks: tuple[str, ...] = ()
+    recipes: tuple[Recipe, ...] = ()
+    settings: type[Settings] | None = None
+    schedules: Mapping[str, Callable[[float], float]] = field(default_factory=dict)
+    trackers: tuple[str, ...] = ()
+    export_formats: tuple[str, ...] = ()
+    commands: Mapping[str, Callable[..., None]] = field(default_factory=dict)
+    data_commands: Mapping[str, Callable[..., None]] = field(default_factory=dict)
+    broken: str | None = None
+    disabled: bool = False
+
+    @property
+    def usable(self) -> bool:
+        return not self.disabled and self.broken is None
+
+    @property
+    def setting_names(self) -> list[str]:
+        """The fields that its `register_settings` declares."""
+        return _declared(self.settings, Settings) if self.settings else []
+
+
+@dataclass(frozen=True)
+class InstalledRecipe:
+    name: str  # As typed: `plugin:recipe` where two recipes share a name, or a file's path.
+    plugins: tuple[Plugin, ...]  # Its owner, then the owners of what it extends.
+    lineage: tuple[Recipe, ...]  # Itself, then what it extends.
+    base: "InstalledRecipe | None" = None  # What a file extends, if it was given by its path.
+    installed_add_ons: tuple[Plugin, ...] = ()
+
+    @property
+    def qualified_name(self) -> str:
+        return f"{self.plugins[0].name}:{(self.base or self).lineage[0].name}"
+
+    @property
+    def summary(self) -> str:
+        own = self.lineage[0]
+        return own.summary or (f"Extends {own.extends}." if own.extends else "")
+
+    @cached_property
+    def settings(self) -> type[Settings]:
+        """With what the add-ons bring."""
+        settings = self._own_settings
+        for extra in filter(None, (plugin.settings for plugin in self.add_ons)):
+            settings = _combined(settings, extra)
+        added = [name for plugin in self.add_ons for name in plugin.setting_names]
+        schedules = dict(ChainMap(*(dict(plugin.schedules) for plugin in self.add_ons)))
+        style, fields = settings.model_fields["lr_decay_style"], dict[str, Any]()
+        if schedules and (known := spellings.choices(settings, "lr_decay_style")):
+            schedules = {name: decay for name, decay in schedules.items() if name not in known}
+            fields["lr_decay_style"] = (Literal[(*known, *schedules)], style)
+        if added or fields:
+            settings = create_model(settings.__name__, __base__=settings, **fields)
+            settings._add_on_fields, settings._schedules = tuple(added), schedules
+        return settings
+
+    @property
+    def add_ons(self) -> list[Plugin]:
+        return [plugin for plugin in self.installed_add_ons if not self.clashes(plugin)]
+
+    def clashes(self, add_on: Plugin) -> list[str]:
+        """The add-on's settings whose names this recipe has taken."""
+        taken = spellings.by_key(self._own_settings) if add_on.settings else {}
+        return [name for name in add_on.setting_names if spellings.key(name) in taken]
+
+    @cached_property
+    def _own_settings(self) -> type[Settings]:
+        settings = Settings
+        for recipe in reversed(self.lineage):
+            settings = recipe.settings or settings
+            if recipe.extra_settings:
+                settings = _combined(settings, recipe.extra_settings)
+        return settings
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {value.key: value.value for value in self.layers(None)}
+
+    @property
+    def profiles(self) -> dict[str, dict[str, Any]]:
+        merged: dict[str, dict[str, Any]] = {}
+        for recipe in reversed(self.lineage):
+            for name, changes in recipe.profiles.items():
+                merged.setdefault(name, {}).update(changes)
+        return merged
+
+    def layers(self, profile: str | None) -> list[Value]:
+        """Its values and then the profile's, lowest first."""
+        layers: list[Value] = []
+        pending: dict[str, list[Value]] = {}
+        for recipe in reversed(self.lineage):
+            if isinstance(recipe, RecipeFile) and recipe.profile is not None:
+                layers += _take(pending, recipe.profile, f"{recipe.values.path}: {recipe.extends}")
+            layers += from_recipe(recipe.values, "recipe")
+            for name, changes in recipe.profiles.items():
+                pending.setdefault(name, []).extend(from_recipe(changes, f"profile {name}"))
+        return layers if profile is None else layers + _take(pending, profile, self.name)
+
+    def profile_for_hooks(self, profile: str | None) -> str | None:
+        """Hooks know only their own profiles. For a file's, they see the one that it builds on."""
+        files = [recipe for recipe in self.lineage if isinstance(recipe, RecipeFile)]
+        if any(profile in recipe.profiles for recipe in self.lineage if recipe not in files):
+            return profile
+        return next((file.profile for file in files if file.profile), None)
+
+
+def _combined(base: type[Settings], extra: type[Settings]) -> type[Settings]:
+    """What `extra` declares wins. What it only inherits must not undo the base's changes."""
+    if issubclass(extra, base):
+        return extra
+    declared = {name: extra.model_fields[name] for name in _declared(extra, base)}
+    fields: dict[str, Any] = {name: (info.annotation, info) for name, info in declared.items()}
+    bases = (base,) if issubclass(base, extra) else (base, extra)
+    return create_model(extra.__name__, __base__=bases, **fields)
+
+
+def _declared(extra: type[Settings], base: type[Settings]) -> list[str]:
+    own = [inspect.get_annotations(c) for c in extra.__mro__ if not issubclass(base, c)]
+    return [name for name in extra.model_fields if any(name in declared for declared in own)]
+
+
+def _take(pending: dict[str, list[Value]], profile: str, owner: str) -> list[Value]:
+    """Once, so that asking again for the profile that a file builds on does not undo the file."""
+    if profile not in pending:
+        known = f"Its profiles: {', '.join(pending) or 'none'}."
+        message = f"{owner} has no profile named {profile}."
+        raise UserError(message, did_you_mean(profile, pending, known), code="profile")
+    values, pending[profile] = pending[profile], []
+    return values

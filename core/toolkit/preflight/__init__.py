@@ -1,1 +1,0 @@
-"""Everything before launch: the machine, the checks and the plan."""

@@ -1,0 +1,102 @@
+"""A run folder's Slurm job: submitting it, its state, and what its allocation tells a driver."""
+
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from toolkit.runs.checkpoints import list_checkpoints
+from toolkit.settings.resolve import Value
+from toolkit.support import files
+from toolkit.support.files import user_path
+from toolkit.support.findings import UserError
+
+SCRIPT = "slurm.sh"
+MASTER_VARIABLE = "TOOLKIT_SLURM_MASTER"  # Only our script sets it.
+ENDING = "COMPLETING"  # It may be on its way back to the queue.
+_LIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "REQUEUED", ENDING)
+_JOB_FILE = Path(".control", "slurm.json")
+_BEGUN_FILE = Path(".control", "slurm-begun")
+
+
+@dataclass(frozen=True)
+class SlurmJob:
+    id: str
+    state: str
+    reason: str | None
+
+
+def own_job() -> str | None:
+    """The id of the job, if this process is a driver that our script has started."""
+    return os.environ.get("SLURM_JOB_ID") if MASTER_VARIABLE in os.environ else None
+
+
+def job_values(flags: Iterable[Value]) -> Iterator[Value]:
+    """What only the allocation knows: which node this is, and whether the job has run before."""
+    if (job := own_job()) is None:
+        return
+    given = {value.key: value.value for value in flags}
+    values: dict[str, object] = {}
+    if int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) > 1:
+        values["node_rank"] = os.environ.get("SLURM_NODEID", 0)
+        values["master_addr"] = os.environ[MASTER_VARIABLE]
+        values["master_port"] = given.get("master_port", 20000 + int(job) % 10000)
+    begun = user_path(given.get("output_dir", "")) / _BEGUN_FILE
+    if begun.exists() and begun.read_text() == job and list_checkpoints(begun.parent.parent):
+        values["resume_from_checkpoint"] = "latest"
+    yield from (Value(name, value, "Slurm", given=False) for name, value in values.items())
+
+
+def note_begun(folder: Path) -> None:
+    """From now on, this job goes on from `latest`, whatever it was first told to start from."""
+    if job := own_job():
+        files.write_text(folder / _BEGUN_FILE, job)
+
+
+def submit_script(folder: Path, script: str) -> str:
+    """Returns the job's id."""
+    for name in ("logs", _JOB_FILE.parent):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    (folder / SCRIPT).write_bytes(os.fsencode(script))
+    job = _ask("sbatch", "--parsable", SCRIPT, cwd=folder).split()[-1].partition(";")[0]
+    files.write_versioned(folder / _JOB_FILE, 1, {"job": job})
+    return job
+
+
+def live_job(folder: Path) -> SlurmJob | None:
+    """The job that was last submitted for `folder`, if it is queued or running."""
+    try:
+        job = str(json.loads((folder / _JOB_FILE).read_bytes())["job"])
+        fields = _ask("squeue", "--noheader", f"--jobs={job}", "--format=%T|%r|%Z", timeout=20)
+        state, reason, place = fields.removesuffix("\n").split("|", 2)
+        # A copy of the folder, or one on another cluster, has no claim to the job of that number.
+        ours = folder.samefile(place)
+    except (OSError, ValueError, KeyError, TypeError, UserError):
+        return None
+    return (
+        SlurmJob(job, state, None if reason == "None" else reason)
+        if ours and state in _LIVE
+        else None
+    )
+
+
+def cancel(job: SlurmJob) -> None:
+    _ask("scancel", job.id)
+
+
+def is_installed() -> bool:
+    return shutil.which("sbatch") is not None
+
+
+def _ask(*argv: str, cwd: Path | None = None, timeout: float | None = None) -> str:
+    try:
+        done = subprocess.run(argv, cwd=cwd, capture_output=True, timeout=timeout)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UserError(f"{argv[0]} failed: {error}", "Check Slurm.", code="slurm") from None
+    if done.returncode:
+        message = f"Slurm refused:\n{done.stderr.decode(errors='replace').strip()}"
+        raise UserError(message, "`sinfo` lists the partitions and their limits.", code="slurm")
+    return os.fsdecode(done.stdout)

@@ -1,0 +1,1 @@
+"""A saved model after training: opening, evaluating and exporting it."""

@@ -1,0 +1,94 @@
+"""Writes a saved model in another format. The output appears whole or not at all."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from toolkit.plugins.registry import Registry
+from toolkit.saved.model import Export, SavedModel
+from toolkit.saved.model_card import write_card
+from toolkit.saved.opening import Opened, open_saved, refuse_if_damaged
+from toolkit.support import files
+from toolkit.support.findings import UserError, bad_path, did_you_mean
+from toolkit.support.probe import run_probe
+
+_WHOLE_MODEL = ("config.json", "tokenizer*", "model*.safetensors")
+_TORCH_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "q8_0": "float32"}
+_FORMATS = ("hf", "merged", "gguf")
+
+
+def export_saved(
+    run: str,
+    format: str,
+    output: str,
+    layout: tuple[int, int],
+    dtype: str | None,
+    say: Callable[[str], None],
+) -> SavedModel:
+    """Returns the model that it has written."""
+    source, target = files.user_path(run).absolute(), files.user_path(output).resolve()
+    added = [name for plugin in Registry.discover().usable for name in plugin.export_formats]
+    if format not in (known := [*dict.fromkeys([*_FORMATS, *added])]):
+        fix = did_you_mean(format, known, f"Choose from {', '.join(known)}.")
+        raise UserError(f"There is no --format {format}.", fix)
+    opened = open_saved(run, newest=format in ("merged", "gguf"))
+    if format == "gguf" and target.exists():
+        raise UserError(f"--output {output} exists.", "Name a new file, such as model.gguf.")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"--output {output} exists, and is not an empty folder.", "Name a new one.")
+    if format in _FORMATS and layout != (1, 1):
+        raise UserError(f"--format {format} has no parallel layout.", "Drop the sizes.")
+    if dtype == "q8_0" and format != "gguf":
+        raise UserError(f"--format {format} does not take --dtype {dtype}.", "Drop the flag.")
+    if opened.saved.is_checkpoint:
+        refuse_if_damaged(opened.saved.path)
+    partial = files.partial_path(target)
+    asked = Export(
+        source, format, partial, *layout, opened.saved, dtype and _TORCH_NAMES[dtype], say
+    )
+    try:
+        partial.mkdir(parents=True)
+        if format == "gguf":
+            _write_gguf(opened, asked, dtype, target)
+        else:
+            _write_folder(opened, asked)
+            files.publish_folder(partial, target)
+    except OSError as error:
+        if error.filename and Path(error.filename).is_relative_to(opened.saved.path):
+            raise UserError.of([bad_path(error)]) from None
+        message = f"Cannot write {output}: {error.strerror}."
+        raise UserError(message, "Free some space, or choose another --output.") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return opened.saved
+
+
+def _write_folder(opened: Opened, export: Export) -> None:
+    _ask_plugins(opened, export, export.format)
+    if export.dtype and export.format in _FORMATS:
+        run_probe("toolkit.saved.casting:cast", str(export.folder), export.dtype)
+    if export.format == "merged":
+        write_card(opened.saved, export.folder)
+
+
+def _write_gguf(opened: Opened, export: Export, dtype: str | None, target: Path) -> None:
+    """From the merged model, which is made beside `target` if the source is not one already."""
+    model, written = opened.saved.path, export.folder / "model.gguf"
+    if not all(any(model.glob(name)) for name in _WHOLE_MODEL):
+        _ask_plugins(opened, replace(export, format="merged"), "gguf")
+        model = export.folder
+    run_probe("toolkit.saved.gguf.writer:convert", str(model), str(written), target.stem, dtype)
+    files.sync(written)
+    written.rename(target)
+
+
+def _ask_plugins(opened: Opened, export: Export, format: str) -> None:
+    if opened.call("export_model", export=export):
+        return
+    if run := opened.saved.run:
+        message = f"The recipe {run.recipe} does not export its model as {format}."
+        fix = "Try another --format. A run that has completed has its model in final/."
+        raise UserError(message, fix)
+    message = f"{export.source} holds no model that a plugin exports as {format}."
+    raise UserError(message, "Give a run, a checkpoint, or a Hugging Face or Megatron folder.")

@@ -1,0 +1,117 @@
+"""The tokenizer, as llama.cpp rebuilds it. One that it would split otherwise is refused."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import gguf
+import transformers
+from gguf import TokenType
+from transformers.models.qwen2 import tokenization_qwen2
+from transformers.models.qwen3_5 import tokenization_qwen3_5
+
+from toolkit.saved.gguf.families import OTHERWISE
+from toolkit.support.findings import UserError
+
+_QWEN2 = tokenization_qwen2.PRETOKENIZE_REGEX
+# llama.cpp knows a way of splitting words by a name. These are the steps that each name means.
+_SPLITTERS = {
+    ("ByteLevel",): "gpt-2",
+    ("Digits", "ByteLevel"): "smollm",
+    (_QWEN2,): "qwen2",
+    (tokenization_qwen3_5.PRETOKENIZE_REGEX,): "qwen35",
+    (_QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|"),): "llama-bpe",
+}
+
+
+def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, rows: int) -> None:
+    """`rows` is the embedding's, which may have more than there are tokens."""
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    # Given a config.json and no vocabulary, transformers makes up an empty tokenizer.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise UserError("The model has no tokenizer, and GGUF needs one.", "Use --format merged.")
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    spec = json.loads(backend.to_str()) if backend else {}
+    if spec.get("model", {}).get("type") != "BPE":
+        raise _unsupported("is not a BPE")
+    merges, in_pieces = spec["model"]["merges"], spec["model"]["byte_fallback"]
+
+    known = {index: token for token, index in tokenizer.get_vocab().items()}
+    tokens = [known.get(index, f"[PAD{index}]") for index in range(rows)]
+    types = [TokenType.NORMAL if index in known else TokenType.UNUSED for index in range(rows)]
+    for index, added in tokenizer.added_tokens_decoder.items():
+        if index < rows:
+            types[index] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
+    if in_pieces:
+        _write_pieces(writer, tokenizer, tokens, types, merges)
+    else:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(_splitter(spec))
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    _write_roles(writer, tokenizer, folder, rows)
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.get_chat_template())
+
+
+def _write_pieces(
+    writer: gguf.GGUFWriter,
+    tokenizer: Any,
+    tokens: list[str],
+    types: list[TokenType],
+    merges: list[list[str]],
+) -> None:
+    """SentencePiece joins the pair whose token has the best score: that of its first merge."""
+    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+    writer.add_tokenizer_model("llama")
+    writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
+    writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))
+    for index, token in enumerate(tokens):
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+            types[index] = TokenType.BYTE
+        elif types[index] == TokenType.USER_DEFINED:  # Looked for in the raw text.
+            tokens[index] = token.replace("▁", " ")
+
+
+def _splitter(spec: dict[str, Any]) -> str:
+    whole = spec["pre_tokenizer"] or {"type": "none"}
+    steps = []
+    for step in whole.get("pretokenizers", [whole]):
+        if step.get("add_prefix_space") or step.get("individual_digits") is False:
+            raise _unsupported("splits words in a way that llama.cpp has no name for")
+        if step["type"] == "Split":
+            steps.append(step["pattern"].get("Regex"))
+        elif step.get("use_regex", True):
+            steps.append(step["type"])
+    if tuple(steps) not in _SPLITTERS:
+        raise _unsupported("splits words in a way that the toolkit does not know")
+    # llama.cpp normalizes nothing. Nearly all text is in NFC already.
+    normalizer = spec["normalizer"] or {"normalizers": []}
+    if any(step["type"] != "NFC" for step in normalizer.get("normalizers", [normalizer])):
+        raise _unsupported("normalizes its text")
+    return _SPLITTERS[tuple(steps)]
+
+
+def _write_roles(writer: gguf.GGUFWriter, tokenizer: Any, folder: Path, rows: int) -> None:
+    """The first stop of the generation config is the token that training ended turns with."""
+    path = folder / "generation_config.json"
+    listed = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
+    stops = [*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id]
+    stops = [stop for stop in dict.fromkeys(stops) if stop is not None]
+    roles = {"bos": tokenizer.bos_token_id, "pad": tokenizer.pad_token_id}
+    roles |= {
+        "unk": tokenizer.unk_token_id,
+        **dict(zip(("eos", "eot", "eom"), stops, strict=False)),
+    }
+    for role, token in roles.items():
+        if token is not None and 0 <= token < rows:
+            getattr(writer, f"add_{role}_token_id")(token)
+    marked = tokenizer("a")["input_ids"]
+    writer.add_add_bos_token(marked[0] == tokenizer.bos_token_id)
+    writer.add_add_eos_token(marked[-1] == tokenizer.eos_token_id)
+
+
+def _unsupported(why: str) -> UserError:
+    return UserError(f"GGUF is not written for a tokenizer that {why}.", OTHERWISE, code="gguf")

@@ -1,0 +1,175 @@
+"""From the RUN of a command line to a saved model and its plugins. Nothing here writes."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager, redirect_stdout
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from toolkit.machine.detection import Machine
+from toolkit.plugins.hooks import Hooks
+from toolkit.plugins.registry import Registry
+from toolkit.runs.checkpoints import (
+    MANIFEST,
+    Checkpoint,
+    find_damage,
+    list_checkpoints,
+    read_manifest,
+)
+from toolkit.runs.control import Control
+from toolkit.runs.events import EventReader
+from toolkit.runs.folder import FINAL, RUN_FILE
+from toolkit.runs.run import Run, known_settings, read_run_file, restore_run
+from toolkit.saved.model import SavedModel
+from toolkit.support.files import user_path
+from toolkit.support.findings import UserError
+
+
+@dataclass(frozen=True)
+class Opened:
+    saved: SavedModel
+    candidates: list[Hooks]
+    """The hooks of its recipe, or of every recipe for a folder that belongs to no run."""
+    working_directory: Path
+    """What relative paths in the settings start from."""
+
+    def call(self, hook: str, **arguments: Any) -> Any:
+        """The first result of a hook."""
+        for hooks in self.candidates:
+            with self.blaming(hooks, hook):
+                if (result := getattr(hooks.call, hook)(**arguments)) is not None:
+                    return result
+        return None
+
+    @contextmanager
+    def blaming(self, hooks: Hooks, hook: str) -> Iterator[None]:
+        """Plugins run where the run began. What they print stays out of the command's output."""
+        quiet = warnings.catch_warnings(action="ignore")  # A worker would only log the libraries'.
+        try:
+            with chdir(self.working_directory), redirect_stdout(sys.stderr), quiet:
+                yield
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno:  # Such as a full disk, or `| head`.
+                raise
+            raise UserError.of(hooks.explain(hook, error)) from None
+
+
+def open_saved(name: str, newest: bool = True) -> Opened:
+    """A run folder stands for its newest model: `final/`, unless a checkpoint is later.
+
+    Without `newest`, for `final/`, else its last checkpoint, else whatever its plugin finds there.
+    """
+    typed, registry = user_path(name).absolute(), Registry.discover()
+    if not name or not typed.is_dir():
+        raise UserError(f"{name} is not a folder.", "Give a run, a checkpoint or a model's folder.")
+    for path in (typed, typed.resolve()):  # As typed first: checkpoints/ may link to another disk.
+        if folder := _run_folder(path):
+            choose = _newest if newest else _finished
+            return _open_run(registry, folder, choose(folder) if path == folder else path)
+    if (path / MANIFEST).is_file():
+        return _open_lone_checkpoint(registry, path)
+    everyone = [registry.hooks_for(recipe) for recipe in registry.recipes]
+    return Opened(SavedModel(path), everyone, Path.cwd())
+
+
+def refuse_if_damaged(path: Path) -> None:
+    """Only a checkpoint has checksums to go by."""
+    if (path / MANIFEST).is_file() and (damage := find_damage(path)):
+        message = f"The checkpoint {path} is damaged: {damage}."
+        raise UserError(message, "Copy it again, or name another.", code="damaged")
+
+
+def _run_folder(path: Path) -> Path | None:
+    folder = path
+    if (path / MANIFEST).is_file():
+        folder = path.parent.parent
+    elif path.name == FINAL and not (path / RUN_FILE).is_file():
+        folder = path.parent
+    return folder if (folder / RUN_FILE).is_file() else None
+
+
+def _newest(folder: Path) -> Path:
+    checkpoints, final = list_checkpoints(folder), folder / FINAL
+    if final.is_dir():
+        step = _final_step(folder)
+        if not checkpoints or step is None or checkpoints[-1].step <= step:
+            return final
+    if not checkpoints:
+        fix = "Wait for its first checkpoint. --save-steps sets how often one is written."
+        raise UserError(f"{folder} has no checkpoint and no final/.", fix)
+    return checkpoints[-1].path
+
+
+def _finished(folder: Path) -> Path:
+    places = [folder, *(saved.path for saved in list_checkpoints(folder))]
+    return folder / FINAL if (folder / FINAL).is_dir() else places[-1]
+
+
+def _final_step(folder: Path) -> int | None:
+    events = (event for event, _ in EventReader(folder).read())
+    steps = [event.get("step") for event in events if event.get("status") == "completed"]
+    return steps[-1] if steps else None
+
+
+def _open_run(registry: Registry, folder: Path, path: Path) -> Opened:
+    stored = read_run_file(folder / RUN_FILE)
+    recipe = registry.find_stored(stored)
+    run = _validated(folder, lambda: restore_run(folder / RUN_FILE, stored, recipe.settings, 0))
+    if checkpoint := Checkpoint.at(path):
+        step: int | None = checkpoint.step
+    else:
+        step = _final_step(folder)
+        twins = (saved for saved in list_checkpoints(folder) if saved.step == step)
+        checkpoint = next((c for c in twins if not find_damage(c.path, checksums=False)), None)
+    began_in = Path(stored.get("working_directory", "."))
+    return Opened(
+        SavedModel(path, step, replace(run, resume=checkpoint)),
+        [registry.hooks_for(recipe)],
+        began_in if os.access(began_in, os.X_OK) else Path.cwd(),
+    )
+
+
+def _open_lone_checkpoint(registry: Registry, path: Path) -> Opened:
+    manifest = read_manifest(path)
+    recipe = registry.find(manifest["recipe"])
+    values = {**known_settings(manifest, recipe.settings), "output_dir": str(path.parent.parent)}
+    settings = _validated(path, lambda: recipe.settings.model_validate(values))
+    run = Run(recipe.name, settings, resume=Checkpoint(manifest["step"], path))
+    return Opened(SavedModel(path, manifest["step"], run), [registry.hooks_for(recipe)], Path.cwd())
+
+
+def _validated(place: Path, build: Callable[[], Any]) -> Any:
+    try:
+        return build()
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    except (KeyError, TypeError) as error:
+        problem = f"{type(error).__name__}: {error}"
+    message = f"The settings that are stored in {place} cannot be used ({problem})."
+    raise UserError(message, "Install the version of its plugin that trained it.", code="damaged")
+
+
+def choose_device(
+    saved: SavedModel, wanted: str, machine: Machine, say: Callable[[str], None]
+) -> str:
+    has_gpu = any(accelerator.kind == "cuda" for accelerator in machine.accelerators)
+    if wanted == "cuda" and not has_gpu:
+        why = machine.accelerator_problem or ""
+        raise UserError(
+            f"--device cuda: this machine has no GPU. {why}".strip(), "Pass --device cpu."
+        )
+    if wanted != "auto":
+        return wanted
+    run = saved.run
+    if not has_gpu or (run and run.settings.device == "cpu"):
+        return "cpu"
+    if run and Control(run.folder, 0).is_live():
+        say("The run is training, so its GPUs' memory is left to it. --device cuda uses a GPU.")
+        return "cpu"
+    return "cuda"

@@ -1,0 +1,49 @@
+"""What a recipe's setting means to core, which knows none of them by name."""
+
+from enum import Enum, auto
+
+from pydantic import BaseModel
+
+
+class Role(Enum):
+    """Declares what a field means to core, as in `epochs: Annotated[float, Role.EPOCHS]`.
+
+    Attributes:
+        DATA: Names the training data. If the user gives it, `--hardware` still checks it.
+        SEQUENCE_LENGTH: Named in the advice after a worker runs out of memory.
+        EPOCHS: The recipe derives `max_steps` from it, so a resume may change it.
+        WORKERS: Another way to give `nproc`. A resume that gives one drops the other.
+        WORLD_SIZE: The same for `nproc` times `nnodes`.
+        ACCUMULATION: Micro-batches in a step. `--fit` raises it as it lowers the micro-batch.
+        RESHARDING: A switch that saves memory for a little speed. Given a memory estimate, the
+            plan turns it on only if the run needs it, unless the user or an extending recipe chose.
+        RECOMPUTATION: The same, but it costs more speed and is tried second.
+    """
+
+    DATA = auto()
+    SEQUENCE_LENGTH = auto()
+    EPOCHS = auto()
+    WORKERS = auto()
+    WORLD_SIZE = auto()
+    ACCUMULATION = auto()
+    RESHARDING = auto()
+    RECOMPUTATION = auto()
+
+
+MEMORY_SAVERS = (Role.RESHARDING, Role.RECOMPUTATION)  # The cheapest first.
+# Plugin API 1 promises that `--fit` finds fields with these names, with no role declared.
+_IMPLIED = {
+    "gradient_accumulation_steps": Role.ACCUMULATION,
+    "activation_checkpointing": Role.RECOMPUTATION,
+    "gradient_checkpointing": Role.RECOMPUTATION,
+}
+
+
+def with_role(settings: type[BaseModel], *roles: Role, implied: bool = True) -> list[str]:
+    """The names of the fields that have one of `roles`, in the order of `roles`."""
+    return [
+        name
+        for role in roles
+        for name, field in settings.model_fields.items()
+        if role in field.metadata or (implied and _IMPLIED.get(name) is role)
+    ]

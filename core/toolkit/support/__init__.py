@@ -1,0 +1,1 @@
+"""What every layer uses: findings, files, masking secrets, units, and subprocess calls."""

@@ -1,0 +1,116 @@
+"""Users' files as text: gzip, byte-order marks, UTF-16, Windows-1252 and CRLF, in a stream."""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from toolkit.support.findings import Finding, UserError
+
+Notify = Callable[[Finding], None]
+
+_BLOCK_BYTES = 1 << 20
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_ARCHIVES = {
+    b"PK\x03\x04": "zip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\xfd7zXZ": "xz",
+    b"BZh91AY": "bzip2",
+}
+_CONVERT = "Save it as UTF-8, for example with: iconv -f ITS_ENCODING -t utf-8"
+
+
+def read_blocks(path: Path, notify: Notify) -> Iterator[str]:
+    """The file's text, a block at a time, with every line ending as `\\n`."""
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    decoder: codecs.IncrementalDecoder = codecs.getincrementaldecoder("utf-8-sig")()
+    line, undecided = 1, True
+    for block in _read_bytes(path):
+        # ASCII reads the same in UTF-8 and Windows-1252, so the choice waits for another byte.
+        if undecided and (0 in block or not block.isascii()):
+            undecided = False
+            if encoding := _other_encoding(path, block, notify):
+                decoder = codecs.getincrementaldecoder(encoding)()
+        try:
+            text = decoder.decode(block, final=not block)
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].count(b"\n")
+            encoding = "Windows-1252" if error.encoding == "charmap" else error.encoding.upper()
+            raise UserError(
+                f"{path}, line {line}: byte 0x{error.object[error.start]:02x} is not {encoding}.",
+                _CONVERT,
+                code="encoding",
+            ) from None
+        text = newlines.decode(text, final=not block)
+        if "\0" in text:
+            line += text[: text.index("\0")].count("\n")
+            raise UserError(
+                f"{path}, line {line}: a NUL byte, so this is not a text file.",
+                "Name a text file instead, or remove the NUL bytes.",
+                code="encoding",
+            )
+        line += text.count("\n")
+        if text:
+            yield text
+
+
+def split_lines(blocks: Iterable[str], max_chars: int) -> Iterator[tuple[int, str | None]]:
+    """Numbered lines, with None for one that is too long.
+
+    Only `\\n` ends a line: U+2028 and its kin are legal inside JSON strings.
+    """
+    number, pending, chars = 1, list[str](), 0
+    for block in blocks:
+        *complete, rest = block.split("\n")
+        for line in complete:
+            yield number, "".join([*pending, line]) if chars + len(line) <= max_chars else None
+            number, pending, chars = number + 1, [], 0
+        chars += len(rest)
+        pending = [*pending, rest] if chars <= max_chars else []
+    if chars:
+        yield number, "".join(pending) if chars <= max_chars else None
+
+
+def _read_bytes(path: Path) -> Iterator[bytes]:
+    """Blocks of the file, unpacked if it is gzip, and then one empty block."""
+    try:
+        with path.open("rb") as raw:
+            stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            head = stream.peek(8)
+            if kind := next((k for magic, k in _ARCHIVES.items() if head.startswith(magic)), None):
+                fix = "Unpack it, or compress it with gzip."
+                raise UserError(f"{path} is a {kind} archive.", fix, code="format")
+            while block := stream.read(_BLOCK_BYTES):
+                # A block whose encoding is judged should not end inside a character.
+                for _ in range(8):
+                    block += b"" if block[-2:].isascii() else stream.read(4)
+                yield block
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise UserError(
+            f"{path} is a damaged gzip file ({error}).", "Copy or download it again.", code="gzip"
+        ) from None
+    except OSError as error:
+        raise UserError(
+            f"Cannot read {path}: {error.strerror}.",
+            "Check the path and its permissions.",
+            code="unreadable",
+        ) from None
+    yield b""
+
+
+def _other_encoding(path: Path, block: bytes, notify: Notify) -> str | None:
+    """None for UTF-8, and for what no encoding fits: decoding that as UTF-8 names the bad line."""
+    wide = block.count(0) > len(block) // 4 or block[:2] in (codecs.BOM_LE, codecs.BOM_BE)
+    with suppress(UnicodeDecodeError):  # The library may prefer Windows-1252 even to valid UTF-8.
+        if not wide and codecs.utf_8_decode(block):
+            return None
+    from charset_normalizer import from_bytes
+
+    match = from_bytes(block, cp_isolation=_WIDE if wide else ["cp1252"]).best()
+    if match and not wide:
+        message = f"{path} is not UTF-8, and is read as Windows-1252."
+        notify(Finding("warning", "encoding", message, "If that is wrong, save it as UTF-8."))
+    return match.encoding if match else None

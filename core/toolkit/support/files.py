@@ -1,0 +1,117 @@
+"""Writing files and folders so that a reader sees them whole or not at all."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from toolkit.support.findings import UserError
+
+
+def user_path(text: str | Path) -> Path:
+    """A path as a user wrote it, with `~` expanded. `~nobody` is a missing file, not a crash."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def default_cache() -> Path:
+    """The user's folder for what can be made again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "training-toolkit")
+
+
+def partial_path(path: Path) -> Path:
+    """A hidden, unique name beside `path`, to write under before renaming."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """A binary file to write, which takes the name `path` only if the block ends without error."""
+    partial = partial_path(path)
+    try:
+        with partial.open("wb") as stream:
+            yield stream
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_file(path) as stream:
+        stream.write(text.encode())
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def write_versioned(path: Path, version: int, content: Mapping[str, Any]) -> None:
+    """Write `content` atomically, as a JSON object with a `format_version`."""
+    write_json(path, {"format_version": version, **content})
+
+
+class Damaged(UserError):
+    pass
+
+
+@contextmanager
+def read_versioned(path: Path, newest: int, *keys: str) -> Iterator[dict[str, Any]]:
+    """The content of a `write_versioned` file. Raises `UserError` if its version is above `newest`.
+
+    A missing one of `keys`, or a key or value that the block fails on, is reported as damage.
+    """
+    try:
+        stored: dict[str, Any] = json.loads(path.read_bytes())
+        if (version := stored["format_version"]) > newest:
+            message = f"{path} has format version {version}; this release reads up to {newest}."
+            raise UserError(message, "Upgrade training-toolkit.", code="format-version")
+        if missing := [key for key in keys if key not in stored]:
+            raise KeyError(missing[0])
+        yield stored
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        reason = " ".join(str(error).splitlines()[:3])
+        message = f"{path} is damaged ({type(error).__name__}: {reason})."
+        fix = "Restore it from a copy, or choose another checkpoint or folder."
+        raise Damaged(message, fix, code="damaged") from error
+
+
+def publish_folder(partial: Path, target: Path) -> None:
+    """Sync `partial` to disk and give it the name `target`, replacing any folder of that name."""
+    for path in (*partial.rglob("*"), partial):
+        sync(path)
+    replaced = partial_path(target)
+    if target.exists():
+        target.rename(replaced)
+    partial.rename(target)
+    sync(target.parent)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """It loses its name first, so that no reader finds half of it."""
+    shutil.rmtree(path.rename(partial_path(path)), ignore_errors=True)
+
+
+def is_disk_full(path: Path) -> bool:
+    """Whether too little is left for the smallest of a run's files."""
+    try:
+        return shutil.disk_usage(path).free < 2**16
+    except OSError:
+        return False
+
+
+def nearest_existing(path: Path) -> Path:
+    """`path` or its closest ancestor that exists: where a new folder would be created."""
+    return next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))

@@ -1,0 +1,1 @@
+"""From users' files to rows of bits. It imports no framework."""

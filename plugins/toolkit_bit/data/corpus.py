@@ -1,0 +1,111 @@
+"""Makes each source one file of bytes, for the workers to map into memory.
+
+A single plain file is used where it lies. Anything else is gathered into the cache, once.
+"""
+
+import gzip
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from toolkit import UserError, atomic_file, size_text
+from toolkit.data import HubDataset, Text, cache_entry, file_identity
+from toolkit_bit.data.samples import ByteFile, Samples
+from toolkit_bit.data.sources import DataSource, File, classify, find_sources, no_text
+from toolkit_bit.settings import BitSettings
+
+FORMAT_VERSION = 1  # Raise it when the same files would give other bytes.
+_BLOCK_BYTES = 1 << 20
+
+Say = Callable[[str], None]
+
+
+def prepare_corpus(settings: BitSettings, say: Say) -> dict[str, Any]:
+    corpus = [prepare_source(source, settings, say) for source in find_sources(settings)]
+    samples = Samples(corpus, settings)
+    say(
+        f"{size_text(samples.train_bytes)} to train on (epochs: {samples.epochs:.3g}), "
+        f"{size_text(samples.eval_bytes)} held out"
+    )
+    return {"corpus": list(map(asdict, corpus)), "data_fingerprint": samples.fingerprint()}
+
+
+def prepare_source(source: DataSource, settings: BitSettings, say: Say) -> ByteFile:
+    content, held_out = source.content, None
+    gather = partial(_gather, source.name, settings, say)
+    if isinstance(content, Text):
+        text = b"".join(_documents(content, say))
+        path = _cached(text, [text], settings)
+    elif isinstance(content, HubDataset):
+        say(f"Fetching {source.name}")
+        path = gather(_downloaded(content, "train", settings))
+        if settings.eval_bytes and not content.split and content.files("validation"):
+            held_out = str(gather(_downloaded(content, "validation", settings)))
+    else:
+        path = gather(content)
+    return ByteFile(source.name, source.weight, str(path), held_out)
+
+
+def _downloaded(dataset: HubDataset, split: str, settings: BitSettings) -> Sequence[File]:
+    files = classify(dataset.download(split), settings)
+    # Preflight could not see these files, and so gave no warning.
+    if lacking := [file.path for file in files if file.lacks_text]:
+        raise UserError.of([no_text("error", lacking, settings)])
+    return files
+
+
+def _gather(name: str, settings: BitSettings, say: Say, files: Sequence[File]) -> Path:
+    if len(files) == 1 and files[0].form == "raw":
+        return files[0].path.absolute()
+
+    def blocks() -> Iterator[bytes]:
+        say(f"Gathering the bytes of {name}")
+        for file in files:
+            yield from _read(file, settings, say)
+
+    identity: list[object] = [settings.json_key]
+    for file in files:
+        path, size, *times = file_identity(file.path)
+        identity.append((path, file.form, size, times))
+    return _cached(identity, blocks(), settings)
+
+
+def _read(file: File, settings: BitSettings, say: Say) -> Iterator[bytes]:
+    if file.form == "records":
+        yield from _documents(Text(str(file.path), (file.path,), settings.json_key), say)
+        return
+    try:
+        with gzip.open(file.path) if file.form == "gzip" else file.path.open("rb") as stream:
+            yield from iter(partial(stream.read, _BLOCK_BYTES), b"")
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        message = f"{file.path} is a damaged gzip file ({error})."
+        raise UserError(message, "Copy it again, or pass --raw-bytes.", code="gzip") from None
+    except OSError as error:
+        message = f"Cannot read {file.path}: {error.strerror}."
+        raise UserError(message, "Check its permissions.", code="unreadable") from None
+
+
+def _documents(text: Text, say: Say) -> Iterator[bytes]:
+    """In UTF-8, each ending in a newline."""
+    for piece in text.pieces(lambda finding: say(finding.message)):
+        yield piece.text.encode()
+        if piece.last and not piece.text.endswith("\n"):
+            yield b"\n"
+
+
+def _cached(identity: object, blocks: Iterable[bytes], settings: BitSettings) -> Path:
+    entry = cache_entry(f"bytes-v{FORMAT_VERSION}", identity, settings.data_cache_path)
+    path = entry.with_suffix(".bin")
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_file(path) as stream:
+                stream.writelines(blocks)
+    except OSError as error:
+        message = f"Cannot write to {path.parent}: {error.strerror}."
+        fix = "Free some space, or choose another --data-cache-path."
+        raise UserError(message, fix, code="cache") from None
+    return path

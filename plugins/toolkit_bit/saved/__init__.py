@@ -1,0 +1,1 @@
+"""A saved model: its config, and what `toolkit eval` needs."""

@@ -1,0 +1,35 @@
+"""`toolkit eval`: what a saved run needs changed."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from toolkit import Run, SavedModel
+from toolkit_bit.data.corpus import prepare_source
+from toolkit_bit.data.samples import ByteFile, Samples
+from toolkit_bit.data.sources import find_sources
+from toolkit_bit.settings import BitSettings
+
+_ALL = 2**62  # Bytes.
+
+
+def prepare_evaluation(
+    saved: SavedModel, run: Run[BitSettings], data: str | None, say: Callable[[str], None]
+) -> Run[BitSettings]:
+    prepared = dict(run.prepared)
+    if data:
+        settings = run.settings.model_copy(update={"data_path": (data,), "eval_bytes": _ALL})
+        (file,) = (prepare_source(source, settings, say) for source in find_sources(settings))
+        held_out = replace(file, held_out_path=file.held_out_path or file.path)
+        prepared = {"corpus": [asdict(held_out)], "data_fingerprint": None}
+        run = replace(run, settings=settings)
+    elif (files := [ByteFile(**entry) for entry in prepared.get("corpus", ())]) and all(
+        Path(path).is_file() for file in files for path in (file.path, file.held_out_path) if path
+    ):
+        # A plain file is used where it lies, and may have changed.
+        prepared["data_fingerprint"] = Samples(files, run.settings).fingerprint()
+    else:
+        prepared = {}
+    if not run.resume:
+        prepared["evaluated_weights"] = str(saved.path)
+    return replace(run, prepared=prepared)

@@ -1,0 +1,1 @@
+"""From `--data-path` to samples of tokens. It imports no framework."""

@@ -1,0 +1,1 @@
+"""A saved model: what `toolkit eval` and `toolkit export` need."""

@@ -1,0 +1,52 @@
+"""`toolkit data check`: how a file of examples is read."""
+
+from typing import Annotated, Literal
+
+import typer
+
+
+def check(
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="JSONL, JSON, CSV, TSV, Parquet or a hub dataset.")
+    ],
+    model_name: Annotated[
+        str | None, typer.Option(help="Apply this model's template, and count its tokens.")
+    ] = None,
+    dev_file: Annotated[str | None, typer.Option(help="Check it too, and its overlap.")] = None,
+    prompt_field: Annotated[str | None, typer.Option(help="The prompt's key or column.")] = None,
+    completion_field: Annotated[
+        str | None, typer.Option(help="The answer's key or column.")
+    ] = None,
+    chat_template: Annotated[
+        str | None, typer.Option(help="A Jinja file to use in place of the model's template.")
+    ] = None,
+    max_length: Annotated[int | None, typer.Option(min=2, help="As in the recipe.")] = None,
+    max_prompt_length: Annotated[int | None, typer.Option(min=1, help="As in the recipe.")] = None,
+    max_completion_length: Annotated[
+        int | None, typer.Option(min=1, help="As in the recipe.")
+    ] = None,
+    truncate: Annotated[
+        Literal["middle", "head", "tail"], typer.Option(help="The part that a long prompt loses.")
+    ] = "middle",
+    skip_invalid: Annotated[
+        bool, typer.Option("--skip-invalid", help="Count bad rows, and still exit with 0.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show how fine-tuning reads a file: its layout, lengths, problems and an example."""
+    from toolkit_sft.data.check_view import show
+
+    given = {
+        "train_file": file,
+        "model_name": model_name,
+        "dev_file": dev_file,
+        "prompt_field": prompt_field,
+        "completion_field": completion_field,
+        "chat_template": chat_template,
+        "max_length": max_length,
+        "max_prompt_length": max_prompt_length,
+        "max_completion_length": max_completion_length,
+        "truncate": truncate,
+        "skip_invalid": skip_invalid,
+    }
+    raise typer.Exit(show({name: v for name, v in given.items() if v is not None}, as_json))

@@ -1,0 +1,72 @@
+"""What `--model-name` names: a Hugging Face folder, or a repository on the hub."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+from toolkit import Checkpoint, RunFolder, UserError
+from toolkit.data import ModelSource, safetensors_files
+
+_GIVE = "Give a folder with config.json and the weights, or a hub name such as Qwen/Qwen3.5-2B."
+_SMALL_FILES = ["*.json", "*.py"]
+
+
+def local_folder(name: str) -> Path | None:
+    """None for a hub name."""
+    return _source(name).local_folder()
+
+
+def location(name: str) -> str:
+    """What transformers is given, and what the adapter records: the same from any folder."""
+    return str(local_folder(name) or name)
+
+
+def context_length(name: str) -> int | None:
+    """The most positions that the model has, if its config says."""
+    if folder := local_folder(name):
+        path = folder / "config.json"
+        if not path.exists():
+            raise UserError(f"--model-name {name} has no config.json.", _hint(folder), code="model")
+    else:
+        path = _source(name).download_file("config.json")
+    try:
+        config = json.loads(path.read_bytes())
+        config = config.get("text_config") or config
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        positions = config.get("max_position_embeddings") or config.get("n_positions")
+        # These two reach past the config's figure, by their factor.
+        stretched = rope.get("rope_type", rope.get("type")) in ("yarn", "dynamic")
+        return positions and int(positions * (rope.get("factor", 1) if stretched else 1))
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        message = f"--model-name {name}: config.json cannot be read ({error})."
+        raise UserError(message, "Download it again.", code="model") from None
+
+
+def check_weights(folder: Path) -> None:
+    only_bin = (
+        any(folder.glob("pytorch_model*.bin")) and not (folder / "model.safetensors").exists()
+    )
+    if not only_bin:
+        safetensors_files(folder)
+
+
+def fetch_weights(name: str) -> Path:
+    """The folder that holds the weights, downloaded if need be."""
+    download = partial(_source(name).download, *_SMALL_FILES)
+    folder = local_folder(name) or download("model*.safetensors")
+    if not local_folder(name) and not any(folder.glob("model*.safetensors")):
+        folder = download("pytorch_model*.bin")  # transformers reads these as weights only.
+    check_weights(folder)
+    return folder
+
+
+def _hint(folder: Path) -> str:
+    if (folder / "adapter_config.json").exists():
+        return "This is an adapter. Name its base, or merge the two first with toolkit export."
+    if RunFolder(folder).has_run or Checkpoint.at(folder):
+        return "To go on with a run, use --resume-from-checkpoint."
+    return _GIVE
+
+
+def _source(name: str) -> ModelSource:
+    return ModelSource("--model-name", name, _GIVE)

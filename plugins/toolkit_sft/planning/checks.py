@@ -1,0 +1,110 @@
+"""Preflight for a fine-tune."""
+
+from collections.abc import Iterator
+
+from toolkit import Finding, Machine, Run, UserError
+from toolkit_sft.planning import base_model
+from toolkit_sft.planning.environment import chosen_gpus
+from toolkit_sft.planning.fast_path import slow_paths
+from toolkit_sft.planning.inspection import context_length, study_run
+from toolkit_sft.settings import SftSettings
+
+# What gives a checkpoint's tensors their names, shapes and meaning.
+_FIXED_ON_RESUME = ("lora_r", "lora_target_modules", "use_dora")
+
+
+def check_run(run: Run[SftSettings], machine: Machine) -> list[Finding]:
+    settings, study = run.settings, study_run(run)
+    findings = [
+        *_devices(settings, machine),
+        *_options(run),
+        *study.findings,
+        *_model(settings),
+        *_data(run),
+        *_resume(run),
+    ]
+    if facts := study.model:
+        findings += slow_paths(settings, facts.plain_because, facts.has_linear_attention)
+        if settings.gradient_checkpointing and not facts.can_recompute:
+            message = f"{facts.architecture} has no gradient checkpointing."
+            findings.append(Finding("error", "model", message, "Pass --no-gradient-checkpointing."))
+    return findings
+
+
+def _devices(settings: SftSettings, machine: Machine) -> Iterator[Finding]:
+    gpus = chosen_gpus(settings)
+    if gpus and len(gpus) != settings.nproc:
+        message = f"--gpu-count {settings.gpu_count} and --nproc {settings.nproc} disagree."
+        yield Finding("error", "gpu-count", message, "Give only one of them.")
+    if settings.device == "cuda" and gpus == [1] and len(machine.accelerators) == 1:
+        message = "--gpu-count 1 means GPU 1, the second; this machine has only GPU 0."
+        yield Finding("error", "devices", message, "Pass --gpu-count 0.")
+
+
+def _options(run: Run[SftSettings]) -> Iterator[Finding]:
+    s = run.settings
+    passes = s.gradient_accumulation_steps or 1
+    product = s.micro_batch_size * passes * s.world_size
+    if "gradient_accumulation_steps" in run.given and product != s.global_batch_size:
+        message = (
+            f"--global-batch-size is {s.global_batch_size}, but micro-batch {s.micro_batch_size} × "
+            f"accumulation {passes} × workers {s.world_size} is {product}."
+        )
+        yield Finding("error", "batch", message, "Give the global batch or the accumulation.")
+    if s.load_in_4bit and s.fsdp:
+        message = "--fsdp cannot shard the weights of --load-in-4bit."
+        yield Finding("error", "options", message, "Choose one of the two.")
+    adapter_only = [name for name in ("load_in_4bit", "use_dora", "use_rslora") if getattr(s, name)]
+    if adapter_only and s.lora_r == 0:
+        message = f"{_flag(adapter_only[0])} needs an adapter, and --lora-r 0 has none."
+        yield Finding("error", "options", message, "Drop one of the two.")
+    if {"max_steps", "num_train_epochs"} <= run.given:
+        message = f"--max-steps {s.max_steps} is used, and --num-train-epochs is not."
+        yield Finding("info", "options", message)
+
+
+def _model(settings: SftSettings) -> Iterator[Finding]:
+    positions = context_length(settings.model_name)
+    if isinstance(positions, UserError):
+        return
+    if positions and settings.max_length > positions:
+        message = f"--max-length is {settings.max_length}; the model has {positions} positions."
+        yield Finding("error", "length", message, f"Pass --max-length {positions}.")
+    try:
+        if folder := base_model.local_folder(settings.model_name):
+            base_model.check_weights(folder)
+    except UserError as error:
+        yield from error.findings
+
+
+def _data(run: Run[SftSettings]) -> Iterator[Finding]:
+    # A recipe that extends this one and names the answer's field itself may read the others.
+    chosen_by_recipe = run.settings.completion_field and "completion_field" not in run.given
+    for finding in study_run(run).survey.findings(run.settings.skip_invalid):
+        if not (chosen_by_recipe and finding.code == "unread"):
+            yield finding
+
+
+def _resume(run: Run[SftSettings]) -> Iterator[Finding]:
+    if run.resume is None or "optim" not in (then := run.resume.settings):
+        return
+    now = run.settings.model_dump(mode="json")
+    fixed = list(_FIXED_ON_RESUME)
+    if _optimizer_state(then["optim"]) != _optimizer_state(now["optim"]):
+        fixed.append("optim")
+    if "torch" not in now["optim"] and (now["fsdp"] or then["fsdp"]):
+        fixed += ["fsdp", "nproc", "nnodes"]  # bitsandbytes keeps its state for each shard.
+    for name in fixed:
+        if now[name] != then[name]:
+            message = (
+                f"The checkpoint cannot be loaded with another {_flag(name)}: it had {then[name]}."
+            )
+            yield Finding("error", "resume", message, "Resume with the same value.")
+
+
+def _optimizer_state(name: str) -> tuple[bool, bool]:
+    return "torch" in name, "8bit" in name
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

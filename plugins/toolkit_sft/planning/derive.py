@@ -1,0 +1,96 @@
+"""Settings that follow from others. Core applies each only where the user gave none."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+from toolkit import Machine, Run
+from toolkit_sft.planning.inspection import context_length, study_run
+from toolkit_sft.settings import SftSettings
+
+Derived = Iterator[tuple[str, Any, str]]
+
+
+def derive(run: Run[SftSettings], machine: Machine) -> dict[str, tuple[Any, str]]:
+    derived = {}
+    compiling = partial(_compiling, machine)
+    for rule in (_folder, _workers, _batch, _length, _attention, _steps, _path, compiling):
+        for name, value, reason in rule(run):
+            if name not in run.given:
+                derived[name] = (value, reason)
+                run = replace(run, settings=run.settings.model_copy(update={name: value}))
+    return derived
+
+
+def _folder(run: Run[SftSettings]) -> Derived:
+    if run.settings.output_dir is None and run.profile != "local":
+        tag = run.settings.model_name.replace("/", "_").replace(":", "_")
+        yield "output_dir", f"outputs/{tag}_full_log_sft", "from the model's name"
+
+
+def _workers(run: Run[SftSettings]) -> Derived:
+    if "gpu_count" in run.given and run.settings.gpu_count is not None:
+        yield "nproc", max(1, run.settings.gpu_count), "from --gpu-count"
+    elif run.settings.nproc != run.settings.gpu_count:
+        yield "gpu_count", None, "since --nproc sets the workers"
+
+
+def _batch(run: Run[SftSettings]) -> Derived:
+    settings, passes = run.settings, run.settings.gradient_accumulation_steps
+    total, workers, micro = (
+        settings.global_batch_size,
+        settings.world_size,
+        settings.micro_batch_size,
+    )
+    reason = "from the batch sizes"
+    if "global_batch_size" not in run.given:
+        # As in the launcher, a larger micro-batch makes a larger step, and more GPUs do not.
+        passes = passes or math.ceil(total / workers)
+        yield "gradient_accumulation_steps", passes, reason
+        yield "global_batch_size", micro * passes * workers, reason
+    elif total % workers == 0:
+        share = total // workers
+        if "micro_batch_size" not in run.given:
+            fixed = passes and share % passes == 0 and share // passes
+            micro = fixed or math.gcd(micro, share)
+            yield "micro_batch_size", micro, reason
+        yield "gradient_accumulation_steps", max(1, share // micro), reason
+
+
+def _length(run: Run[SftSettings]) -> Derived:
+    positions = context_length(run.settings.model_name)
+    if isinstance(positions, int) and 1 < positions < run.settings.max_length:
+        yield "max_length", positions, "the model's limit"
+
+
+def _attention(run: Run[SftSettings]) -> Derived:
+    facts = study_run(run).model
+    if facts and facts.attention == "eager":
+        yield "attn_implementation", "eager", "since the model has no sdpa"
+
+
+def _steps(run: Run[SftSettings]) -> Derived:
+    epochs = run.settings.num_train_epochs
+    if epochs is not None and (sequences := study_run(run).survey.train_sequences):
+        # As a fraction, since 1.1 * 50 is above 55 in floating point.
+        steps = math.ceil(Fraction(str(epochs)) * run.settings.steps_per_epoch(sequences))
+        yield "max_steps", steps, "from the epochs and the data"
+
+
+def _path(run: Run[SftSettings]) -> Derived:
+    # The two paths draw different dropout. A checkpoint without the setting took the plain one.
+    if run.resume and run.settings.lora_dropout:
+        yield "fast_path", run.resume.settings.get("fast_path", False), "as in the checkpoint"
+
+
+def _compiling(machine: Machine, run: Run[SftSettings]) -> Derived:
+    settings, study = run.settings, study_run(run)
+    facts, lengths = study.model, study.survey.train.lengths
+    if not (settings.fast_path and facts and lengths) or facts.plain_because:
+        return
+    mean = sum(length * count for length, count in lengths.items()) / sum(lengths.values())
+    for name, (value, reason) in settings.derive_compiling(machine, facts.total, mean).items():
+        yield name, value, reason

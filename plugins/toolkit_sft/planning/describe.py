@@ -1,0 +1,109 @@
+"""The fine-tune's part of the plan."""
+
+from toolkit import Description, Run
+from toolkit_sft.data import builtin
+from toolkit_sft.data.report import CUT_COMPLETION, CUT_PROMPT, FileReport, Survey
+from toolkit_sft.planning.environment import chosen_gpus
+from toolkit_sft.planning.inspection import ModelFacts, Study, study_run
+from toolkit_sft.planning.memory import Step, is_fast, lasting_parts, moment_bytes
+from toolkit_sft.settings import SftSettings
+
+_FP32 = 4
+
+
+def describe_run(run: Run[SftSettings]) -> Description:
+    settings, study = run.settings, study_run(run)
+    facts = study.model
+    rows = {
+        "Model": f"{settings.model_name} ({facts.architecture if facts else 'cannot be read'})",
+        "Method": _method(settings, facts),
+        "Data": _data(settings, study.survey),
+        "Held out": _held_out(settings, study.survey),
+        "Tokens": _tokens(settings, study),
+        "Optimizer": settings.optim
+        + (
+            " (a CPU does no paging)"
+            if "paged" in settings.optim and settings.device == "cpu"
+            else ""
+        ),
+    }
+    if gpus := chosen_gpus(settings):
+        names = " and ".join(f"GPU {gpu}" for gpu in gpus)
+        unused = "; on the CPU it only sets the workers" if settings.device == "cpu" else ""
+        rows["GPUs"] = f"--gpu-count {settings.gpu_count} means {names}{unused}"
+    if facts is None:
+        return Description(rows)
+    step = Step(settings, study, facts)
+    return Description(
+        rows,
+        total_parameters=facts.total,
+        trainable_parameters=facts.trainable,
+        memory_per_device_bytes=int(sum(lasting_parts(settings, facts).values())),
+        checkpoint_bytes=(_FP32 + moment_bytes(settings)) * facts.trainable,
+        final_bytes=_FP32 * (facts.trainable if settings.lora_r else facts.total),
+        next_command=["toolkit", "generate", str(run.folder)],
+        peak_memory_parts=step.peak_parts(),
+        hidden_state_bytes=step.width * step.tokens * facts.sizes.hidden,
+        rehearsal_stand_ins="toolkit_sft.engine.rehearsal:stand_in",
+    )
+
+
+def _method(s: SftSettings, facts: ModelFacts | None) -> str:
+    method = "every weight is trained"
+    if s.lora_r:
+        name = "DoRA" if s.use_dora else "LoRA"
+        method = f"{name} of rank {s.lora_r}, alpha {s.lora_alpha:g}, dropout {s.lora_dropout:g}"
+        method += f", on {facts.adapted_layers} linear layers" if facts else ""
+    fast = facts and is_fast(s, facts)
+    extras = {
+        "rank-stabilized scaling": s.use_rslora,
+        "base in NF4": s.load_in_4bit,
+        "sharded with FSDP2": s.fsdp,
+        "gradient checkpointing": s.gradient_checkpointing,
+        "fast path": fast,
+    }
+    return "; ".join([method, *(text for text, on in extras.items() if on)])
+
+
+def _file(report: FileReport) -> str:
+    kind = "generated" if report.name == builtin.NAME else report.layout
+    skipped = f", and {len(report.problems):,} invalid" if report.problems else ""
+    return f"{report.name} ({kind}): {report.rows:,} rows{skipped}"
+
+
+def _data(settings: SftSettings, survey: Survey) -> str:
+    if not survey.train_sequences:
+        return _file(survey.train)
+    epochs = settings.max_steps / settings.steps_per_epoch(survey.train_sequences)
+    return (
+        f"{_file(survey.train)}\n"
+        f"{survey.train_sequences:,} sequences to train on; epochs: {epochs:.3g}"
+    )
+
+
+def _held_out(settings: SftSettings, survey: Survey) -> str:
+    if survey.dev:
+        part = f", of which {survey.dev_rows:,} are used" * (survey.dev_rows < survey.dev.rows)
+        return _file(survey.dev) + part
+    reason = f"{settings.dev_file} is not there" if settings.dev_file else "there is no dev file"
+    if not survey.dev_rows:
+        return f"nothing: {reason}, and no rows are split off"
+    return f"{survey.dev_rows:,} rows, split off with seed {settings.seed}, since {reason}"
+
+
+def _tokens(s: SftSettings, study: Study) -> str:
+    limits = (
+        f"at most {s.max_length:,} a sequence, {s.max_prompt_length:,} a prompt and "
+        f"{s.max_completion_length:,} an answer"
+    )
+    report = study.survey.train
+    if study.tokenizing is None or not report.rows:
+        return limits
+    own = "the model's" if study.tokenizing.own_template else "plain User/Assistant"
+    total = sum(length * count for length, count in report.lengths.items())
+    return (
+        f"{total:,}, of which {report.supervised_tokens:,} are supervised; {limits}\n"
+        f"rows cut: {report.remarks[CUT_PROMPT]:,} in the prompt ({s.truncate}), "
+        f"{report.remarks[CUT_COMPLETION]:,} in the answer\n"
+        f"chat template: {s.chat_template or own}; a turn ends with {study.tokenizing.end_of_turn}"
+    )

@@ -1,0 +1,125 @@
+"""All that the plan needs to know of the model and the data, found once for all the hooks."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from pydantic import BaseModel
+
+from toolkit import Finding, Run, Settings, UserError, run_probe
+from toolkit.data import user_path
+from toolkit_sft.data.report import Survey
+from toolkit_sft.data.scan import survey
+from toolkit_sft.planning import base_model
+from toolkit_sft.settings import Data, Model, SftSettings
+
+_RELEVANT = {*Data.model_fields, *Model.model_fields} - {*Settings.model_fields} | {"seed"}
+
+
+class Sizes(BaseModel):
+    """Widths, for the estimate of memory. Where layers differ, a width is their mean."""
+
+    vocabulary: int
+    hidden: int
+    layers: int
+    heads: int
+    mixed: int
+    """Of attention's output."""
+    recurrent: int
+    """Of linear attention's output."""
+    ffn: int
+    outputs: float
+    """Of all one layer's linear layers together."""
+    adapted_inputs: float
+    """Of all one layer's adapters together."""
+    in_layers: int
+    """Parameters."""
+    tied: bool
+
+
+class ModelFacts(BaseModel):
+    architecture: str
+    attention: str
+    total: int
+    trainable: int
+    quantizable: int
+    """Parameters in the linear layers that NF4 would hold."""
+    adapted_layers: int
+    has_linear_attention: bool
+    can_recompute: bool
+    plain_because: str | None
+    """What keeps the model off the fast path."""
+    stored_width: int
+    """Bytes for a parameter in the model's files."""
+    sizes: Sizes
+
+
+class Tokenizing(BaseModel):
+    own_template: bool
+    end_of_turn: str
+
+
+class Answer(BaseModel):
+    """What the probe returns."""
+
+    findings: list[Finding] = []
+    model: ModelFacts | None = None
+    tokenizing: Tokenizing | None = None
+    survey: Survey | None = None
+
+
+@dataclass(frozen=True)
+class Study:
+    survey: Survey
+    findings: list[Finding]
+    """About the model. The data's are in `survey`."""
+    model: ModelFacts | None
+    tokenizing: Tokenizing | None
+    scratch: TemporaryDirectory[str]
+    """Holds the tokens until `prepare` takes them, or the command ends."""
+
+
+def study_run(run: Run[SftSettings]) -> Study:
+    settings = run.settings
+    # The launcher's dev file is optional, but one that the user names must be there.
+    default = settings.dev_file and "dev_file" not in run.given and user_path(settings.dev_file)
+    if default and default.suffix and not default.exists():
+        settings = settings.model_copy(update={"dev_file": None})
+    if "attn_implementation" not in run.given and settings.attn_implementation in ("sdpa", "eager"):
+        settings = settings.model_copy(update={"attn_implementation": ""})  # Let the model say.
+    return study(settings)
+
+
+def study(settings: SftSettings, with_model: bool = True) -> Study:
+    values = settings.model_dump(mode="json", include=_RELEVANT)
+    values["gradient_checkpointing"] = False  # The plan tries both, and must not tokenize twice.
+    return _study(json.dumps(values), with_model)
+
+
+@cache
+def context_length(model_name: str) -> int | UserError | None:
+    """A refusal is remembered too, since a hub that cannot be reached takes long to say so."""
+    try:
+        return base_model.context_length(model_name)
+    except UserError as error:
+        return error
+
+
+@cache
+def _study(as_json: str, with_model: bool) -> Study:
+    values: dict[str, Any] = json.loads(as_json)
+    scratch = TemporaryDirectory(prefix="toolkit-")
+    try:
+        if isinstance(refusal := context_length(values["model_name"]), UserError):
+            raise refusal
+        probe = "toolkit_sft.engine.probe:study"
+        answer = Answer(**run_probe(probe, values, scratch.name, with_model))
+    except UserError as error:
+        answer = Answer(findings=error.findings)
+    # With no tokenizer the rows can still be checked, so that every problem is reported at once.
+    found = answer.survey or survey(
+        Data(**{k: v for k, v in values.items() if k in Data.model_fields})
+    )
+    return Study(found, answer.findings, answer.model, answer.tokenizing, scratch)

@@ -1,0 +1,58 @@
+"""`toolkit eval`: a saved fine-tune of any layout, as one worker's run."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from toolkit import Run, RunFolder, SavedModel, UserError
+from toolkit_sft.data.store import TOKENIZER
+from toolkit_sft.planning.inspection import study_run
+from toolkit_sft.saved.kinds import base_folder, is_adapter, on_one_worker
+from toolkit_sft.saved.loading import as_final
+from toolkit_sft.settings import SftSettings
+
+
+def prepare_evaluation(
+    saved: SavedModel, run: Run[SftSettings], data: str | None, say: Callable[[str], None]
+) -> Run[SftSettings]:
+    assert saved.run
+    settings, stored = run.settings, RunFolder(saved.run.folder).prepared
+    base, prepared = base_folder(saved), dict(run.prepared)
+    # Such a checkpoint holds each worker's own optimizer state, so no other layout loads it whole.
+    by_rank = settings.fsdp and not settings.optim.startswith("adamw_torch")
+    if by_rank or not run.resume:
+        final = as_final(saved, RunFolder(run.folder).final)
+        if is_adapter(saved):
+            prepared["evaluated_adapter"] = str(final)
+        else:
+            base = final
+        run = replace(run, resume=None)
+    changes: dict[str, Any] = {"model_name": str(base)}
+    if (template := stored / TOKENIZER / "chat_template.jinja").is_file():
+        changes["chat_template"] = str(template)
+    if data:
+        changes |= {"train_file": data, "dev_file": data, "max_dev_rows": None}
+        run = replace(run, given=run.given | {"dev_file"})
+    run = replace(run, settings=on_one_worker(settings, **changes))
+    if data or not stored.is_dir():
+        _check_data(run, say)
+        prepared.pop("data_fingerprint", None)
+    else:
+        shutil.copytree(stored, RunFolder(run.folder).prepared)
+    return replace(run, prepared={**prepared, "weights": str(base)})
+
+
+def _check_data(run: Run[SftSettings], say: Callable[[str], None]) -> None:
+    """What preflight does before a run. `prepare` then finds the rows tokenized."""
+    study = study_run(run)
+    survey = study.survey
+    if run.settings.train_file == run.settings.dev_file:
+        survey = survey.model_copy(update={"dev": None, "overlap": 0})
+    findings = [*study.findings, *survey.findings(run.settings.skip_invalid)]
+    if errors := [finding for finding in findings if finding.severity == "error"]:
+        advice = ", or pass --skip-invalid"  # Here that is the run's setting, and no flag.
+        raise UserError.of(replace(f, fix=f.fix.replace(advice, "")) for f in errors)
+    for finding in findings:
+        if finding.severity == "warning":
+            say(finding.message)

@@ -1,0 +1,47 @@
+"""A finished run answers its first held-out prompt, or one that you give."""
+
+from typing import Any
+
+from toolkit import Generation, RunFolder, SavedModel, UserError
+from toolkit.training.torch import stream_tokens
+from toolkit_sft.data.conversation import BadRow, Message
+from toolkit_sft.data.store import Split
+from toolkit_sft.data.template import Template
+from toolkit_sft.saved.loading import load_trained
+
+
+def generate(saved: SavedModel, generation: Generation) -> None:
+    prepared = RunFolder(saved.run.folder).prepared if saved.run else None
+    whole = not generation.prompt  # Then show the held-out prompt too, with the template's marks.
+    model, tokenizer = load_trained(saved, generation.device)
+    if generation.prompt:
+        prompt = _asked(tokenizer, generation.prompt, generation.system)
+    elif generation.system or not (prepared and prepared.is_dir()):
+        raise UserError("There is no prompt to answer.", "Give one with --prompt.")
+    else:
+        splits = (Split(prepared, name) for name in ("dev", "train"))
+        tokens, supervised = next(split for split in splits if len(split))[0]
+        prompt = tokens[: supervised.argmax()].tolist()
+    if whole:
+        generation.write(tokenizer.decode(prompt))
+    last = stream_tokens(model, tokenizer, prompt, generation)[-1]
+    if whole and last in stop_tokens(model):
+        generation.write(tokenizer.decode(last))
+
+
+def stop_tokens(model: Any) -> list[int]:
+    stops = model.generation_config.eos_token_id
+    return stops if isinstance(stops, list) else [stops]
+
+
+def _asked(tokenizer: Any, prompt: str, system: str | None) -> list[int]:
+    """The tokens that training would have put before the answer."""
+    if not tokenizer.chat_template:
+        message = "The model has no chat template, so it cannot be asked."
+        raise UserError(message, "Give a fine-tune, or an instruction-tuned model.")
+    messages = [*([Message("system", system)] if system else []), Message("user", prompt)]
+    try:
+        text, _ = Template(tokenizer).split(messages, Message("assistant", "Yes"), ())
+    except BadRow as error:
+        raise UserError(f"The prompt cannot be used: {error.problem}.", error.fix) from None
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

@@ -1,0 +1,97 @@
+"""Scores greedy answers to held-out prompts against the data's own, and the base model's too."""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from toolkit import Generation, Run, RunFolder, SavedModel
+from toolkit.training.torch import stream_tokens
+from toolkit_sft.data.store import Split
+from toolkit_sft.saved.generation import stop_tokens
+from toolkit_sft.saved.kinds import base_folder, is_adapter
+from toolkit_sft.saved.loading import load_base, load_trained
+from toolkit_sft.settings import SftSettings
+
+_SPARE_TOKENS = 32  # An answer may have these, and twice the reference's.
+_PROGRESS_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class _Question:
+    prompt: list[int]
+    reference: list[int]
+
+
+def score_answers(
+    saved: SavedModel, run: Run[SftSettings], count: int, say: Callable[[str], None]
+) -> dict[str, float]:
+    device, precision = run.settings.device, run.settings.precision
+    model, tokenizer = load_trained(saved, device, precision)
+    config, stops = model.generation_config, stop_tokens(model)
+    questions = _questions(Split(RunFolder(run.folder).prepared, "dev"), stops, count)
+    if not questions:
+        return {}
+    references = [tokenizer.decode(question.reference) for question in questions]
+    figures = grade(_answers(model, tokenizer, questions, "trained", say), references)
+    if is_adapter(saved):
+        model = model.unload()
+    else:
+        del model
+        model = load_base(saved, base_folder(saved), device, precision)
+        model.generation_config = config
+    of_base = grade(_answers(model, tokenizer, questions, "base", say), references)
+    return {"answers": len(questions), **figures, **{f"base_{n}": v for n, v in of_base.items()}}
+
+
+def grade(answers: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+    """Shares from 0 to 1. JSON is asked only of the answers whose reference is JSON."""
+    pairs = [(_said(a), _said(r)) for a, r in zip(answers, references, strict=True)]
+    figures = {"exact_match": sum(answer == reference for answer, reference in pairs) / len(pairs)}
+    if valid := [_is_json(answer) for answer, reference in pairs if _is_json(reference)]:
+        figures["json_valid"] = sum(valid) / len(valid)
+    return figures
+
+
+def _questions(dev: Split, stops: list[int], count: int) -> list[_Question]:
+    """The last answer of each sequence, unless it was cut short. They are spread over the data."""
+    questions = []
+    for index in np.linspace(0, len(dev), min(count, len(dev)), endpoint=False, dtype=int):
+        tokens, supervised = dev[index]
+        start = np.flatnonzero(~supervised)[-1] + 1
+        if tokens[-1] in stops:
+            questions.append(_Question(tokens[:start].tolist(), tokens[start:-1].tolist()))
+    return questions
+
+
+def _answers(
+    model: Any, tokenizer: Any, questions: list[_Question], whose: str, say: Callable[[str], None]
+) -> list[str]:
+    """One at a time: left padding would leak through recurrent layers."""
+    answers: list[str] = []
+    shown = time.monotonic()
+    for question in questions:
+        if time.monotonic() > shown + _PROGRESS_SECONDS:
+            say(f"The {whose} model has answered {len(answers):,} of {len(questions):,}")
+            shown = time.monotonic()
+        most = 2 * len(question.reference) + _SPARE_TOKENS
+        pieces: list[str] = []
+        greedy = Generation(None, pieces.append, lambda _: None, most, temperature=0)
+        stream_tokens(model, tokenizer, question.prompt, greedy)
+        answers.append("".join(pieces))
+    return answers
+
+
+def _said(text: str) -> str:
+    return text.rpartition("</think>")[2].strip()
+
+
+def _is_json(text: str) -> bool:
+    """An object or an array: `4` is an answer in prose. Python's NaN is not JSON."""
+    try:
+        return isinstance(json.loads(text, parse_constant=int), dict | list)
+    except (ValueError, RecursionError):
+        return False

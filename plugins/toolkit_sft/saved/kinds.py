@@ -1,0 +1,57 @@
+"""A saved fine-tune: what kind it is, and where its base is now."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from toolkit import SavedModel, UserError
+from toolkit.data import user_path
+from toolkit_sft.planning.base_model import fetch_weights
+from toolkit_sft.settings import SftSettings
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+def is_fine_tune(saved: SavedModel) -> bool:
+    """Outside a run, any adapter or Hugging Face model counts."""
+    if saved.run:
+        return True
+    config = saved.path / "config.json"
+    return is_adapter(saved) or (config.is_file() and b'"architectures"' in config.read_bytes())
+
+
+def is_adapter(saved: SavedModel) -> bool:
+    if saved.is_checkpoint and saved.run:
+        return saved.run.settings.lora_r > 0
+    return (saved.path / ADAPTER_CONFIG).is_file()
+
+
+def base_name(saved: SavedModel) -> str:
+    if saved.run:
+        return saved.run.settings.model_name
+    path = saved.path / ADAPTER_CONFIG
+    try:
+        return str(json.loads(path.read_bytes())["base_model_name_or_path"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged ({error!r}).", "Copy it again.") from None
+
+
+def base_folder(saved: SavedModel) -> Path:
+    """The very files that the run read, if they are still there."""
+    name = base_name(saved)
+    read = saved.run and saved.run.prepared.get("weights")
+    if read and Path(read, "config.json").is_file():
+        return Path(read)
+    # What was a folder is not looked for on the hub, where a stranger may have that name.
+    was_folder = Path(read).name == Path(name).name if read else name.startswith("/")
+    if was_folder and not user_path(name).is_dir():
+        message = f"The base model is no longer at {read or name}."
+        raise UserError(message, f"Put it, or a link to it, at {user_path(name).absolute()}.")
+    return fetch_weights(name)
+
+
+def on_one_worker(settings: SftSettings, **changes: Any) -> SftSettings:
+    values = {**settings.model_dump(), "fsdp": False, "gradient_checkpointing": False, **changes}
+    if values["device"] == "cpu" and values["attn_implementation"] != "eager":
+        values["attn_implementation"] = "sdpa"  # The same maths as the kernels of a GPU.
+    return settings.model_copy(update=values)

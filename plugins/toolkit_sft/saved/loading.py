@@ -1,0 +1,124 @@
+"""Opens a saved fine-tune outside its run, as a plain transformers or peft model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import peft
+import torch
+import transformers
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from toolkit import RunFolder, SavedModel, UserError
+from toolkit.training.torch import dtype_of, read_weights
+from toolkit_sft.data.store import TOKENIZER
+from toolkit_sft.engine.export import write_final
+from toolkit_sft.engine.linear_attention import leave_fla_out
+from toolkit_sft.engine.model import auto_class, build_on_meta, load_model, make_trainable
+from toolkit_sft.saved.kinds import base_folder, is_adapter, on_one_worker
+
+
+def as_final(saved: SavedModel, scratch: Path) -> Path:
+    """A checkpoint is written to `scratch` as the `final/` that it would have become."""
+    if not (saved.is_checkpoint and saved.run):
+        return saved.path
+    tokenizer = RunFolder(saved.run.folder).prepared / TOKENIZER
+    if not tokenizer.is_dir():
+        message = f"{saved.path} has no tokenizer: that is in its run's prepared/."
+        raise UserError(message, "Copy the whole run folder, or its final/.")
+    base = base_folder(saved)
+    settings = on_one_worker(saved.run.settings, model_name=str(base), device="cpu")
+    model: Any
+    if settings.lora_r:
+        with torch.device("meta"):
+            model = make_trainable(build_on_meta(settings), settings)
+        trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+        weights = {name: torch.empty(p.shape, device="cpu") for name, p in trained}
+        read_weights(saved.path, weights)
+    else:
+        model = load_model(settings, str(base), "cpu")
+        trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+        read_weights(saved.path, {name: p.detach() for name, p in trained})
+        weights = model.state_dict()
+    scratch.mkdir(exist_ok=True)
+    write_final(scratch, model, weights, base, tokenizer)
+    return scratch
+
+
+def load_adapter(model: Any, final: Path) -> None:
+    """Into a peft model. peft itself would pass over weights that fit nowhere."""
+    path = final / "adapter_model.safetensors"
+    try:
+        weights = load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{path} cannot be read ({error}).", "Copy it again.") from None
+    places = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    shapes = [{(key, t.shape) for key, t in side.items()} for side in (weights, places)]
+    if unmatched := shapes[0] ^ shapes[1]:
+        message = f"The adapter in {final} does not fit its base model, at {min(unmatched)[0]}."
+        raise UserError(message, "Put back the base model that it was trained on.")
+    for name, module in model.named_modules():
+        if ".lora_" in name and any(p.is_meta for p in module.parameters(recurse=False)):
+            module.to_empty(device="cpu", recurse=False)  # A copy to the meta device does nothing.
+    peft.set_peft_model_state_dict(model, weights)
+
+
+def trusts_code(saved: SavedModel) -> bool:
+    return bool(saved.run and saved.run.settings.trust_remote_code)
+
+
+def load_base(saved: SavedModel, folder: Path, device: str, precision: str | None = None) -> Any:
+    """In NF4 if the adapter was trained on that."""
+    transformers.logging.disable_progress_bar()
+    if saved.run and saved.run.settings.load_in_4bit:
+        changes = {"model_name": str(folder), "device": device.partition(":")[0]}
+        settings = on_one_worker(saved.run.settings, **changes)
+        if precision:
+            settings = settings.model_copy(update={"precision": precision})
+        adapted: Any = load_model(settings, str(folder), device)
+        return adapted.unload().eval()
+    trust = {"trust_remote_code": trusts_code(saved)}
+    config = transformers.AutoConfig.from_pretrained(folder, **trust)
+    model = auto_class(config).from_pretrained(
+        folder,
+        dtype=dtype_of(precision) if precision else "auto",
+        device_map={"": device},
+        use_kernels=False,
+        **trust,
+    )
+    if device == "cpu":
+        leave_fla_out(model)
+    return model
+
+
+def load_trained(saved: SavedModel, device: str, precision: str | None = None) -> tuple[Any, Any]:
+    """The model, with the generation config that training saved, and the tokenizer."""
+    transformers.logging.set_verbosity_error()  # Its notes would land in the middle of the text.
+    trained_in = saved.run.settings.precision if saved.run else None
+    precision = precision or ("fp32" if device == "cpu" else trained_in)
+    with final_folder(saved) as final:
+        base = base_folder(saved) if is_adapter(saved) else final
+        model = load_base(saved, base, device, precision)
+        if (final / "generation_config.json").is_file():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(final)
+        if is_adapter(saved):
+            model = with_adapter(model, final)
+        home = final if any(final.glob("tokenizer*")) else base
+        trust = trusts_code(saved)
+        return model, transformers.AutoTokenizer.from_pretrained(home, trust_remote_code=trust)
+
+
+def with_adapter(base: Any, final: Path) -> Any:
+    model = peft.get_peft_model(base, peft.PeftConfig.from_pretrained(str(final)))
+    load_adapter(model, final)
+    return model.eval()
+
+
+@contextmanager
+def final_folder(saved: SavedModel, parent: Path | None = None) -> Iterator[Path]:
+    transformers.logging.disable_progress_bar()
+    with TemporaryDirectory(prefix="toolkit-", dir=parent) as scratch:
+        yield as_final(saved, Path(scratch))

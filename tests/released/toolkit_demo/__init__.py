@@ -1,0 +1,1 @@
+"""The recipe demo, for training-toolkit."""

@@ -1,0 +1,1 @@
+"""Direct preference optimization, as a plugin that extends qwen-lora-sft."""
