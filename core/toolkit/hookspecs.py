@@ -58,14 +58,14 @@ def register_settings() -> type[Settings] | None:
 def register_schedules() -> Mapping[str, Callable[[float], float]] | None:
     """An add-on's values for `--lr-decay-style`, by name.
 
-    Each function takes the share of the decay that has passed, from 0 to 1. It returns where the
-    rate then is: 1 is `--learning-rate`, and 0 is `--min-lr`.
+    Each function maps the fraction of the decay completed, from 0 to 1, to the learning rate's
+    position in its range: 1 is `--learning-rate`, and 0 is `--min-lr`.
     """
 
 
 @hookspec
 def register_commands() -> Mapping[str, Callable[..., None]] | None:
-    """Commands of `toolkit` by name, each a function with Typer's annotations. Core's own win."""
+    """Extra `toolkit` commands by name, as Typer functions. Core's commands take precedence."""
 
 
 @hookspec
@@ -80,7 +80,7 @@ def register_data_commands() -> Mapping[str, Callable[..., None]] | None:
 
 @hookspec
 def register_trackers() -> list[str] | None:
-    """The names in `--report-to` that this add-on serves. A name that none serves is refused.
+    """The `--report-to` names that this add-on handles. A name that none handles is refused.
 
     The add-on's observers act when `run.trackers` holds one of them.
     """
@@ -198,7 +198,7 @@ def prepare_evaluation(
 def score_answers(
     saved: SavedModel, run: Run[Any], count: int, say: Callable[[str], None]
 ) -> Mapping[str, float] | None:
-    """For `toolkit eval`: figures from generating for at most `count` held-out samples.
+    """For `toolkit eval`: metrics from generating answers to at most `count` held-out samples.
 
     It is called with the run that was just evaluated, in the same process.
     """

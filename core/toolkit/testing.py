@@ -55,7 +55,7 @@ def check_recipe(
     if steps < 2:
         raise ValueError("a resume needs at least 2 steps")
     whole, resumed, middle = Path(folder, "whole"), Path(folder, "resumed"), steps // 2
-    # Ours come first, since `flags` may end with arguments for a foreign engine.
+    # Our flags come first, since `flags` may end with arguments for an external engine.
     words = ["--max-steps", steps, "--save-steps", middle, "--logging-steps", 1, *flags]
     events = _train(recipe, whole, words)
     checkpoint = checkpoint_path(whole, middle)
@@ -98,7 +98,7 @@ def _figures(events: list[dict[str, Any]]) -> dict[tuple[str, int, str], Any]:
 
 
 def _changed(first: Path, second: Path) -> list[str]:
-    """Of the weights. Libraries write other files in an order that changes with the process."""
+    """The safetensors files that differ. Libraries write other files in a varying order."""
     names = {
         str(path.relative_to(root))
         for root in (first, second)
@@ -130,7 +130,7 @@ def _problems(name: str) -> list[str]:
 
 
 def _hook_problems(plugin: Plugin) -> Iterator[str]:
-    """What pluggy passes over in silence."""
+    """Mistakes that pluggy silently ignores."""
     for hook, function in vars(hookspecs).items():
         if not hasattr(function, "toolkit_spec"):
             continue

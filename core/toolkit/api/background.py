@@ -67,7 +67,7 @@ def _plan(asked: dict[str, Any], dry_run: bool) -> planning.Plan:
 
 
 class _Relay:
-    """The driver's display: the caller until the launch, and a log after it."""
+    """The driver's display: it reports to the caller until the launch, and then to a log."""
 
     run: Run[Settings]
 

@@ -76,7 +76,7 @@ class Job:
         return Outcome.of({"status": ended, "step": found.step or 0, "reason": found.reason})
 
     def stop(self) -> Outcome:
-        """Have the run save after its current step, and wait until it has ended."""
+        """Ask the run to save after its current step and stop, and wait until it has ended."""
         stop_run(self.folder, wait=True, say=_log.info)
         return self.wait()
 
@@ -127,14 +127,14 @@ def start(recipe: str | os.PathLike[str], /, **settings: Any) -> Job:
 
 
 def open_run(folder: str | os.PathLike[str]) -> Job:
-    """A run that anything started, given by its folder or by its name in `toolkit runs`."""
+    """Open an existing run, given by its folder or by its name in `toolkit runs`."""
     return Job(index.find_run(os.fspath(folder)))
 
 
 def stop_run(folder: Path, wait: bool, say: Callable[[str], None]) -> None:
     asked = False
     while (found := read_status(folder)).live:
-        # Again each time, since it may be restarting or on its way back to the queue.
+        # Repeat the request on each poll, since the run may be restarting or requeueing.
         alive = [control for control in node_controls(folder) if presence.is_alive(control)]
         for control in alive:
             if control.written_stop() is not Stop.TOOLKIT_STOP:
@@ -151,7 +151,7 @@ def stop_run(folder: Path, wait: bool, say: Callable[[str], None]) -> None:
 
 
 def refuse_if_live(run: Status, joining: bool) -> None:
-    """Other nodes may be waiting for this one. If this node is itself live, the plan refuses it."""
+    """Refuse a live run, unless this node may be joining others. The plan checks this node."""
     joins = len(node_controls(Path(run.folder))) > 1 or (run.state == "starting" and joining)
     if run.live and not joins:
         fix = f"Wait for it, or run: toolkit stop {shlex.quote(run.folder)}"
@@ -163,7 +163,7 @@ def _pause(run: Status) -> None:
 
 
 def _as_json(asked: dict[str, Any]) -> Any:
-    """Paths and numpy's numbers become text, which the settings convert as they do a flag's."""
+    """Paths and numpy numbers become strings, which the settings parse like flag values."""
     return json.loads(json.dumps(asked, default=str))
 
 
@@ -181,7 +181,7 @@ def _start(asked: dict[str, Any]) -> Job:
                 if kind == "refused":
                     raise UserError.of(Finding(**finding) for finding in content)
                 _log.log(logging.WARNING if kind == "warning" else logging.INFO, "%s", content)
-        except KeyboardInterrupt:  # The caller gets no Job, so nothing may go on.
+        except KeyboardInterrupt:  # The caller gets no Job to stop, so end the driver.
             with suppress(ProcessLookupError):
                 os.killpg(driver.pid, signal.SIGTERM)
             raise

@@ -1,4 +1,4 @@
-"""From a request to a plan, and from a plan to a launch here or a job in Slurm's queue."""
+"""Builds a plan from a request, and launches it on this machine."""
 
 import os
 import shlex
@@ -28,7 +28,7 @@ def make_plan(
     machine: Machine | None = None,
     dry_run: bool = True,
 ) -> Plan:
-    """Unless it is a dry run, this reserves the run's folder if that is a new numbered one."""
+    """Except in a dry run, this also reserves the run folder if it is a new numbered one."""
     from toolkit.api import core_hooks
 
     machine, hooks = machine or detect_machine(), registry.hooks_for(recipe, core_hooks)
@@ -53,7 +53,7 @@ def launch(plan: Plan, display: "Display") -> "Ending":
 
 
 def command(plan: Plan, without: tuple[str, ...], added: list[str]) -> list[str]:
-    """The words after `toolkit` that ask for this plan again, from another shell."""
+    """The arguments of `toolkit` that reproduce this plan in another shell."""
     words = ["recipe", plan.recipe.name]
     words += ["--profile", plan.profile] if plan.profile else []
     # The next shell may not have the variables that this one had.
@@ -77,7 +77,7 @@ def _job_command(plan: Plan) -> list[str]:
 
 
 def _lost_its_folder(plan: Plan) -> bool:
-    """Whether a run that began at the same moment has taken the new numbered folder."""
+    """Reserve the new numbered folder. True if a concurrent run took it first."""
     if plan.run is None or plan.complete or plan.sources.get("output_dir") != DEFAULT:
         return False
     taken = plan.run.folder.exists()

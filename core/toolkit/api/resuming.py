@@ -1,4 +1,4 @@
-"""From `run.json` back to the request that continues the run."""
+"""Rebuilds, from `run.json`, the request that resumes a run."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -18,7 +18,7 @@ from toolkit.settings import spellings
 from toolkit.settings.roles import Role, with_role
 from toolkit.support.findings import Finding, UserError
 
-# These were meant for one launch.
+# Settings that apply to one launch only.
 _NOT_KEPT = ("output_dir", "resume_from_checkpoint", "resume_with_changes", "stop_at_step")
 _PLACING = ("node_rank", "master_addr", "master_port")  # These may come from the new shell.
 
@@ -33,7 +33,7 @@ class Continuation:
 
 
 def enter_run(registry: Registry, folder: Path, changed: Iterable[str]) -> Continuation:
-    """What to ask for, apart from the settings that are `changed`, in any spelling.
+    """The stored request, without the settings in `changed` (flags or field names).
 
     It also gives this process the run's working directory, and unsets the variables that would
     change the run's settings.
@@ -53,11 +53,11 @@ def enter_run(registry: Registry, folder: Path, changed: Iterable[str]) -> Conti
             os.environ.pop(variable, None)
         elif os.environ.get(variable):
             named.add(name)
-    with suppress(OSError):  # On another machine it may be gone, and this one may do.
+    with suppress(OSError):  # If it is missing on this machine, stay in the current directory.
         os.chdir(stored.get("working_directory", "."))
 
     values = _values(recipe, stored, named) | {"output_dir": str(folder)}
-    # With no checkpoint of its own yet, it starts from where it did before.
+    # A run with no checkpoint of its own restarts from its original starting checkpoint.
     if start := "latest" if list_checkpoints(folder) else (stored.get("resume") or {}).get("path"):
         values["resume_from_checkpoint"] = start
     fix = "It belongs to an add-on that is not installed. Install that to keep its effect."
@@ -72,7 +72,7 @@ def enter_run(registry: Registry, folder: Path, changed: Iterable[str]) -> Conti
 
 
 def _values(recipe: InstalledRecipe, stored: Mapping[str, Any], named: set[str]) -> dict[str, Any]:
-    """What the user gave, and any other setting of the maths that is no longer the default."""
+    """The user's settings, plus any that affect training and differ from the current defaults."""
     kind = recipe.settings
     fields, free = kind.model_fields, free_settings(kind)
     defaults = {name: field.default for name, field in fields.items()}
@@ -87,7 +87,7 @@ def _values(recipe: InstalledRecipe, stored: Mapping[str, Any], named: set[str])
         left_out |= {*with_role(kind, Role.WORLD_SIZE)}
     if named & {*workers, "nnodes", "micro_batch_size", "global_batch_size"}:
         left_out |= {*with_role(kind, Role.ACCUMULATION)}  # It follows from the others.
-    kept = {*stored.get("given", ()), "global_batch_size"}  # Which a recipe may derive anew.
+    kept = {*stored.get("given", ()), "global_batch_size"}  # A recipe might derive it differently.
     return {
         name: value
         for name, value in stored["settings"].items()

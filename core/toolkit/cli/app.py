@@ -50,7 +50,7 @@ class _Commands(TyperGroup):
         if cmd_name in _COMMANDS:
             found = pkgutil.resolve_name(_COMMANDS[cmd_name])
         elif not (found := self._added.get(cmd_name)):
-            # Typer suggests the nearest of these.
+            # Typer takes its "did you mean" suggestions from `commands`.
             self.commands = dict.fromkeys(self.list_commands(ctx), self)
             return None
         holder = typer.Typer(add_completion=False, rich_markup_mode=None)
@@ -98,7 +98,7 @@ def _terminate(*_: object) -> None:
 
 
 def main() -> None:
-    gc.freeze()  # What has been imported stays, so no collection need visit it, even at the exit.
+    gc.freeze()  # Exempt imported objects from garbage collection, which also speeds up exit.
     signal.signal(signal.SIGTERM, _terminate)
     # A shell starts background jobs with SIGINT ignored, and `kill -INT` must still stop them.
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -15,7 +15,7 @@ from toolkit.support.files import user_path
 from toolkit.support.findings import UserError
 from toolkit.support.probe import run_aloud
 
-_BASE = "base_"  # What starts the name of the base model's figure.
+_BASE = "base_"  # Prefix of the base model's metrics.
 
 
 def evaluate(
@@ -47,7 +47,7 @@ def evaluate(
     how = {"device": where, "precision": precision or settings.precision}
     with TemporaryDirectory(prefix="toolkit-") as scratch:
         worker = "toolkit.saved.evaluator:evaluate"
-        # By its own path, since a live run may save again meanwhile.
+        # Pass the resolved path, not RUN: a live run may save a newer checkpoint meanwhile.
         figures = run_aloud(worker, str(saved.path), _from_anywhere(data), answers, how, scratch)
     if as_json:
         about = {"recipe": saved.run.recipe, "path": str(saved.path), "step": saved.step}
@@ -64,7 +64,7 @@ def evaluate(
 
 
 def _from_anywhere(data: str | None) -> str | None:
-    """Plugins run in the folder where the run began. A name such as hf:org/set is no path."""
+    """Make a path absolute, since plugins run in the run's working directory. Hub names pass."""
     if data == "":
         raise UserError("--data is empty.", "Name a file, or drop the flag.")
     if data is None or (re.match(r"\w+:", data) and not user_path(data).exists()):

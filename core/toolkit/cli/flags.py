@@ -21,7 +21,7 @@ from toolkit.support.findings import Finding, did_you_mean
 
 _VARIABLES = re.compile(r"; \$\w+|  \[\$[^]]*\]")
 _PLACEHOLDERS = {int: "N", float: "X"}
-# These flags, and the next ones, give way to a recipe's own setting of the same name.
+# A recipe's own setting of the same name overrides any flag in these two tables.
 _PLANNING = {
     "--hardware": "Plan for another machine, such as 4xL4, 8xH100 or 8x64GB; start nothing.",
     "--fit": "Lower the micro-batch, and recompute, until the run fits. The global batch stays.",
@@ -133,7 +133,7 @@ class _RecipeCommand(TyperCommand):
 
 
 def _brief(option: Any) -> tuple[str, str]:
-    """Without its other spellings."""
+    """A help row without the option's aliases and environment variables."""
     return f"{option.opts[0]} {option.metavar or ''}".strip(), _VARIABLES.sub("", option.help)
 
 

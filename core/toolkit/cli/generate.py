@@ -64,7 +64,7 @@ class _Screen:
         self._stream, self._in_line = stream, False
 
     def write(self, text: str) -> None:
-        if self._stream.isatty():  # A terminal would obey the control characters that are drawn.
+        if self._stream.isatty():  # A terminal would act on generated control characters.
             text = "".join("\ufffd" if _is_control(c) else c for c in text)
         if text:
             print(text, end="", file=self._stream, flush=True)

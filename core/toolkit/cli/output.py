@@ -25,7 +25,7 @@ def terminal(stderr: bool = False) -> Console:
 
 
 class Forgiving:
-    """A stream whose reader may go away, as `tee` does at Ctrl+C, without ending the driver."""
+    """A stream that survives a closed pipe, such as `tee` exiting at Ctrl+C."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream

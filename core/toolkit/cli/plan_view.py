@@ -117,7 +117,7 @@ def _listed(parts: Mapping[str, int]) -> str:
 
 
 def _changes(plan: Plan, settings: Settings) -> Iterator[tuple[str, str]]:
-    """Each value that differs from the recipe's, with its source. A profile's are only counted."""
+    """Each value that differs from the recipe's, with its source. Profile values are counted."""
     values, profiles, lines = settings.model_dump(mode="json"), Counter[str](), []
     for name, source in plan.sources.items():
         if source.startswith("profile "):

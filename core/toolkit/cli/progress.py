@@ -87,7 +87,7 @@ class Progress:
             show_row(self._console, label, "  ".join(parts), len(label) + 2, style="")
         elif event["event"] == "checkpoint":
             self.say(f"{self._label(event['step'])}  saved {event['path']}")
-        elif event["event"] == "finding" and event["severity"] != "error":  # Those come last.
+        elif event["event"] == "finding" and event["severity"] != "error":  # Errors are shown last.
             self.finding(finding_of(event))
 
     def _metrics(self, metrics: Metrics) -> None:

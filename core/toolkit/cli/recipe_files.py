@@ -1,4 +1,4 @@
-"""`--print-config` and `--print-schema`: a recipe file to start from, and an editor's help."""
+"""`--print-config` and `--print-schema`: a starter recipe file, and its JSON Schema."""
 
 import json
 import math
@@ -39,17 +39,17 @@ _NO_PROFILES = """\
 
 
 def config_text(recipe: InstalledRecipe, request: Request) -> str:
-    """Only what differs from the base is set, since what is set is no longer derived."""
+    """Sets only the values that differ from the base recipe, since set values are not derived."""
     if request.extra_args:
         raise UserError("A recipe file cannot hold the arguments after `--`.", "Drop them.")
     settings, base = recipe.settings, recipe.base or recipe
-    # These variables place one node of one job, and the file will outlive it.
+    # Skip rank and address variables: they describe one node of one job.
     given = (v for v in request.given(settings) if not (v.source[0] == "$" and v.key in _PLACING))
     layers = [*recipe.layers(request.profile), *given]
     findings = list(request.mistakes)
     named = list(resolve.under_field_names(settings, layers, findings))
     values = _defaults(settings) | {value.key: value.value for value in named}
-    if values.keys() == settings.model_fields.keys():  # Else the file is to give what is missing.
+    if values.keys() == settings.model_fields.keys():  # Else required values are still missing.
         resolved = resolve.resolve(settings, named)
         findings, values = findings + resolved.findings, dict(resolved.settings)
     if findings:
@@ -134,11 +134,11 @@ def _block(value: object) -> str:
 def _as_yaml(value: object) -> str:
     """On one line. In a flow sequence YAML quotes all that could be misread."""
     plain = to_jsonable_python(value)
-    style = '"' if "\\n" in json.dumps(plain) else None  # Other styles keep a line break as one.
+    style = '"' if "\\n" in json.dumps(plain) else None  # Escapes newlines, to stay on one line.
     return _dump([plain], default_flow_style=True, default_style=style, width=math.inf)[1:-1]
 
 
 def _dump(value: object, **options: Any) -> str:
-    # In another locale, YAML's own escapes keep the text whole.
+    # In a locale that is not UTF-8, YAML escapes non-ASCII text.
     unicode = (sys.stdout.encoding or "").lower() == "utf-8"
     return yaml.safe_dump(value, allow_unicode=unicode, **options).strip()

@@ -101,7 +101,7 @@ resume.context_settings = {"ignore_unknown_options": True}  # type: ignore[attr-
 
 
 def _resuming(folder: Path, flags: list[str]) -> list[str]:
-    """The words of `toolkit recipe`: the stored settings, and then `flags`."""
+    """The arguments of `toolkit recipe`: the stored settings, and then `flags`."""
     import yaml
 
     from toolkit.api.resuming import enter_run

@@ -1,4 +1,4 @@
-"""A recipe's command line, however a launcher spelt it, as one word for each setting."""
+"""Normalizes a recipe's command line, in any launcher's spelling, to one word per value."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ def is_flag(word: str) -> bool:
 
 
 class Words:
-    """`options` are the command's. `normal` has `--name=value` or a switch for each value."""
+    """Parses `words` by the command's `options` into `normal`: `--name=value` or switches."""
 
     def __init__(
         self,

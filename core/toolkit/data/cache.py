@@ -21,7 +21,7 @@ Say = Callable[[str], None]
 
 
 def cache_entry(kind: str, identity: object, cache: str | Path | None = None) -> Path:
-    """The cache's path for what is made from `identity`, which is bytes or JSON values.
+    """The cache path for data derived from `identity`, which is bytes or JSON values.
 
     `kind` names a folder, and should carry a format version. `cache` replaces `default_cache()`.
     """

@@ -25,7 +25,7 @@ def read(
     if not "".join(texts).strip():
         return
     at, delimiter = _find_header(path, texts, columns)
-    # Excel's hint, "sep=;", is no title.
+    # Excel's "sep=;" hint is not a title.
     if any(text.strip(delimiter + ' "') and not text.startswith("sep=") for text in texts[:at]):
         message = f"{path}: the header is on line {at + 1}, and the title above it is not read."
         notify(Finding("info", "title", message))
@@ -57,7 +57,7 @@ def read(
 
 
 def _find_header(path: Path, texts: list[str], columns: Collection[str]) -> tuple[int, str]:
-    """The first line with two known names, else the first with one, else the first with cells."""
+    """The header is the first line with two known column names, else one, else several cells."""
     candidates = []
     for at, text in enumerate(texts):
         for delimiter in _DELIMITERS:

@@ -114,7 +114,7 @@ class Text:
 
 
 def _alike_merged(problems: list[Finding], at_least: str) -> list[Finding]:
-    """A wrong key is wrong on every line, and is worth saying once."""
+    """Report a missing key once, not for every record."""
     kinds = {problem.message.rpartition(": no key")[2] for problem in problems}
     if len(kinds) > 1 or len(problems) < 4:
         more = Finding("info", "record", f"Reading stopped at {MOST_PROBLEMS} problems.")

@@ -1,7 +1,7 @@
 """Datasets on the Hugging Face hub, as the files that hold a split.
 
-The `datasets` library is not asked. Where a card declares no files, it chooses others: it trains
-on both `Train.csv` and `Test.csv`, for example. That would change the data of runs that are stored.
+This avoids the `datasets` library. Where a card declares no files, that picks different ones (both
+`Train.csv` and `Test.csv` for training, for example), which would change stored runs' data.
 """
 
 import re
@@ -45,7 +45,7 @@ class HubDataset:
 
     @classmethod
     def parse(cls, name: str) -> Self | None:
-        """None for what is or looks like a path, so that a mistyped one never goes to the hub."""
+        """None if `name` is or looks like a path, so a mistyped path never goes to the hub."""
         match = _NAME.fullmatch(name)
         if name.startswith("hf:") and not match:
             fix = "Write it as hf:OWNER/NAME, hf:OWNER/NAME:CONFIG or hf:OWNER/NAME:CONFIG:SPLIT."
@@ -106,7 +106,7 @@ class HubDataset:
 
 
 def _by_name(paths: list[str]) -> dict[str, list[str]]:
-    """Of one format, since the others are usually copies. A file's name outranks its folders'."""
+    """Infer splits from file names, else folder names. Uses one format: the rest are copies."""
     kind = min(map(data_suffix, paths), key=_FORMATS.index, default="")
     paths = [path for path in paths if data_suffix(path) == kind]
     splits: dict[str, list[str]] = {}

@@ -83,7 +83,7 @@ class TokenFile:
         return int(self._offsets[sequence]) // self.tokens.itemsize
 
     def largest_id(self) -> int:
-        """Exact up to 16 million tokens; of a larger file, the largest in an even sample."""
+        """The largest token id: exact up to 16 million tokens, and sampled evenly above that."""
         return max(int(block.max()) for block in self._sample(1 << 18))
 
     def fingerprint(self) -> str:
@@ -138,7 +138,7 @@ def encode_index(code: int, lengths: Sequence[int], boundaries: Sequence[int]) -
 
 @contextmanager
 def write_tokens(prefix: Path, vocab_size: int) -> Iterator[TokenWriter]:
-    """The files get their names only if the block ends well, the index last."""
+    """Writes atomically: the files are renamed into place on success, the index last."""
     tokens = _part(prefix, ".bin")
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)

@@ -20,7 +20,7 @@ _FIRST_TRY_CHARS = 1 << 12
 
 
 class _Decimal(float):
-    """A number that prints as the file has it, so that an answer of 1.50 does not become 1.5."""
+    """A float that keeps its source text, so that an answer of 1.50 does not become 1.5."""
 
     written: str
 
@@ -34,7 +34,7 @@ class _Decimal(float):
 
 
 class _Refused(Exception):
-    """Valid JSON that is no usable record."""
+    """Valid JSON that is not a usable record."""
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -90,7 +90,7 @@ def _decode(path: Path, line: int, text: str) -> Record:
 
 
 def _refuse_if_too_deep(text: str) -> None:
-    """Of its first value, before the parser recurses: libraries raise Python's own limit."""
+    """Check the first value's depth before parsing: libraries may raise the recursion limit."""
     if text.count("[") + text.count("{") <= MAX_DEPTH:
         return
     depth = 0
@@ -116,7 +116,7 @@ def _too_long(max_chars: int) -> str:
 
 
 class _Stream:
-    """The items of arrays, or bare values, through a window that holds about one of them."""
+    """Parses array items, or concatenated values, from a buffer of about one record."""
 
     def __init__(self, path: Path, blocks: Iterator[str], max_chars: int) -> None:
         self._path, self._blocks, self._max_chars = path, blocks, max_chars
@@ -179,7 +179,7 @@ class _Stream:
 
 
 def _needs_more(error: Exception, size: int) -> bool:
-    """Whether the window's end may be all that is wrong."""
+    """Whether the parse may have failed only because the buffer ends mid-record."""
     return isinstance(error, json.JSONDecodeError) and (
         error.msg.startswith("Unterminated") or error.pos > size - 16
     )

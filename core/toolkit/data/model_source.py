@@ -66,7 +66,7 @@ class ModelSource:
 
 
 def safetensors_files(folder: Path, code: str = "model") -> list[Path]:
-    """A Hugging Face folder's weights. Each file is there, and as long as its header says."""
+    """A Hugging Face folder's weight files, each checked to exist and not be truncated."""
     from safetensors import SafetensorError, safe_open
 
     path = folder / _INDEX

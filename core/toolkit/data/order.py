@@ -1,4 +1,4 @@
-"""Which sample comes when, as pure functions: no state to save, and no table to build.
+"""The order of samples, as pure functions: no state to save, and no index to build.
 
 Only integer arithmetic and a fixed hash are used, so the order is the same in every release of
 every library. Changing it would change the data of every resumed run.

@@ -21,10 +21,10 @@ def read_records(
     columns: Collection[str] = (),
     max_chars: int = _MAX_CHARS,
 ) -> Iterator[Record]:
-    """Each record, good or bad. A fault that hides where the next one starts raises `UserError`.
+    """Yield every record, valid or not. Raises `UserError` if the next one cannot be located.
 
     A table's header is its first row with names from `columns`, spelt as `Record.key` gives them.
-    `notify` hears of what was guessed or passed over. A record over `max_chars` is a bad one.
+    `notify` is told what was guessed or skipped. A record over `max_chars` is invalid.
     """
     suffix = data_suffix(path)
     if suffix == ".parquet" or _starts_with(path, b"PAR1"):
@@ -46,7 +46,7 @@ def data_suffix(path: Path | str) -> str:
 
 
 def parquet_rows(path: Path, only: Callable[[str], bool] | None = None) -> Iterator[Record]:
-    """If any column's name passes `only`, the others are not read."""
+    """Reads only the columns whose names pass `only`, or all columns if none does."""
     import pyarrow
     import pyarrow.parquet
 
@@ -66,7 +66,7 @@ def parquet_rows(path: Path, only: Callable[[str], bool] | None = None) -> Itera
 
 
 def _as_written(batch: Any) -> Any:
-    """As text: times, which Python's may be too coarse for, and floats, whose digits would grow."""
+    """Cast to strings: timestamps (Python's lose precision) and float32 (which gains digits)."""
     import pyarrow
 
     for at, field in enumerate(batch.schema):
@@ -76,14 +76,14 @@ def _as_written(batch: Any) -> Any:
 
 
 def _own(value: Any) -> Any:
-    """Without the keys that only other rows have, which Parquet fills with null."""
+    """Drop null values, which Parquet fills in for keys that only other rows have."""
     if isinstance(value, dict):
         return {key: _own(item) for key, item in value.items() if item is not None}
     return [_own(item) for item in value] if isinstance(value, list) else value
 
 
 def _accumulated(blocks: Iterator[str]) -> Iterator[str]:
-    """Each block behind the line ends of those before it, which keeps the lines' numbers."""
+    """Prefix each block with the earlier blocks' newlines, to preserve line numbers."""
     lines = 0
     for block in blocks:
         yield "\n" * lines + block
@@ -94,5 +94,5 @@ def _starts_with(path: Path, magic: bytes) -> bool:
     try:
         with path.open("rb") as file:
             return file.read(len(magic)) == magic
-    except OSError:  # The reader of text says why.
+    except OSError:  # `read_blocks` reports the error.
         return False

@@ -1,4 +1,4 @@
-"""Writes Hugging Face's sharded safetensors. Their library needs a whole file's tensors at once."""
+"""Streams sharded safetensors to disk. The safetensors library needs a whole shard in memory."""
 
 import json
 import math
@@ -35,7 +35,7 @@ def write_shards(
 ) -> None:
     """Write `model.safetensors`, or several files and their index, with no framework.
 
-    Tensors of one width are read in their order, one at a time.
+    Tensors are read one at a time, and those of equal `width` in the order given.
     """
     shards: list[list[str]] = []
     held: list[StoredTensor] = []

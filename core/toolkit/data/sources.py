@@ -16,7 +16,7 @@ T = TypeVar("T")
 def find_files(name: str) -> list[Path]:
     """The file of this name, or every file in this folder that is not hidden, in order.
 
-    Links are followed, unless they lead back. Raises `UserError` for any other name.
+    Follows symlinks, except in cycles. Raises `UserError` if `name` is not a file or a folder.
     """
     path = user_path(name)
     if path.is_file():

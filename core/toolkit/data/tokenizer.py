@@ -1,4 +1,4 @@
-"""A tokenizer as the files that transformers opens, run by `tokenizers` with no framework."""
+"""A tokenizer in transformers' file format, run by `tokenizers` with no ML framework."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ _TRAINING_CHARS = 32 << 20
 
 class Tokenizer:
     SMALLEST_TRAINED = 256 + len(_SPECIALS)
-    """A trained tokenizer has a token for every byte."""
+    """The smallest vocabulary for `train`: every byte, plus the special tokens."""
 
     def __init__(self, saved: Mapping[str, str]) -> None:
         self._saved = dict(saved)
@@ -57,7 +57,7 @@ class Tokenizer:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """What `save` wrote."""
+        """Load a folder that `save` wrote."""
         saved = [path for path in folder.iterdir() if not path.name.startswith(".")]
         return cls({path.name: path.read_text(encoding="utf-8") for path in saved})
 
@@ -94,7 +94,7 @@ class Tokenizer:
         return self._model.token_to_id(token) if token else None
 
     def encode(self, texts: Iterable[str]) -> list[list[int]]:
-        """Without `prefix` and `suffix`."""
+        """Token ids of each text, without the special tokens in `prefix` and `suffix`."""
         encoded = self._model.encode_batch_fast(list(texts), add_special_tokens=False)
         return [encoding.ids for encoding in encoded]
 

@@ -14,7 +14,7 @@ from toolkit.runs.folder import EVENTS_FILE, FINAL, SUPERSEDED, RunFolder
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
 
-_COPIED_BYTES = 2**26  # A larger file is only linked.
+_COPIED_BYTES = 2**26  # A larger file is hard-linked instead.
 
 
 def tidy(run: Run[Settings], control: Control) -> None:
@@ -23,7 +23,7 @@ def tidy(run: Run[Settings], control: Control) -> None:
         *run.folder.glob("checkpoints/.*.partial"),
     ):
         shutil.rmtree(partial, ignore_errors=True)
-    # What belongs to a course that this launch abandons is kept, out of the way of `latest`.
+    # Move outputs from after the starting step to superseded/, so `latest` cannot find them.
     step = run.resume.step if run.resume else 0
     abandoned = [saved.path for saved in list_checkpoints(run.folder) if saved.step > step]
     if abandoned:
@@ -38,7 +38,7 @@ def tidy(run: Run[Settings], control: Control) -> None:
 
 
 def _announce_checkpoints(folder: Path) -> None:
-    """A crash may come between a checkpoint and its event, and observers must still see it."""
+    """Log any checkpoint whose event a crash lost, so that observers still see it."""
     drop_torn_event(folder)
     events = (event for event, _ in EventReader(folder).read())
     announced = {event["step"] for event in events if event["event"] == "checkpoint"}
@@ -50,7 +50,7 @@ def _announce_checkpoints(folder: Path) -> None:
 
 @contextmanager
 def prepared_restored_on_error(run: Run[Settings]) -> Iterator[None]:
-    """A resume that is refused for its data must leave the run its own tokenizer and tokens."""
+    """Restore `prepared/` on error, so a refused resume keeps the run's tokenizer and tokens."""
     prepared, kept = RunFolder(run.folder).prepared, run.folder / ".prepared.kept"
     # On several nodes, others are writing there too.
     if not (run.resume and prepared.is_dir() and run.settings.nnodes == 1):

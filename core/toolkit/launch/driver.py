@@ -53,7 +53,7 @@ class _Driver:
         self._between_launches = threading.Event()
 
     def claim(self) -> None:
-        # Again: another run may have begun, or even ended, since the plan was made.
+        # Check again: another run may have started, or even ended, since the plan was made.
         if has_errors(findings := list(check_folder(self._run))):
             raise UserError.of(findings)
         with self._writing():
@@ -86,7 +86,7 @@ class _Driver:
                 ending, signals = self._attempt(run)
             except UserError as error:
                 return replace(ending, errors=[*ending.errors, *error.findings])
-            # What fails again at once, such as a device that is still busy, gets more time.
+            # Back off while attempts make no progress, as when a device is still busy.
             stuck = ending.outcome.step <= (run.resume.step if run.resume else 0)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS) if stuck else 1
         return ending
@@ -119,7 +119,7 @@ class _Driver:
             self._control.reset()
         if run.settings.nnodes > 1 and launch.rendezvous_port:
             agreed = meet(run, launch.rendezvous_port, self._display.say, open_the_folder)
-            if agreed.resume != run.resume:  # Node 0 has found the newest one damaged.
+            if agreed.resume != run.resume:  # Node 0 found the newest checkpoint damaged.
                 return agreed, self._build_launcher(agreed)
         elif leads:
             open_the_folder()
@@ -158,7 +158,7 @@ class _Driver:
             raise UserError.of(self._hooks.explain("build_launcher", error)) from None
 
     def _heed_stop(self) -> None:
-        """With no workers to read it, `toolkit stop` is a Ctrl+C."""
+        """Between launches no worker reads the stop request, so turn it into a SIGINT."""
         if self._between_launches.is_set() and self._control.written_stop() is Stop.TOOLKIT_STOP:
             self._between_launches.clear()
             os.kill(os.getpid(), signal.SIGINT)

@@ -11,11 +11,11 @@ from toolkit.runs.events import Event, Outcome
 from toolkit.support.findings import Finding
 from toolkit.support.redaction import redact
 
-# The codes of the errors that another attempt may not meet again.
+# Codes of the errors that a restart may fix.
 CRASHES = ("worker", "launcher", "hang", "node-lost")
 KILLED = "killed"
-NOT_BEGUN = "not-begun"  # No error: a stop before the first step, with its reason as the message.
-# How torchrun and msrun tell the end of a worker.
+NOT_BEGUN = "not-begun"  # Not an error: a stop before the first step. The message is the reason.
+# How torchrun and msrun report a worker's exit code.
 _EXIT_REPORTS = (
     r"exitcode *: (-?\d+).*\(pid: {pid}\)",
     r"Worker process {pid} exit with exception\. Error code: (-?\d+)",
@@ -25,7 +25,7 @@ _EXIT_REPORTS = (
 def casualties(workers: list[tuple[WorkerState, bool]], control: Control) -> list[WorkerState]:
     """Workers that failed, the likely cause first.
 
-    When one dies, its peers fail on their next collective. So a worker that died without a word
+    When one dies, its peers fail on their next collective. So a worker that died with no report
     comes before any that reported an error, and an earlier error before a later one.
     """
     silent = [state for state, alive in workers if state.state == "running" and not alive]
@@ -57,7 +57,7 @@ def explain_worker(state: WorkerState, folder: Path, status: int | None) -> list
 def explain_launcher(status: int | None, log: Path, launcher_output: str) -> list[Finding]:
     if Control(folder := log.parent.parent, 0).met_full_disk():
         return [disk_full(folder)]
-    # torchrun ends with a report on its children; a child's own words come before it.
+    # torchrun ends with a summary of its children; their own output comes before it.
     own_words = re.split(r"^.*failed \(exitcode: ", launcher_output, maxsplit=1, flags=re.M)[0]
     last_lines = own_words.strip().splitlines()[-5:]
     message = f"The launcher exited with status {status}, and no worker reported a finish."
@@ -65,7 +65,7 @@ def explain_launcher(status: int | None, log: Path, launcher_output: str) -> lis
 
 
 def exit_status(state: WorkerState, launcher_output: str) -> int | None:
-    """By its process id: what torchrun calls the root cause is often a peer that failed in turn."""
+    """Match by pid: torchrun's "root cause" is often a peer that failed as a consequence."""
     matches = (re.search(report.format(pid=state.pid), launcher_output) for report in _EXIT_REPORTS)
     return next((int(match[1]) for match in matches if match), None)
 
@@ -83,11 +83,11 @@ class Ending:
     exit_code: int
     errors: list[Finding] = field(default_factory=list)
     crashed: bool = False
-    """Nobody asked for the end, and another attempt may not meet its cause."""
+    """The end was not requested, and a restart may succeed."""
 
 
 def judge(outcome: Outcome, errors: list[Finding], stops: list[Stop]) -> Ending:
-    """`errors` are why it failed or what its task objected to. `stops` reached this driver."""
+    """`errors`: the failure's causes, or the task's errors. `stops`: requests to this driver."""
     if outcome.status == "failed":
         if stops and any(error.code == KILLED for error in errors):
             return Ending(outcome, stops[0].exit_code, errors)
@@ -95,7 +95,7 @@ def judge(outcome: Outcome, errors: list[Finding], stops: list[Stop]) -> Ending:
     if outcome.status == "stopped":
         if errors:
             return Ending(outcome, 1, errors)
-        # By our own signal, or else by one that reached a worker or another node.
+        # A stop request to this driver, or else one that reached a worker or another node.
         if causes := [*stops, *(stop for stop in Stop if stop.reason == outcome.reason)]:
             return Ending(outcome, causes[0].exit_code, crashed=causes[0] is Stop.LAUNCHER_DIED)
     return Ending(outcome, 0)

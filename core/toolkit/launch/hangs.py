@@ -18,7 +18,7 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
 class Stopwatch:
-    """The time for which a value has stayed the same, without any in which we were suspended."""
+    """Measures how long a value has been unchanged, excluding time spent suspended."""
 
     def __init__(self) -> None:
         self._value: object = None
@@ -45,7 +45,7 @@ class Hangs:
         ranks_at: dict[str, list[str]] = {}
         for rank, place in self.collect_stacks().items():
             ranks_at.setdefault(place, []).append(str(rank))
-        # The odd one out first: the others are waiting for it.
+        # The smallest group first: the other ranks are probably waiting for it.
         lines = [
             f"Rank {', '.join(ranks)}: {place}"
             for place, ranks in sorted(ranks_at.items(), key=lambda item: len(item[1]))
@@ -58,11 +58,11 @@ class Hangs:
         return [Finding("error", "hang", message, fix)]
 
     def collect_stacks(self) -> dict[int, str]:
-        """Has each worker that is still training log its stack. Returns where each one is."""
+        """Make each running worker log its stack. Returns the innermost frame by rank."""
         workers = self._control.workers()
         ranks = {state.pid: state.rank for state, up in workers if up and state.state == "running"}
         asked = {}
-        # Only among our own processes: a worker in a container may have reported anyone's id.
+        # Signal only our own processes: a pid reported from a container may be another's here.
         for process in self._tree.members() if ranks else ():
             if (rank := ranks.get(process.pid)) is not None:
                 with suppress(psutil.Error, OSError):

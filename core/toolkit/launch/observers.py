@@ -19,9 +19,9 @@ from toolkit.support.redaction import redact
 
 
 class Observers:
-    """`cursor` stores how far into `events.jsonl` they have seen. They go on from there.
+    """The file `cursor` stores the offset in `events.jsonl` at which delivery resumes.
 
-    Checkpoints are pruned here too, so none goes before every observer has returned from it.
+    Checkpoints are pruned here too, so none is deleted before every observer has handled it.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Observers:
                 self._deliver(f"on_{event['event']}", metrics=Metrics(event))
             elif event["event"] == "checkpoint":
                 checkpoint = Checkpoint(event["step"], self._run.folder / event["path"])
-                if checkpoint.path.exists():  # Else it is of an abandoned course, or damaged.
+                if checkpoint.path.exists():  # Else it was superseded, or is damaged.
                     self._deliver("on_checkpoint", checkpoint=checkpoint)
             elif event["event"] == "finish":
                 self._deliver("on_finish", outcome=Outcome.of(event))

@@ -12,12 +12,12 @@ from toolkit.runs.control import Control
 from toolkit.support import files
 from toolkit.support.findings import Finding
 
-_SUSPECT_SECONDS = 8  # The silence that is enough once a worker has failed.
+_SUSPECT_SECONDS = 8  # After a worker fails, a node that is silent this long counts as lost.
 _SETTLE_SECONDS = 25
 
 
 class Peers:
-    """With no `nodes`, as on one machine, it does nothing."""
+    """Watches the other nodes. With `nodes` 0, as on one machine, it does nothing."""
 
     def __init__(self, control: Control, node: int, nodes: int) -> None:
         self._control, self._node = control, node
@@ -26,21 +26,21 @@ class Peers:
         self._next_check = 0.0
 
     def check(self) -> list[Finding]:
-        """Why another node cannot go on, if one cannot."""
+        """The errors of another node that has failed or gone silent, if any."""
         if not self._silence or time.monotonic() < self._next_check:
             return []
         self._next_check = time.monotonic() + presence.PULSE_SECONDS
         return self._look(presence.LOST_SECONDS)[0]
 
     def announce(self, causes: list[Finding]) -> None:
-        """This node's part is over. `causes` are the errors that only its driver can know of."""
+        """Tell the other nodes that this one has ended, with the errors that only it can see."""
         if self._silence:
             with suppress(OSError):
                 ending = self._control.endings / f"node-{self._node}.json"
                 files.write_json(ending, [asdict(self._for_others(cause)) for cause in causes])
 
     def settle(self) -> list[Finding]:
-        """A worker's exception may be no more than a lost connection. Returns the cause, if so."""
+        """Wait for another node's failure, which a local connection error may only reflect."""
         deadline = time.monotonic() + _SETTLE_SECONDS
         while True:
             causes, undecided = self._look(_SUSPECT_SECONDS)

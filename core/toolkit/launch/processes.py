@@ -49,7 +49,7 @@ class ProcessTree:
         return self.launcher.returncode is not None
 
     def members(self) -> list[psutil.Process]:
-        """Workers have their own sessions and may lose their parent, so each carries a mark."""
+        """Also matches an environment marker: workers have their own sessions, or are orphaned."""
         found = set()
         if self.launcher.poll() is None:
             with suppress(psutil.Error):
@@ -81,7 +81,7 @@ class Logs:
         self._start = self.launcher.stat().st_size if self.launcher.exists() else 0
 
     def launcher_output(self) -> str:
-        """The end of what this launch's launcher has said."""
+        """The tail of the launcher's log, for this launch only."""
         with self.launcher.open("rb") as stream:
             stream.seek(max(self._start, self.launcher.stat().st_size - 2**16))
             return stream.read().decode(errors="replace")
@@ -90,7 +90,7 @@ class Logs:
         self._mask.apply(self._all())
 
     def _all(self) -> Iterator[Path]:
-        """A launcher's own folder of logs, such as msrun's, ends in the node's number."""
+        """This node's logs. A launcher's log folder, such as msrun's, ends in the node rank."""
         node, workers = self._run.settings.node_rank, self._run.settings.nproc
         yield from (self.launcher, self.launcher.with_name(f"driver-{node}.log"))
         yield from (rank_log(self._run.folder, node * workers + at) for at in range(workers))

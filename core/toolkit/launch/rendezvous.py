@@ -1,7 +1,7 @@
 """Before a launch on several nodes: do they share the run folder, and agree on the run?
 
-Each node leaves a card in the folder, and tells node 0 the card's random token over the port that
-the launcher will use next. Nothing else crosses the network but node 0's verdict.
+Each node writes a card (a JSON summary of its run) to the folder, and sends node 0 the card's
+random token over the launcher's port. Only that and node 0's verdict cross the network.
 """
 
 import json
@@ -53,21 +53,21 @@ def _host(run: Run[Settings], port: int, deadline: float, agreed: Callable[[], N
     guests: dict[int, socket.socket] = {}
     problems: list[Finding] = []
     with ExitStack() as connections:
-        # It is closed before anyone is answered, so their launchers find only ours there.
+        # Close the listener before replying, so that the nodes' launchers cannot connect to it.
         with _listen(run.settings.master_addr, port) as listener:
             while missing := sorted(set(range(1, run.settings.nnodes)) - set(guests)):
                 if time.monotonic() > deadline:
                     message = f"Node {', '.join(map(str, missing))} did not arrive."
                     problems.append(Finding("error", "nodes", message, _advice(run, port)))
                     break
-                with suppress(OSError, ValueError, TypeError, KeyError):  # Nobody, or a stranger.
+                with suppress(OSError, ValueError, TypeError, KeyError):  # Timeout or stray client.
                     guest = connections.enter_context(listener.accept()[0])
                     guest.settimeout(5)
                     hello = _receive(guest)
                     node, token = int(hello["node"]), hello["token"]
                     guests[node] = guest
                     problems += _compare(run, node, token)
-                    if problems:  # The rest get a little time, so that they hear of it too.
+                    if problems:  # Wait briefly for the other nodes, so they get the error too.
                         deadline = min(deadline, time.monotonic() + 30)
         if not problems:
             agreed()
@@ -75,7 +75,7 @@ def _host(run: Run[Settings], port: int, deadline: float, agreed: Callable[[], N
         for guest in guests.values():
             with suppress(OSError):
                 _send(guest, {"problems": list(map(asdict, problems)), "resume": resume})
-                guest.recv(1)  # Whoever hangs up first cannot use the port again for a minute.
+                guest.recv(1)  # Let the peer close first, or TIME_WAIT holds our port for a minute.
     if problems:
         raise UserError.of(problems)
 
@@ -100,7 +100,7 @@ def _visit(run: Run[Settings], port: int, deadline: float) -> Any:
 
 
 def _card(run: Run[Settings]) -> dict[str, Any]:
-    """What the nodes must agree on, by what the user calls it."""
+    """The values that all nodes must agree on, keyed by their names in error messages."""
     values = run.settings.model_dump(mode="json")
     shown = {flag(name): value for name, value in values.items() if name not in _NODES_OWN}
     return {
@@ -140,7 +140,7 @@ def _read_card(path: Path, token: str) -> dict[str, Any] | None:
     while time.monotonic() < deadline:
         with suppress(OSError, ValueError):
             for folder in (path.parent.parent, path.parent):
-                list(folder.iterdir())  # That makes NFS forget that a name was missing.
+                list(folder.iterdir())  # Refreshes NFS's cache of missing names.
             if (card := json.loads(path.read_bytes()))["token"] == token:
                 return card
         time.sleep(0.2)

@@ -35,11 +35,11 @@ _POLL_SECONDS = 0.2
 _FAILURE_GRACE_SECONDS = 8  # For the launcher to record how a worker died.
 _EXIT_GRACE_SECONDS = 60  # For the processes to exit after the finish event.
 _JOB_DRAIN_SECONDS = 20
-_PEER_GRACE_SECONDS = 3  # For other nodes to collect their stacks before our end breaks them.
+_PEER_GRACE_SECONDS = 3  # For other nodes to dump their stacks before our exit breaks collectives.
 
 
 class Supervisor:
-    """One node's driver. Node 0's also shows the events and delivers them to the observers."""
+    """Supervises one node's launch. On node 0 it also displays events and runs the observers."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Supervisor:
         self._step = run.resume.step if run.resume else 0
         self._outcome: Outcome | None = None
         self._stopping: Stop | None = None
-        # A foreign trainer may have begun without our knowing.
+        # An external trainer reports no progress here, so assume that it has started.
         self._begun = bool(launch.watch or launch.stop)
         self._objections: list[Finding] = []
         self._warned: set[Finding] = set()
@@ -65,7 +65,7 @@ class Supervisor:
         self._logs = Logs(run, launch)
         self._events = EventReader(run.folder, drop_torn_event(run.folder) if self._leads else 0)
         self._earlier_finish = None if self._leads else last_finish(run.folder)
-        # A foreign trainer's watcher judges the other nodes itself.
+        # An external trainer's `watch` monitors the other nodes itself.
         self._nodes = run.settings.nnodes if launch.rendezvous_port and not launch.watch else 0
         self._peers = Peers(control, node, self._nodes)
         self._tree = ProcessTree(launch, {NODE_VARIABLE: str(node)}, self._logs.launcher)
@@ -78,9 +78,9 @@ class Supervisor:
         try:
             errors, certain = self._wait()
         except BaseException:
-            self._request_stop(Stop.DRIVER_DIED)  # Never a kill: they can still save.
+            self._request_stop(Stop.DRIVER_DIED)  # Do not kill: the workers can still save.
             raise
-        # Only node 0 has seen a finish event. The others go by their workers.
+        # Only node 0 has read the finish event. Other nodes use their workers' states.
         done = {state.state for state, _ in self._control.workers()} == {"done"}
         failed = not (self._outcome or done)
         self._peers.announce(errors if failed and certain else [])
@@ -99,9 +99,9 @@ class Supervisor:
         return ending
 
     def _wait(self) -> tuple[list[Finding], bool]:
-        """Returns when the run is over, with what would explain a missing finish event.
+        """Wait for the run to end. Returns the errors that would explain a missing finish event.
 
-        The flag is false if that is, or may be, only the effect of something on another node.
+        The second result is False if those errors may only be the effect of another node's failure.
         """
         finished_at = None
         while True:
@@ -122,7 +122,7 @@ class Supervisor:
             if status is not None:
                 training = self._begun and any(state.state == "running" for state, _ in workers)
                 if self._launch.watch and self._launch.stop and self._leads and not self._outcome:
-                    training = training or status < 0  # Killed, and a foreign trainer lives on.
+                    training = training or status < 0  # The launcher was killed; its trainer lives.
                 if not (training and self._tree.members()):
                     log, said = self._logs.launcher, self._logs.launcher_output()
                     return endings.explain_launcher(status, log, said), True
@@ -156,13 +156,13 @@ class Supervisor:
     def _hear_from_node_0(self, done: bool) -> None:
         if self._launch.watch:
             return self._await_node_0()
-        for event, _ in self._events.read():  # From the file's start: the last launch stands.
+        for event, _ in self._events.read():  # Reads the whole file, so the last launch wins.
             if done or event["event"] == "metrics":
                 self._note(event)
         return None
 
     def _await_node_0(self) -> None:
-        """Only its watcher knows how a foreign trainer ended."""
+        """Wait for node 0's finish event: only its `watch` sees how an external trainer ended."""
         self._display.say("This node's workers have ended. Waiting for node 0; Ctrl+C skips that.")
         node_0, signals = Control(self._run.folder, 0), len(self._signals.received)
         while len(self._signals.received) == signals < 2:
@@ -209,7 +209,7 @@ class Supervisor:
 
     def _note(self, event: Event) -> None:
         self._begun = True
-        # A checkpoint that was written in the background is behind the steps.
+        # A background save's event arrives after later steps, and must not rewind the step.
         earliest = self._step if event["event"] == "checkpoint" else 0
         self._step = max(earliest, event.get("step", self._step))
         if event["event"] == "start":
@@ -243,7 +243,7 @@ class Supervisor:
         if observers.wait(2) or signals > 1:
             return
         self._display.say("Training is over. Waiting for plugins to see it; Ctrl+C skips that.")
-        # A job that was told to end must get to its requeue. The next launch delivers the rest.
+        # A signalled Slurm job must reach its requeue in time. The next launch delivers the rest.
         hurried = signals and slurm_job.own_job()
         deadline = time.monotonic() + (_JOB_DRAIN_SECONDS if hurried else math.inf)
         while len(self._signals.received) == signals and time.monotonic() < deadline:

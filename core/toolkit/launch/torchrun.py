@@ -70,7 +70,7 @@ def torchrun(run: Run[Settings], machine: Machine) -> Launch:
 
 
 def _defaults(settings: Settings, machine: Machine) -> dict[str, str]:
-    """The workers' variables, unless the user has set them."""
+    """Default environment variables for the workers. The user's own values win."""
     # torchrun's own default of one thread would leave a CPU run's other cores idle.
     env = {"OMP_NUM_THREADS": str(max(1, machine.cpu_count // settings.nproc))}
     if settings.device == "cpu":
@@ -94,6 +94,6 @@ def _patient_torchrun() -> list[str]:
     command = [sys.executable, "-P", "-m", "torch.distributed.run"]
     if [*map(int, version("torch").split(".")[:2])] >= [2, 13]:
         return [*command, f"--shutdown-timeout={_SAVE_SECONDS}"]
-    # With no such flag, it is made to ignore the signal. The driver and the workers act on it.
+    # Older torchrun lacks the flag, so make it ignore SIGTERM. The driver and workers handle it.
     ignoring = ["sh", "-c", 'trap "" TERM; exec "$@"', "sh"]
     return [*ignoring, *command, "--signals-to-handle=SIGINT,SIGHUP,SIGQUIT"]

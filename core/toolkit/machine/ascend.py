@@ -16,7 +16,7 @@ _USABLE = ("OK", "Warning")
 
 
 def list_npus(npu_smi: str) -> list[tuple[str, int]]:
-    """The name and the memory in bytes of each one that this process may use."""
+    """The name and memory in bytes of each NPU that this process may use."""
     try:
         done = subprocess.run(
             [npu_smi, "info"], stdin=subprocess.DEVNULL, capture_output=True, timeout=60

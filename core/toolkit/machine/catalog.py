@@ -1,4 +1,4 @@
-"""`--hardware`: one node of a machine that is not this one."""
+"""`--hardware`: describes one node of another machine, to plan for."""
 
 import re
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ _MIB = 2**20
 _CORES_PER_DEVICE = 8
 _FORM = re.compile(r"(?:([1-9]\d{0,3})\s*[x×*]\s*)?(.+)", re.IGNORECASE)
 _SIZE = re.compile(r"(\d{1,5}(?:\.\d+)?)\s*Gi?B", re.IGNORECASE)
-# What the driver reports, in MiB, which is often less than the name says.
+# Memory in MiB as the NVIDIA driver reports it, which is often less than the nominal size.
 _CUDA_MIB = {
     "T4": 15360,
     "V100": 16384,

@@ -1,4 +1,4 @@
-"""What core asks of a framework, through `run_probe`."""
+"""Lists the CUDA devices. It imports torch, so it runs in a subprocess, through `run_probe`."""
 
 import re
 from typing import Any

@@ -1,4 +1,4 @@
-"""The least change with which a plan fits: memory savers, and for `--fit` the micro-batch."""
+"""Finds the cheapest settings that fit in memory: memory savers and, for `--fit`, micro-batch."""
 
 import math
 import shlex
@@ -35,7 +35,7 @@ class Choice:
 
 
 def choose(settings: Settings, room: Room, estimate: Callable[[Settings], int]) -> Choice:
-    """For `--fit`."""
+    """For `--fit`: choose the micro-batch size and the memory savers."""
     return _first_to_fit(settings, _options(settings), room, estimate)
 
 
@@ -53,7 +53,7 @@ def _first_to_fit(
     room: Room,
     estimate: Callable[[Settings], int],
 ) -> Choice:
-    """The first that fits with room to spare, or else the one that needs least."""
+    """The first option that fits with a margin, or else the one that needs the least memory."""
     tried = []
     for values in options:
         changes = {n: value for n, value in values.items() if value != getattr(settings, n)}
@@ -64,7 +64,7 @@ def _first_to_fit(
 
 
 def _options(settings: Settings) -> Iterator[dict[str, Any]]:
-    """Cheapest first: more passes cost little, and recomputation a second forward pass."""
+    """Cheapest first: more accumulation costs little, and recomputation a second forward pass."""
     share, now = (
         settings.global_batch_size // settings.data_parallel_size,
         settings.micro_batch_size,
@@ -80,7 +80,7 @@ def _options(settings: Settings) -> Iterator[dict[str, Any]]:
 
 
 def _switched_on(settings: Settings, names: Sequence[str]) -> list[dict[str, Any]]:
-    """Every combination of those that are off, from none to all. Later names cost more."""
+    """Every subset of the switches that are off, from none to all. Later names cost more."""
     combinations: list[dict[str, Any]] = [{}]
     for name in names:
         if getattr(settings, name, None) is False:

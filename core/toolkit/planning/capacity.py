@@ -17,16 +17,16 @@ DOES_NOT_FIT: tuple[Scope, ...] = ("devices", "memory")
 RUNTIME = "runtime"
 MARGIN = 0.15  # How far the estimate may be from the real peak, either way.
 
-# On the CPU, a worker that trains next to nothing. Elsewhere, an allowance for the context and
-# the collectives' buffers, which has not been measured.
+# Baseline memory. CPU: that of a worker with a tiny model. Accelerators: an unmeasured allowance
+# for the device context and the collectives' buffers.
 _CPU_RUNTIME_BYTES, _DEVICE_RUNTIME_BYTES = 350 * 2**20, 2**30
-# glibc maps a larger tensor on its own. Smaller ones share a heap, in which those that each pass
-# makes and frees leave holes. Their share is the one constant that comes from measured peaks.
+# glibc mmaps tensors above this size. Smaller ones share a heap, which each pass's temporaries
+# fragment. The fraction lost is the only constant that is fitted to measured peaks.
 _HEAP_TENSOR_BYTES, _HOLES = 32 * 2**20, 0.3
 
 
 def peak_parts(settings: Settings, description: Description) -> dict[str, int]:
-    """The recipe's parts and the framework's. Empty if the recipe gives no estimate."""
+    """Peak memory by part: the recipe's estimate plus runtime overhead. Empty with no estimate."""
     parts = {name: int(size) for name, size in description.peak_memory_parts.items() if size >= 1}
     if not parts:
         return {}
@@ -41,7 +41,7 @@ def peak_parts(settings: Settings, description: Description) -> dict[str, int]:
 
 
 def needed_bytes(settings: Settings, description: Description) -> int | None:
-    """The estimate of a worker's peak, or else the recipe's floor."""
+    """A worker's estimated peak memory, or else the recipe's lower bound."""
     floor, parts = description.memory_per_device_bytes, peak_parts(settings, description)
     return max(sum(parts.values()), floor or 0) if parts else floor
 
@@ -83,7 +83,7 @@ class Room:
 
 @dataclass(frozen=True)
 class Writing:
-    """The most that the rest of a run has on disk at once."""
+    """The peak disk space that the rest of a run needs."""
 
     checkpoints: int
     each_bytes: int

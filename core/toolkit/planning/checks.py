@@ -170,7 +170,7 @@ def _resume(run: Run[Settings]) -> Iterator[Finding]:
 
 
 def skipped_checkpoints(run: Run[Settings]) -> Iterator[Finding]:
-    """The damaged ones that a resume from a run folder has passed over."""
+    """Warn of each damaged checkpoint that the resume skipped for an earlier one."""
     wanted = run.settings.resume_from_checkpoint
     if run.resume is None or user_path(wanted or "").absolute() == run.resume.path:
         return

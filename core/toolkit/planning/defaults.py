@@ -1,4 +1,4 @@
-"""The settings that core derives: the run folder, and values that must fit the user's."""
+"""Settings that core derives: the run folder, and defaults adjusted to the user's values."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Tensors that have shapes and no values, ranks that have no peers, and a count of their bytes."""
+"""Runs torch on fake tensors and a fake process group, and tracks the memory they would use."""
 
 import weakref
 from collections.abc import Iterable, Iterator
@@ -35,7 +35,7 @@ class Ledger(TorchDispatchMode):
         super().__init__()
         self.live = self.peak = 0
         self.guesses: dict[str, None] = {}
-        """The places that asked for a fake tensor's value, and were given 1."""
+        """Source lines that read a fake tensor's value, as with `.item()`, and got 1."""
         self.counting = True
         self._sizes: dict[int, int] = {}
 
@@ -73,13 +73,13 @@ def faking(worker: Worker) -> Iterator[Ledger]:
     resize, propagate = UntypedStorage.resize_, ShardingPropagator._propagate_tensor_meta_non_cached
 
     def counted_resize(storage: UntypedStorage, size: int) -> Any:
-        """How FSDP gathers and frees weights. It is no operation, so no mode sees it."""
+        """FSDP gathers and frees weights by resizing storage, which no dispatch mode sees."""
         result = resize(storage, size)
         ledger.count(storage)
         return result
 
     def uncounted_propagation(*args: Any) -> Any:
-        """DTensor learns a result's shape by trying the operation on whole tensors."""
+        """DTensor infers shapes by running the op on unsharded tensors, which must not count."""
         with _replaced(ledger, "counting", False):
             return propagate(*args)
 
@@ -109,7 +109,7 @@ def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 def held_bytes(tensors: Iterable[object]) -> int:
-    """Of this rank's shards, counting a shared storage once."""
+    """The bytes of this rank's shards, counting a shared storage once."""
     shards = (t._local_tensor if isinstance(t, DTensor) else t for t in tensors)
     storages = {id(s := t.untyped_storage()): s for t in shards if isinstance(t, Tensor)}
     return sum(storage.nbytes() for storage in storages.values())

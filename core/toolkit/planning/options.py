@@ -64,7 +64,7 @@ def _choose(plan: Plan) -> tuple[Choice, Room] | None:
     room = run and Room.find(run.settings, plan.machine)
     if not (run and room and plan.description.peak_memory_parts):
         return None
-    # A hook that fails on other sizes than the plan's has no choice to offer.
+    # If `describe` raises for other batch sizes, offer no choice.
     with suppress(Exception):
         return choose(run.settings, room, plan.estimate), room
     return None
@@ -81,7 +81,7 @@ def _fit(plan: Plan) -> Plan:
     if not choice.changes:
         plan.findings.append(Finding("info", "fit", "--fit changed nothing."))
         return plan
-    # Given, or a recipe would derive it anew from the smaller micro-batch.
+    # Pin the global batch, or a recipe would derive it again from the smaller micro-batch.
     values = {**choice.changes, "global_batch_size": before.global_batch_size}
     flags = (Value(name, value, "--fit") for name, value in values.items())
     request = replace(plan.request, profile=plan.profile, flags=(*plan.request.flags, *flags))
@@ -100,7 +100,7 @@ def _fit(plan: Plan) -> Plan:
 
 
 def _advise(plan: Plan) -> None:
-    """A verdict on the estimate comes with no fix, since finding one takes the recipe's hook."""
+    """Add a fix to each memory finding. That needs the recipe's `describe`, so it is done here."""
     for index, finding in enumerate(plan.findings):
         if finding.scope == "memory" and not finding.fix and plan.run and (found := _choose(plan)):
             choice, room = found
@@ -108,11 +108,11 @@ def _advise(plan: Plan) -> None:
 
 
 def _excuse_this_machine(plan: Plan, hardware: Hardware | None) -> None:
-    """What only this machine lacks is no fault of a plan that will run on another."""
+    """Downgrade errors about this machine to warnings, for a plan that will run elsewhere."""
     assert plan.run
     settings, excused = plan.run.settings, {"disk", "folder", "host"}
     data = {*settings.data_settings, *with_role(type(settings), Role.DATA)}
-    if not plan.run.given & data:  # Else it may be a typo.
+    if not plan.run.given & data:  # Missing data that the user named may be a typo.
         excused.add("source")
     if hardware:
         if settings.nproc < hardware.count:
@@ -146,7 +146,7 @@ def _rehearse(plan: Plan) -> None:
         plan.findings += error.findings
         return
     plan.findings += plan.rehearsal.findings
-    # The estimate's own verdict is not said twice.
+    # Do not repeat a memory finding that the estimate has already raised.
     said = {finding.severity for finding in plan.findings if finding.scope == "memory"}
     verdicts = plan.rehearsal.judge(plan.run.settings, Room.find(plan.run.settings, plan.machine))
     fix = "Lower --micro-batch-size, or use more or larger devices."

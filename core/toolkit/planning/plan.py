@@ -46,13 +46,13 @@ _SEVERITIES = ("error", "warning", "info")
 
 @dataclass(frozen=True)
 class Request:
-    """What the user asked for. Only the settings among it are stored with the run."""
+    """What the user asked for. Only its settings are stored with the run."""
 
     profile: str | None = None
     config: Path | None = None
     flags: tuple[resolve.Value, ...] = ()
     extra_args: tuple[str, ...] = ()
-    mistakes: tuple[Finding, ...] = ()  # Words on the command line that made no sense.
+    mistakes: tuple[Finding, ...] = ()  # Command-line arguments that could not be parsed.
     words: tuple[str, ...] = ()  # The request as a command line, each flag and value as one word.
     may_fall_back: bool = True  # A bare command with no accelerator becomes the local profile.
     hardware: str | None = None
@@ -65,7 +65,7 @@ class Request:
         return self.hardware is not None or self.rehearse
 
     def given(self, settings: type[Settings]) -> list[resolve.Value]:
-        """The values of --config, the environment and the flags, lowest first."""
+        """The values of --config, the environment and the flags, lowest precedence first."""
         config = resolve.from_config(user_path(self.config)) if self.config else []
         return [*config, *resolve.from_environment(settings, os.environ), *self.flags]
 
@@ -95,7 +95,7 @@ class Plan:
 
     @property
     def misread(self) -> bool:
-        """The settings are not the ones that the user meant, and a plan of them would mislead."""
+        """Whether a setting was invalid or unknown, so that showing the plan would mislead."""
         return has_errors(self.findings, ["settings"])
 
     @property
@@ -164,7 +164,7 @@ def build_plan(recipe: InstalledRecipe, hooks: Hooks, request: Request, machine:
 
 
 def by_severity(findings: Iterable[Finding]) -> list[Finding]:
-    """Each once, since several hooks may stumble on the same problem."""
+    """Errors first, without duplicates, since several hooks may report the same problem."""
     return sorted(dict.fromkeys(findings), key=lambda finding: _SEVERITIES.index(finding.severity))
 
 
@@ -193,7 +193,7 @@ def _resolve(plan: Plan) -> Run[Settings]:
     resolved = resolve.resolve(recipe.settings, recipe.layers(plan.profile) + given)
     plan.sources = resolved.sources
     plan.findings += resolved.findings
-    # A file's run is stored as a run of the recipe that it extends, so it outlives the file.
+    # Store the run under the recipe that the file extends, so it resumes without the file.
     name = (recipe.base or recipe).name
     profile = recipe.profile_for_hooks(plan.profile)
     return Run(name, resolved.settings, profile, resolved.given, request.extra_args)
@@ -219,7 +219,7 @@ def _derive(plan: Plan, run: Run[Settings]) -> Run[Settings]:
 
 
 def _save_memory(plan: Plan, run: Run[Settings]) -> Run[Settings]:
-    """Sets the memory savers that nobody chose. With no estimate they keep the recipe's values."""
+    """Sets the memory savers that the user left unset. With no estimate, they stay as they are."""
     extensions = (v for r in plan.recipe.lineage[:-1] for v in (r.values, *r.profiles.values()))
     chosen = run.given.union(*extensions)
     savers = with_role(type(run.settings), *MEMORY_SAVERS, implied=False)
@@ -265,7 +265,7 @@ def _is_complete(run: Run[Settings]) -> bool:
 def _find_resume(plan: Plan, run: Run[Settings]) -> Checkpoint | None:
     if wanted := run.settings.resume_from_checkpoint:
         with _guarded(plan, "preflight", CORE):
-            # Only node 0 reads every byte. The others take its choice.
+            # Only node 0 verifies checksums. The other nodes adopt its choice.
             return find_checkpoint(wanted, run.folder, checksums=run.settings.node_rank == 0)
     return None
 

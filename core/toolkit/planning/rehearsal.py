@@ -19,12 +19,12 @@ _TRACER = "toolkit.planning.rehearsal_worker:rehearse"
 
 
 class RankTrace(BaseModel):
-    """One rank's step, which stands for those up to `last_rank`."""
+    """The traced step of `rank`, which represents all ranks up to `last_rank`."""
 
     rank: int
     last_rank: int
     peak_bytes: int | None = None
-    """Of tensors alone. None if a part of the step is missing."""
+    """Tensor memory only. None if part of the step could not be traced."""
     parts: dict[str, int] = {}
     traced: list[str] = []
 
@@ -53,13 +53,13 @@ def rehearse(run: Run[Settings], plugin: str, description: Description) -> Rehea
         message = f"--rehearse traces the torch engine, and this run's is {run.settings.engine}."
         raise UserError(message, "Drop it, or pass --engine torch.", code="rehearsal")
     firsts, whole = sorted({0, *description.rehearsal_ranks}), Rehearsal()
-    # A pipeline needs a pass for each stage. One more meets the gradients of those before it.
+    # One micro-batch per pipeline stage, plus one that accumulates onto existing gradients.
     settings, passes = run.settings, len(firsts) + 1
     with TemporaryDirectory(prefix="toolkit-") as scratch:
         settings = settings.model_copy(update={"output_dir": scratch})
         write_run_file(Run(run.recipe, settings, run.profile, run.given), plugin)
         question = str(Path(scratch, RUN_FILE)), description.rehearsal_stand_ins, passes
-        # A process for each, since torch's caches would carry one rank's meshes to the next.
+        # One process per rank, since torch's caches would carry one rank's meshes to the next.
         for first, end in pairwise([*firsts, settings.world_size]):
             try:
                 whole.add(Rehearsal(**run_probe(_TRACER, *question, first, end - 1)))

@@ -27,7 +27,7 @@ from toolkit.training.torch.kernels import loss
 from toolkit.training.torch.task import TorchTask
 
 _BUILD, _PASSES, _UPDATE = "building and sharding", "forward and backward", "the update"
-# Faults of the rehearsal, where any other exception is a fault of the job.
+# Limits of fake tensors. Any other exception is a real error in the job.
 _NEEDS_VALUES = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
@@ -143,7 +143,7 @@ class _Stage:
 
 
 def _skip_passes(task: TorchTask) -> None:
-    """Leave the model as passes that had ended well would: sharded, and with gradients."""
+    """Leave the model as a successful backward pass would: resharded, and with gradients."""
     for module in task.model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
@@ -156,7 +156,7 @@ def _optimizer_bytes(task: TorchTask) -> int:
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """A pipeline's stages and DTensor wrap the error that says most."""
+    """The chain of causes, since pipeline stages and DTensor wrap the informative error."""
     while error:
         yield error
         error = error.__cause__

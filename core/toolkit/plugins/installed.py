@@ -62,7 +62,7 @@ class InstalledRecipe:
 
     @cached_property
     def settings(self) -> type[Settings]:
-        """With what the add-ons bring."""
+        """The recipe's settings class, extended with the add-ons' fields and schedules."""
         settings = self._own_settings
         for extra in filter(None, (plugin.settings for plugin in self.add_ons)):
             settings = _combined(settings, extra)
@@ -108,7 +108,7 @@ class InstalledRecipe:
         return merged
 
     def layers(self, profile: str | None) -> list[Value]:
-        """Its values and then the profile's, lowest first."""
+        """The recipe's values and then the profile's, lowest precedence first."""
         layers: list[Value] = []
         pending: dict[str, list[Value]] = {}
         for recipe in reversed(self.lineage):
@@ -120,7 +120,7 @@ class InstalledRecipe:
         return layers if profile is None else layers + _take(pending, profile, self.name)
 
     def profile_for_hooks(self, profile: str | None) -> str | None:
-        """Hooks know only their own profiles. For a file's, they see the one that it builds on."""
+        """The profile that hooks see. A recipe file's own profile maps to its base profile."""
         files = [recipe for recipe in self.lineage if isinstance(recipe, RecipeFile)]
         if any(profile in recipe.profiles for recipe in self.lineage if recipe not in files):
             return profile
@@ -128,7 +128,7 @@ class InstalledRecipe:
 
 
 def _combined(base: type[Settings], extra: type[Settings]) -> type[Settings]:
-    """What `extra` declares wins. What it only inherits must not undo the base's changes."""
+    """Merge two classes. Fields that `extra` declares override `base`; inherited ones do not."""
     if issubclass(extra, base):
         return extra
     declared = {name: extra.model_fields[name] for name in _declared(extra, base)}
@@ -143,7 +143,7 @@ def _declared(extra: type[Settings], base: type[Settings]) -> list[str]:
 
 
 def _take(pending: dict[str, list[Value]], profile: str, owner: str) -> list[Value]:
-    """Once, so that asking again for the profile that a file builds on does not undo the file."""
+    """Take a profile's values only once, so that reapplying it cannot override a recipe file."""
     if profile not in pending:
         known = f"Its profiles: {', '.join(pending) or 'none'}."
         message = f"{owner} has no profile named {profile}."

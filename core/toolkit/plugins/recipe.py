@@ -60,7 +60,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class RecipeFile(Recipe):
-    """A recipe that is only values. They count as the user's own, and each knows its line."""
+    """A recipe in YAML, with no hooks. Its values count as user-given, and keep line numbers."""
 
     extends: str = field(kw_only=True)
     values: Section = field(kw_only=True)

@@ -20,7 +20,7 @@ class Description:
         final_bytes: The size of `final/`. A disk with no room for it and one checkpoint refuses the
             run.
         next_command: A command that tries the trained model, shown when the run completes.
-        peak_memory_parts: What the fullest worker holds at its peak, in bytes by name, such as
+        peak_memory_parts: The largest worker's peak memory, in bytes by name, such as
             "weights". The plan's estimate is their sum plus the framework's share.
         hidden_state_bytes: The size of one micro-batch's hidden state. If it is small, the estimate
             for a CPU adds fragmentation to the parts named "activations" and "gathered".
@@ -47,7 +47,7 @@ class Description:
 
 @dataclass(frozen=True)
 class Launch:
-    """A command that starts the workers and lasts until they end. No shell ever sees it.
+    """A command that starts the workers and lasts until they end. It runs without a shell.
 
     Attributes:
         argv: The command, as a list of words.
@@ -57,9 +57,9 @@ class Launch:
             runs, and once after.
         stop: For a trainer that reads no stop request: called with the command's process id at
             Ctrl+C.
-        rendezvous_port: If each node runs this command: its port on node 0. The drivers meet there
-            first, to check that they share the run folder and agree on the run, and then watch over
-            each other.
+        rendezvous_port: If each node runs this command: its port on node 0. The drivers connect
+            there first, to check that they share the run folder and agree on the run, and then
+            monitor each other.
     """
 
     argv: Sequence[str]
@@ -86,7 +86,7 @@ class Generation:
         say: Shows a remark, on standard error.
         max_tokens: The most tokens to generate.
         temperature: 0 is greedy. None is the model's own setting.
-        seed: Fixes the sample.
+        seed: Seeds the sampling.
         system: A system message.
         device: "cpu" or "cuda".
     """

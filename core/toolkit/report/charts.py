@@ -1,4 +1,4 @@
-"""The page's charts as plain data, thinned so that a run of any length draws at once."""
+"""The page's charts as plain data, downsampled so that a run of any length draws quickly."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -70,7 +70,7 @@ def _lines(
 
 
 def _extremes(points: list[Point]) -> list[Point]:
-    """The lowest and the highest of each stretch, so that no spike is lost, and both ends."""
+    """Downsample to each bucket's minimum and maximum, so no spike is lost, plus both ends."""
     if len(points) <= MOST_POINTS:
         return points
     parts = _parts(points, MOST_POINTS // 2 - 1)

@@ -38,7 +38,7 @@ class History:
     folder: Path
     stored: dict[str, Any]  # run.json
     stretches: list[Stretch] = field(default_factory=list)
-    # By kind and step, so that the later line of a replayed step stands.
+    # By kind and step, so that a step replayed after a resume replaces the earlier event.
     _events: dict[str, dict[int, Event]] = field(
         default_factory=lambda: {"metrics": {}, "eval": {}, "checkpoint": {}}
     )
@@ -72,7 +72,7 @@ class History:
 
     @property
     def restarts(self) -> list[int]:
-        """The steps that launches went on from. A first one may too, from another run's."""
+        """The steps that launches resumed from. Even the first may resume, from another run."""
         return [s.first_step for number, s in enumerate(self.stretches) if number or s.first_step]
 
     def curves(self, kind: str) -> dict[str, list[Point]]:
@@ -87,7 +87,7 @@ class History:
         return {name: points for name, points in curves.items() if points}
 
     def steps_without_loss(self) -> list[int]:
-        """A foreign trainer may go on after a NaN, which is stored as null."""
+        """Steps with a non-finite loss. An external trainer may go on after a NaN (null here)."""
         logged = self._events["metrics"].items()
         return sorted(step for step, event in logged if not _is_finite(event.get("loss")))
 
@@ -121,7 +121,7 @@ class History:
         return self.stretches[-1].status != _DEAD
 
     def _abandon_after(self, step: int) -> None:
-        """What came after a launch's checkpoint is no part of the model that it goes on with."""
+        """Drop the events after `step`, which a resume from that step supersedes."""
         for kind, events in self._events.items():
             self._events[kind] = {at: event for at, event in events.items() if at <= step}
 

@@ -18,7 +18,7 @@ from toolkit.support.findings import UserError
 from toolkit.support.redaction import redact
 
 _SIGNATURE = b'<meta name="generator" content="training-toolkit">'
-# Told apart with the common colour blindnesses, on a light page and on a dark one.
+# Colour-blind safe, on both light and dark backgrounds.
 _COLOURS = ("#2f7ed8", "#e8710a", "#12a37f", "#c2549d", "#8a6fdf", "#b59b00", "#56b4e9", "#8c8c8c")
 _GOLDEN_ANGLE = 137.5
 
@@ -28,10 +28,8 @@ def write_report(folders: Sequence[Path], target: Path) -> None:
         fix = "Install plotly, and then run `toolkit report RUN`."
         raise UserError("There is no report, since plotly is not installed.", fix)
     page = _render([History.read(folder) for folder in folders])
-    page = page.encode(
-        errors="backslashreplace"
-    ).decode()  # A path may hold bytes that are no text.
-    # Past the template, which would copy these megabytes several times.
+    page = page.encode(errors="backslashreplace").decode()  # A path may hold undecodable bytes.
+    # Inserted after rendering, since the template would copy these megabytes several times.
     plotly = resources.files("plotly").joinpath("package_data/plotly.min.js").read_bytes().decode()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -93,7 +91,7 @@ def _render(histories: Sequence[History]) -> str:
 
 
 def _without_secrets(value: Any) -> Any:
-    """Reports get passed around. The template's own markup is a subclass, and is left alone."""
+    """Mask secrets, since reports get shared. `Markup`, a subclass of str, is left alone."""
     return redact(value) if type(value) is str else value
 
 

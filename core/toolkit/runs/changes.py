@@ -1,4 +1,4 @@
-"""What a resume changes, and whether that changes the maths."""
+"""Compares a resume's settings and data with its checkpoint's."""
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,7 +15,7 @@ _CODE = "resume-differs"
 
 
 def free_settings(settings: type[Settings]) -> frozenset[str]:
-    """The fields that leave the maths alone."""
+    """The fields that a resume may change: every `free_on_resume` in the class hierarchy."""
     listed = (vars(base).get("free_on_resume", ()) for base in settings.__mro__)
     return frozenset(name for names in listed for name in names)
 
@@ -24,14 +24,14 @@ def changed_settings(run: Run[Settings], then: Mapping[str, Any]) -> Iterator[Fi
     kind, now = type(run.settings), run.settings.model_dump(mode="json")
     free = free_settings(kind)
     changed = [name for name in now if name not in free and now[name] != then.get(name, now[name])]
-    # Whoever gives another length means it, and a forgotten flag is still caught.
+    # An explicit new length is allowed. A length that changed by omitting the flag is not.
     if "max_steps" in changed and run.given & {"max_steps", *with_role(kind, Role.EPOCHS)}:
         changed.remove("max_steps")
         if run.settings.lr_decay_style != "constant" or run.settings.lr_warmup_fraction:
             message = f"{_listed(['max_steps'], then, now)}, so the schedule differs."
             fix = "The learning rate goes on as if the run had always been this long."
             yield Finding("warning", _CODE, message, fix)
-    # A class that has listed no free fields has not said which of the others matter.
+    # Changes are errors only for classes that declare `free_on_resume`, and otherwise warnings.
     judges = [base for base in kind.__mro__ if "free_on_resume" in vars(base)]
     judged = {n for judge in judges for c in judge.__mro__ for n in inspect.get_annotations(c)}
     message = f"Settings differ from the checkpoint's: {_listed(changed, then, now)}."
@@ -42,7 +42,7 @@ def changed_settings(run: Run[Settings], then: Mapping[str, Any]) -> Iterator[Fi
 
 
 def changed_data(run: Run[Settings]) -> Iterator[Finding]:
-    """Known only once the data has been prepared."""
+    """Compare the data fingerprint with the checkpoint's. Call it after `prepare`."""
     if run.resume is None:
         return
     manifest = read_manifest(run.resume.path)

@@ -50,7 +50,7 @@ def checkpoint_path(folder: Path, step: int) -> Path:
 
 
 def list_checkpoints(folder: Path) -> list[Checkpoint]:
-    """Oldest first. Unfinished ones have another name, and no manifest until the last moment."""
+    """Complete checkpoints, oldest first. Partial ones have a hidden name, and are not listed."""
     found = [
         Checkpoint(int(match[1]), manifest.parent)
         for manifest in folder.glob(f"checkpoints/step-*/{MANIFEST}")
@@ -75,7 +75,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
 def find_checkpoint(wanted: str, folder: Path, checksums: bool = True) -> Checkpoint:
     """What `--resume-from-checkpoint` names: `latest` in `folder`, a run folder or a checkpoint.
 
-    In a run folder, that is the newest one that is not damaged.
+    For a run folder, this returns the newest checkpoint that is not damaged.
     """
     path = folder if wanted == "latest" else user_path(wanted).absolute()
     candidates = [path] if (path / MANIFEST).is_file() else [c.path for c in list_checkpoints(path)]
@@ -100,14 +100,14 @@ def find_checkpoint(wanted: str, folder: Path, checksums: bool = True) -> Checkp
 
 
 def find_damage(path: Path, checksums: bool = True) -> str | None:
-    """What is wrong with a checkpoint. One from before there were checksums is judged by size."""
+    """What is wrong with a checkpoint, if anything. Without checksums, only sizes are checked."""
     try:
         manifest = read_manifest(path)
         for name, size in manifest["files"].items():
             if not (path / name).is_file() or (path / name).stat().st_size != size:
                 return f"{name} is missing or has changed size"
         expected = dict(manifest.get("sha256", {})) if checksums else {}
-    # Not any UserError: a later release's checkpoint is no reason to go back to an earlier one.
+    # Not every UserError: a newer format version must fail, not fall back to an older checkpoint.
     except (files.Damaged, AttributeError, TypeError, ValueError):
         return f"{MANIFEST} cannot be read"
     try:
@@ -131,6 +131,6 @@ def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
 
 @lru_cache(maxsize=2**14)
 def _sha256(path: Path, _version: tuple[int, ...]) -> str:
-    """The plan, its checks and pruning all ask, and a file may take a minute to read."""
+    """Cached: planning, checks and pruning all need it, and a file may take a minute to read."""
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -1,4 +1,4 @@
-"""The files through which one node's driver and workers know of each other.
+"""The lock and status files through which one node's driver and workers coordinate.
 
 Each process holds a lock for as long as it lives. The kernel drops it however the process dies,
 and unlike a process id it means the same in every container.
@@ -23,7 +23,7 @@ NODE_VARIABLE = "TOOLKIT_NODE_RANK"
 
 
 class Stop(IntEnum):
-    """Why a run is asked to stop. Workers exchange it as a number; a signal keeps its own."""
+    """Why a run is asked to stop. Workers exchange it as an int; a signal keeps its number."""
 
     SIGHUP = signal.SIGHUP
     SIGINT = signal.SIGINT
@@ -38,7 +38,7 @@ class Stop(IntEnum):
 
     @property
     def exit_code(self) -> int:
-        if self is Stop.TOOLKIT_STOP:  # As for Ctrl+C. After SIGTERM's, a Slurm job requeues.
+        if self is Stop.TOOLKIT_STOP:  # As for Ctrl+C: SIGTERM's code would requeue a Slurm job.
             return Stop.SIGINT.exit_code
         return 128 + self if self.name.startswith("SIG") else 1
 
@@ -48,7 +48,7 @@ class WorkerState:
     rank: int
     state: Literal["running", "done", "failed"]
     errors: list[tuple[str, str]] = field(default_factory=list)  # Each a message and its fix.
-    code: str = "worker"  # Of the errors. This one stands for a crash.
+    code: str = "worker"  # The errors' finding code. "worker" means a crash.
     pid: int = field(default_factory=os.getpid)
     time: float = field(default_factory=time.time)
 
@@ -61,7 +61,7 @@ class Control:
     def __init__(self, folder: Path, node_rank: int) -> None:
         self.folder = folder
         self.path = folder / ".control" / f"node-{node_rank}"
-        self.endings = folder / ".control" / "failures"  # Of all nodes, in one place to poll.
+        self.endings = folder / ".control" / "failures"  # Shared by all nodes: one place to poll.
         self._leads = node_rank == 0
 
     def is_live(self) -> bool:
@@ -104,7 +104,7 @@ class Control:
             (self.path / f"rank-{rank}.progress").touch()
 
     def progress(self) -> int:
-        """A number that changes as the workers get on. It is 0 until training begins."""
+        """A number that changes as the workers make progress. It is 0 until training begins."""
         return sum(path.stat().st_mtime_ns for path in self.path.glob("rank-*.progress"))
 
     def enrol(self, rank: int) -> None:
@@ -119,16 +119,16 @@ class Control:
         files.write_json(self.path / name, asdict(state))
 
     def note_full_disk(self) -> None:
-        """With an empty file, which needs no space. A report may be more than the disk takes."""
+        """Record a full disk with an empty file, since a failure report may not fit."""
         with suppress(OSError):
             (self.endings / "disk-full").touch()
 
     def met_full_disk(self) -> bool:
-        """Whether this launch has, on any node, even if some space has come free since."""
+        """Whether any node filled the disk in this launch, even if space was freed since."""
         return (self.endings / "disk-full").exists() or files.is_disk_full(self.folder)
 
     def failures(self) -> list[WorkerState]:
-        """Of every node, earliest first. They are this launch's once a worker has enrolled."""
+        """Failed workers of all nodes, earliest first. Stale until a worker has enrolled."""
         paths = self.endings.glob("rank-*.json")
         found = [WorkerState(**json.loads(path.read_bytes())) for path in paths]
         return sorted(found, key=lambda state: state.time)

@@ -14,7 +14,7 @@ from toolkit.support.findings import Finding
 
 Event = dict[str, Any]
 
-# What the display and the observers cannot do without.
+# The fields that the display and the observers need in each event.
 _REQUIRED = {
     "start": ("step",),
     "metrics": ("step", "loss"),

@@ -39,7 +39,7 @@ class RunFolder:
 
     @property
     def prepared(self) -> Path:
-        """For what `prepare` writes. A refused resume leaves it as it was."""
+        """The folder for what `prepare` writes. A refused resume leaves it unchanged."""
         return self.path / "prepared"
 
     @property

@@ -1,4 +1,4 @@
-"""Where this user's runs are, so that any terminal finds them. Losing it loses no run."""
+"""A per-user index of run folders, for finding runs by name. It is only a cache."""
 
 import hashlib
 import os
@@ -20,7 +20,7 @@ def remember(folder: Path) -> None:
 
 
 def known_runs() -> list[Path]:
-    """Those that were started from anywhere, and any others in or just under `outputs/`."""
+    """The indexed runs, and any others within two levels of `outputs/`."""
     found = []
     with suppress(RuntimeError):
         for entry in default_cache().glob("runs/*"):
@@ -53,5 +53,5 @@ def _runs_among(folders: Iterable[Path]) -> list[Path]:
 
 
 def _is_run(folder: Path) -> bool:
-    """One that is queued or preparing has no `run.json` yet."""
+    """A queued or preparing run has `.control/`, but no `run.json` yet."""
     return any(os.access(folder / name, os.F_OK) for name in (RUN_FILE, ".control"))

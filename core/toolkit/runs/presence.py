@@ -1,4 +1,4 @@
-"""Signs of life that reach other machines, where a lock may not: a file that is touched often."""
+"""Each driver's heartbeat: a file touched every second, since locks may not cross machines."""
 
 import json
 import os
@@ -25,7 +25,7 @@ class Driver:
 
 
 class Pulse:
-    """Touches the node's file, and calls `also`, for as long as this process lives."""
+    """Touches the heartbeat file and calls `also` every second, until this process ends."""
 
     def __init__(self, control: Control, also: Callable[[], None]) -> None:
         self._file, self._also = control.path / _FILE, also
@@ -50,7 +50,7 @@ def leave(control: Control) -> None:
 
 
 def last_seen(control: Control) -> tuple[Driver, float] | None:
-    """The node's driver, unless it has left in good order, and the time of its last pulse."""
+    """The node's driver and the time of its last heartbeat. None after a clean exit."""
     try:
         with (control.path / _FILE).open("rb") as stream:  # Opening it bypasses NFS's cache.
             return Driver(**json.load(stream)), os.fstat(stream.fileno()).st_mtime
@@ -59,7 +59,7 @@ def last_seen(control: Control) -> tuple[Driver, float] | None:
 
 
 def is_alive(control: Control) -> bool:
-    """Whether any process of the node is. Locks say so at once, but surely only on their host."""
+    """Whether any process of the node is alive: by locks on its host, else by the heartbeat."""
     if control.is_live():
         return True
     if (seen := last_seen(control)) is None:
@@ -69,7 +69,7 @@ def is_alive(control: Control) -> bool:
 
 
 def is_beating(control: Control) -> bool:
-    """Like `is_alive`, but it watches a recent pulse, so a dead node's successor may start."""
+    """Like `is_alive`, but waits to see a new heartbeat, so a dead node can be replaced early."""
     if not is_alive(control):
         return False
     before = last_seen(control)

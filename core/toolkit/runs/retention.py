@@ -8,7 +8,7 @@ from toolkit.support import files
 
 
 class Retention:
-    """The last `count` that are intact, and the intact one with the lowest held-out loss."""
+    """Keeps the last `count` intact checkpoints, and the intact one with the lowest eval loss."""
 
     def __init__(self, folder: Path, count: int) -> None:
         self._folder, self._count = folder, count
@@ -16,14 +16,14 @@ class Retention:
         self._held_out: dict[int, float] = {}
 
     def prune(self, seen: int) -> None:
-        """Those after the step `seen` neither go nor count: no observer has had them yet."""
+        """Checkpoints after step `seen` await the observers, and are not pruned or counted."""
         saved = [c for c in list_checkpoints(self._folder) if c.step <= seen] if self._count else []
         if len(saved) <= self._count:
             return
         self._read_losses()
         recent: list[Checkpoint] = []
         while saved and len(recent) < self._count:
-            # A damaged one stays until it is older than all of these, for its owner to look at.
+            # A damaged checkpoint is kept for inspection until `count` intact ones are newer.
             if not find_damage((newest := saved.pop()).path):
                 recent.append(newest)
         judged = [c for c in (*recent, *reversed(saved)) if c.step in self._held_out]
@@ -35,7 +35,7 @@ class Retention:
 
     def _read_losses(self) -> None:
         for event, _ in self._events.read():
-            if event["event"] == "start":  # What came after this step was of other weights.
+            if event["event"] == "start":  # A resume supersedes the losses after its step.
                 self._held_out = {s: x for s, x in self._held_out.items() if s <= event["step"]}
             elif event["event"] == "eval" and event["loss"] is not None:
                 self._held_out[event["step"]] = event["loss"]

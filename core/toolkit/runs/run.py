@@ -39,7 +39,7 @@ class Run(Generic[SettingsT]):
         settings: An instance of the recipe's settings class.
         profile: The value of `--profile`.
         given: The names of the settings that the user gave, and not the recipe or a default.
-        extra_args: What followed `--` on the command line, for a launcher that starts a foreign
+        extra_args: What followed `--` on the command line, for a launcher that starts an external
             trainer.
         resume: The checkpoint that this launch starts from.
         prepared: What the `prepare` hooks returned.
@@ -79,7 +79,7 @@ class Run(Generic[SettingsT]):
         return redact_values(self.settings.model_dump(mode="json"))
 
     def add_checkpoint(self, step: int, written: Path) -> Checkpoint:
-        """For a foreign trainer: move the complete folder `written` among the run's checkpoints."""
+        """For an external trainer: move the complete folder `written` into `checkpoints/`."""
         seal_checkpoint(self, step, written)
         path = checkpoint_path(self.folder, step)
         path.parent.mkdir(exist_ok=True)
@@ -152,7 +152,7 @@ def restore_run(
 
 
 def known_settings(stored: Mapping[str, Any], settings: type[Settings]) -> dict[str, Any]:
-    """The settings in a run file or a manifest, without those of add-ons that are now gone."""
+    """The settings in a run file or a manifest, without those of uninstalled add-ons."""
     values, here = dict(stored["settings"]), {*settings._add_on_fields}
     if values.get("lr_decay_style") in settings._schedules:
         here.add("lr_decay_style")

@@ -7,7 +7,7 @@ from types import FrameType
 
 from toolkit.runs.control import Stop
 
-STACK_SIGNAL = signal.SIGUSR2  # A worker answers it with its threads' stacks, even from C code.
+STACK_SIGNAL = signal.SIGUSR2  # A worker dumps its threads' stacks on it, even from C code.
 
 
 # `timeout` and `uv run` pass on a signal that their child has received already.
@@ -17,7 +17,7 @@ _ECHO_SECONDS = 0.2
 class Signals:
     """From its creation on, collects SIGINT, SIGTERM and SIGHUP in `received`.
 
-    A `patient` one counts only the first: a scheduler repeats itself, and ends with SIGKILL.
+    With `patient`, only the first counts: a scheduler repeats its signal, and ends with SIGKILL.
     """
 
     def __init__(self, patient: bool = False) -> None:
@@ -37,7 +37,7 @@ class Signals:
 
     def _receive(self, number: int, _frame: FrameType | None) -> None:
         echo = time.monotonic() - self._last < _ECHO_SECONDS
-        # A terminal that closes during a save is no request to abandon it.
+        # A repeated signal aborts the save, but SIGHUP from a closing terminal must not.
         if not self.received or not (self._patient or echo or number == signal.SIGHUP):
             self.received.append(Stop(number))
             self._last = time.monotonic()

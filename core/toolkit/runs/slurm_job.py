@@ -1,4 +1,4 @@
-"""A run folder's Slurm job: submitting it, its state, and what its allocation tells a driver."""
+"""A run folder's Slurm job: submission, state, and the settings that its allocation implies."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from toolkit.support.findings import UserError
 
 SCRIPT = "slurm.sh"
 MASTER_VARIABLE = "TOOLKIT_SLURM_MASTER"  # Only our script sets it.
-ENDING = "COMPLETING"  # It may be on its way back to the queue.
+ENDING = "COMPLETING"  # The job may be about to requeue.
 _LIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "REQUEUED", ENDING)
 _JOB_FILE = Path(".control", "slurm.json")
 _BEGUN_FILE = Path(".control", "slurm-begun")
@@ -51,7 +51,7 @@ def job_values(flags: Iterable[Value]) -> Iterator[Value]:
 
 
 def note_begun(folder: Path) -> None:
-    """From now on, this job goes on from `latest`, whatever it was first told to start from."""
+    """Record that this job has launched, so that after a requeue it resumes from `latest`."""
     if job := own_job():
         files.write_text(folder / _BEGUN_FILE, job)
 
@@ -72,7 +72,7 @@ def live_job(folder: Path) -> SlurmJob | None:
         job = str(json.loads((folder / _JOB_FILE).read_bytes())["job"])
         fields = _ask("squeue", "--noheader", f"--jobs={job}", "--format=%T|%r|%Z", timeout=20)
         state, reason, place = fields.removesuffix("\n").split("|", 2)
-        # A copy of the folder, or one on another cluster, has no claim to the job of that number.
+        # Ignore the job id in a copy of the folder, or in one moved to another cluster.
         ours = folder.samefile(place)
     except (OSError, ValueError, KeyError, TypeError, UserError):
         return None

@@ -27,7 +27,7 @@ class Status:
     Attributes:
         folder: The run folder.
         state: Such as "running" or "completed". "dead" means that it ended with no record.
-        live: Whether a process or a Slurm job of it exists.
+        live: Whether any of its processes, or its Slurm job, exists.
         reason: Why it stopped, failed or is queued.
         recipe: The recipe's name.
         step: The last step that was logged.
@@ -61,7 +61,7 @@ def node_controls(folder: Path) -> list[Control]:
 
 
 def read_status(folder: Path) -> Status:
-    # First who is alive, and then the events, so that a run that ends just now is not dead.
+    # Check liveness before reading events, or a run that ends in between would look dead.
     alive = [control for control in node_controls(folder) if presence.is_alive(control)]
     driver, _ = presence.last_seen(alive[0] if alive else Control(folder, 0)) or (None, 0)
     events = _last_events(folder)
@@ -121,7 +121,7 @@ def _last_events(folder: Path) -> list[Event]:
 
 
 def _is_sound(event: Event) -> bool:
-    """One folder that was edited must not keep all the others from being listed."""
+    """Whether the event is well-formed. One edited file must not break `toolkit runs`."""
     numbers = (event.get("time", 0), event.get("step", 0), event.get("loss") or 0)
     ended = event["event"] != "finish" or event.get("status") in ("completed", "stopped", "failed")
     return ended and all(isinstance(number, int | float) for number in numbers)

@@ -1,4 +1,4 @@
-"""Gives weights another type."""
+"""Casts saved weights to another dtype."""
 
 import json
 import shutil
@@ -20,7 +20,7 @@ def narrowed(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def cast(place: str, dtype_name: str) -> None:
-    """Give every float in the folder this type, in place."""
+    """Cast every floating-point tensor in the folder to this dtype, in place."""
     folder, dtype = Path(place), getattr(torch, dtype_name)
     if any(t.is_floating_point() and t.dtype != dtype for _, t in read_safetensors(folder)):
         (old := folder / ".uncast").mkdir()

@@ -25,7 +25,7 @@ _PROGRESS_SECONDS = 10
 def evaluate(
     name: str, data: str | None, answers: int, changes: dict[str, Any], scratch: str
 ) -> dict[str, Any]:
-    """The figures by name. The plugins are given `scratch` as the run folder."""
+    """Returns the metrics by name. The plugins are given `scratch` as the run folder."""
     os.environ.pop("MASTER_PORT", None)  # Else it would wait for peers, inside a scheduler's job.
     opened = open_saved(name)
     alone = {"nproc": 1, "nnodes": 1, "node_rank": 0, "output_dir": scratch}

@@ -26,7 +26,7 @@ def export_saved(
     dtype: str | None,
     say: Callable[[str], None],
 ) -> SavedModel:
-    """Returns the model that it has written."""
+    """Returns the saved model that was exported."""
     source, target = files.user_path(run).absolute(), files.user_path(output).resolve()
     added = [name for plugin in Registry.discover().usable for name in plugin.export_formats]
     if format not in (known := [*dict.fromkeys([*_FORMATS, *added])]):
@@ -73,7 +73,7 @@ def _write_folder(opened: Opened, export: Export) -> None:
 
 
 def _write_gguf(opened: Opened, export: Export, dtype: str | None, target: Path) -> None:
-    """From the merged model, which is made beside `target` if the source is not one already."""
+    """Convert a merged model, first merging beside `target` if the source is not one."""
     model, written = opened.saved.path, export.folder / "model.gguf"
     if not all(any(model.glob(name)) for name in _WHOLE_MODEL):
         _ask_plugins(opened, replace(export, format="merged"), "gguf")

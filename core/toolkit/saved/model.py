@@ -39,8 +39,8 @@ class Export:
         tensor_parallel: The tensor-parallel size to split for.
         pipeline_parallel: The number of pipeline stages to split for.
         saved: The weights that `source` stands for, and their run. The command always gives it.
-        dtype: torch's name for the type that the user wants. For "hf" and "merged", core casts what
-            the hook leaves in another.
+        dtype: torch's name for the requested dtype. For "hf" and "merged", core casts any weights
+            that the hook wrote in another dtype.
         say: Shows a remark.
     """
 

@@ -20,7 +20,7 @@ _OF_THE_LAUNCH = re.compile(
 
 
 def write_card(saved: SavedModel, folder: Path) -> None:
-    """After what the plugin has written in the card, if anything."""
+    """Append the training details to the plugin's own card, if it wrote one."""
     path = folder / CARD
     parts = [path.read_text(encoding="utf-8") if path.exists() else _FRONT_MATTER]
     if run := saved.run:
@@ -36,7 +36,7 @@ def write_card(saved: SavedModel, folder: Path) -> None:
 
 
 def _results(run: Run[Any], step: int | None) -> list[str]:
-    """The first evaluation, and the last one up to `step`. Of a replayed step, the later."""
+    """The first evaluation, and the last up to `step`. A replayed step uses its later result."""
     evals = {
         event["step"]: event
         for event, _ in EventReader(run.folder).read()

@@ -1,4 +1,4 @@
-"""From the RUN of a command line to a saved model and its plugins. Nothing here writes."""
+"""Resolves a command's RUN argument to a saved model and its plugins. Nothing here writes."""
 
 import os
 import sys
@@ -48,8 +48,8 @@ class Opened:
 
     @contextmanager
     def blaming(self, hooks: Hooks, hook: str) -> Iterator[None]:
-        """Plugins run where the run began. What they print stays out of the command's output."""
-        quiet = warnings.catch_warnings(action="ignore")  # A worker would only log the libraries'.
+        """Run hooks in the run's working directory, redirect stdout, and explain any error."""
+        quiet = warnings.catch_warnings(action="ignore")  # In training, these only go to the log.
         try:
             with chdir(self.working_directory), redirect_stdout(sys.stderr), quiet:
                 yield
@@ -62,7 +62,7 @@ class Opened:
 def open_saved(name: str, newest: bool = True) -> Opened:
     """A run folder stands for its newest model: `final/`, unless a checkpoint is later.
 
-    Without `newest`, for `final/`, else its last checkpoint, else whatever its plugin finds there.
+    Without `newest`: `final/`, else the last checkpoint, else the run folder itself.
     """
     typed, registry = user_path(name).absolute(), Registry.discover()
     if not name or not typed.is_dir():
@@ -78,7 +78,7 @@ def open_saved(name: str, newest: bool = True) -> Opened:
 
 
 def refuse_if_damaged(path: Path) -> None:
-    """Only a checkpoint has checksums to go by."""
+    """Verify a checkpoint's checksums. Any other folder has none, and passes."""
     if (path / MANIFEST).is_file() and (damage := find_damage(path)):
         message = f"The checkpoint {path} is damaged: {damage}."
         raise UserError(message, "Copy it again, or name another.", code="damaged")

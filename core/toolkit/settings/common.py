@@ -70,7 +70,7 @@ class RunOptions(BaseModel):
 
     @staticmethod
     def of(settings: "Settings") -> "RunOptions":
-        """Where the recipe has taken over a name, core's default holds."""
+        """Core's options. One that the recipe redefines gets core's default value."""
         ours = (name for name in RunOptions.model_fields if not redefines(settings, name))
         return RunOptions.model_construct(**{name: getattr(settings, name) for name in ours})
 
@@ -90,7 +90,7 @@ class Settings(RunOptions):
         main_settings: The fields that `--help` shows. With none listed, it shows the first few.
         free_on_resume: Fields that a resume may change, such as a layout, added to the base
             classes'. Once a class lists some, changing any other of its fields is an error and not
-            a warning. List the fields that name or read the data too: `data_fingerprint` covers it.
+            a warning. List the data's fields too, since `data_fingerprint` checks the data itself.
         schedule_lag: Step n takes the learning rate after n - lag steps. It is 0 in Megatron, and 1
             in transformers.
     """
@@ -179,7 +179,7 @@ class Settings(RunOptions):
 
     @property
     def activation_bytes(self) -> int:
-        """The size of one number in `precision`."""
+        """The bytes per element in `precision`."""
         return 4 if self.precision == "fp32" else 2
 
     @property
@@ -202,5 +202,5 @@ def redefines(settings: Settings, name: str) -> bool:
 
 
 def is_fp16(settings: Settings) -> bool:
-    """Core's fp16, which scales the loss."""
+    """Whether core's fp16 loss scaling applies. It does not if the recipe redefines precision."""
     return settings.precision == "fp16" and not redefines(settings, "precision")

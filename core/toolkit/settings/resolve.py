@@ -1,4 +1,4 @@
-"""Layers of values, lowest first, become validated settings and the source of each value."""
+"""Resolves layers of values, lowest precedence first, into settings and each value's source."""
 
 import reprlib
 import shlex
@@ -21,7 +21,7 @@ class Value:
     key: str  # As written: a field's name, or any spelling of its flag.
     value: Any
     source: str
-    given: bool = True  # By the user, as against by the recipe or its profile.
+    given: bool = True  # By the user, not by the recipe or its profile.
 
 
 @dataclass(frozen=True)

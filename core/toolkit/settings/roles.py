@@ -1,4 +1,4 @@
-"""What a recipe's setting means to core, which knows none of them by name."""
+"""Roles tell core what a recipe's settings mean, so that it need not know their names."""
 
 from enum import Enum, auto
 

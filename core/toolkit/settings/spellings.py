@@ -98,7 +98,7 @@ def heading(settings: type[Settings], name: str) -> str:
 
 
 def main_fields(settings: type[Settings]) -> list[str]:
-    """For `--help`: the fields that classes list, after the first few that no list covers."""
+    """For `--help`: the first few fields of classes with no `main_settings`, then those listed."""
     listing = [base for base in settings.__mro__ if "main_settings" in vars(base)]
     covered = {n for base in listing for c in base.__mro__ for n in inspect.get_annotations(c)}
     others = [n for n in settings.model_fields if n not in (*covered, *settings._add_on_fields)]
@@ -107,7 +107,7 @@ def main_fields(settings: type[Settings]) -> list[str]:
 
 
 def by_heading(settings: type[Settings]) -> dict[str, list[str]]:
-    """The fields' names, with those of every recipe last."""
+    """Field names grouped by heading, with core's last."""
     groups: dict[str, list[str]] = {}
     last = Settings.model_fields, RunOptions.model_fields
     for name in sorted(settings.model_fields, key=lambda name: [name in some for some in last]):

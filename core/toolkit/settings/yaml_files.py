@@ -20,7 +20,7 @@ _PASTED = {
 
 
 class Section(dict[str, Any]):
-    """A mapping in a file."""
+    """A YAML mapping that knows its file and each key's line."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -31,7 +31,7 @@ class Section(dict[str, Any]):
 
 
 def read_mapping(path: Path, depth: int = 0) -> Section:
-    """The file's mapping, less its `format_version`. Those `depth` levels in are sections too."""
+    """The file's mapping, without `format_version`. Mappings up to `depth` deep are `Section`s."""
     text = ""
     for block in read_blocks(path, notify=lambda finding: None):
         text += block
@@ -67,7 +67,7 @@ def _section(path: Path, loader: yaml.SafeLoader, node: yaml.MappingNode, depth:
             message = f"{path}, line {line}: {name} is already set on line {written[name]}."
             raise UserError(message, "Keep one of the two.", code="config")
         written[name] = line
-    # `<<: *other` brings keys that the mapping's own may replace. An alias may lead here again.
+    # Expand `<<: *other`, where own keys win. Deduplicate, since an alias may revisit this node.
     loader.flatten_mapping(node)
     node.value = list({str(key.value): (key, value) for key, value in node.value}.values())
 

@@ -78,7 +78,7 @@ def batch_script(run: Run[Settings], words: Sequence[str]) -> str:
 
 
 def _directive(name: str, value: str) -> str:
-    """sbatch reads these itself: it expands nothing, and knows quotes."""
+    """sbatch parses directives itself: it honours quotes, but expands nothing."""
     if value != shlex.quote(value):
         value = f'"{value}"'
     return f"#SBATCH --{name}" + ("" if value == '""' else f"={value}")

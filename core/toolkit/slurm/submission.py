@@ -10,7 +10,7 @@ from toolkit.support.redaction import redact
 
 
 def adapt(plan: Plan, words: list[str], dry_run: bool) -> None:
-    """Make it the job's plan, with a batch script that runs `words`, which follow `toolkit`."""
+    """Turn `plan` into a Slurm job's plan, whose batch script runs `toolkit` with `words`."""
     assert plan.run
     # A login node has other devices and other ports. It does share the job's file system.
     plan.drop_findings("host", *(() if plan.hardware else DOES_NOT_FIT))

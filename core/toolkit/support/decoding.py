@@ -84,7 +84,7 @@ def _read_bytes(path: Path) -> Iterator[bytes]:
                 fix = "Unpack it, or compress it with gzip."
                 raise UserError(f"{path} is a {kind} archive.", fix, code="format")
             while block := stream.read(_BLOCK_BYTES):
-                # A block whose encoding is judged should not end inside a character.
+                # Extend the block past a multi-byte character, for encoding detection.
                 for _ in range(8):
                     block += b"" if block[-2:].isascii() else stream.read(4)
                 yield block
@@ -102,7 +102,7 @@ def _read_bytes(path: Path) -> Iterator[bytes]:
 
 
 def _other_encoding(path: Path, block: bytes, notify: Notify) -> str | None:
-    """None for UTF-8, and for what no encoding fits: decoding that as UTF-8 names the bad line."""
+    """Detect the encoding. None for UTF-8, or if none fits: UTF-8 then reports the bad line."""
     wide = block.count(0) > len(block) // 4 or block[:2] in (codecs.BOM_LE, codecs.BOM_BE)
     with suppress(UnicodeDecodeError):  # The library may prefer Windows-1252 even to valid UTF-8.
         if not wide and codecs.utf_8_decode(block):

@@ -18,7 +18,7 @@ def user_path(text: str | Path) -> Path:
 
 
 def default_cache() -> Path:
-    """The user's folder for what can be made again."""
+    """The user's cache folder, for files that can be regenerated."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "training-toolkit")
 
 
@@ -70,7 +70,7 @@ class Damaged(UserError):
 def read_versioned(path: Path, newest: int, *keys: str) -> Iterator[dict[str, Any]]:
     """The content of a `write_versioned` file. Raises `UserError` if its version is above `newest`.
 
-    A missing one of `keys`, or a key or value that the block fails on, is reported as damage.
+    A missing key from `keys`, or a key, type or value error in the block, is reported as damage.
     """
     try:
         stored: dict[str, Any] = json.loads(path.read_bytes())
@@ -100,7 +100,7 @@ def publish_folder(partial: Path, target: Path) -> None:
 
 
 def remove_folder(path: Path) -> None:
-    """It loses its name first, so that no reader finds half of it."""
+    """Rename the folder before deleting it, so that no reader sees it half deleted."""
     shutil.rmtree(path.rename(partial_path(path)), ignore_errors=True)
 
 

@@ -52,7 +52,7 @@ class Finding:
 
     @staticmethod
     def gather(*checks: Iterable["Finding"]) -> list["Finding"]:
-        """All that these generators yield. A `UserError` ends only the one that raised it."""
+        """Collect the findings of all checks. A `UserError` ends only the check that raised it."""
         findings: list[Finding] = []
         for check in checks:
             try:

@@ -1,4 +1,4 @@
-"""Asks a subprocess what only a framework knows, so a broken install cannot crash the driver."""
+"""Calls a function in a subprocess, so a broken framework install cannot crash the driver."""
 
 import gc
 import json
@@ -13,7 +13,7 @@ from typing import Any
 from toolkit.support.findings import Finding, UserError, summarize
 from toolkit.support.redaction import redact
 
-# For the garbage collector. At its default, it takes a fifth of the time of importing a framework.
+# GC threshold during imports. At the default, GC takes a fifth of a framework's import time.
 IMPORT_THRESHOLD = 100_000
 
 
@@ -26,7 +26,7 @@ def run_probe(function: str, *arguments: Any, timeout: float | None = None) -> A
 
 
 def run_aloud(function: str, *arguments: Any) -> Any:
-    """`run_probe` for long work, whose progress on standard error the user sees."""
+    """`run_probe` for long work: the subprocess's standard error is shown to the user."""
     return _ask(function, arguments, None, None)
 
 
@@ -65,7 +65,7 @@ def _answer() -> None:
         except Exception as error:
             problem = redact(" ".join(summarize(error).split()))
             answer = {"findings": [asdict(Finding("error", "probe", problem))]}
-        except KeyboardInterrupt:  # The driver has had it too.
+        except KeyboardInterrupt:  # The driver received the SIGINT too.
             sys.exit(128 + signal.SIGINT)
         json.dump(answer, channel)
     gc.freeze()  # The collections at exit would take a second more.

@@ -29,7 +29,7 @@ def redact_env(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def redact_values(value: Any) -> Any:
-    """JSON that is to be shared, less secrets by name or by value, and what a URL may carry."""
+    """Mask secrets in JSON values, by key or by value, and URLs' credentials and queries."""
     if isinstance(value, dict):
         masked = redact_env({name: text for name, text in value.items() if isinstance(text, str)})
         return {name: redact_values(item) for name, item in {**value, **masked}.items()}
@@ -55,7 +55,7 @@ class LogMask:
                     self._mask(log)
 
     def _mask(self, log: Path) -> None:
-        overlap = len(self._secrets[0])  # One may have been half written, or lie across two blocks.
+        overlap = len(self._secrets[0])  # A secret may be half written, or span two blocks.
         done = self._done.get(log, 0)
         done = done if done < log.stat().st_size else 0  # msrun starts its logs afresh.
         with log.open("r+b", buffering=0) as stream:
@@ -73,7 +73,7 @@ class LogMask:
 
 
 def _secrets(extra_env: Mapping[str, str] | None) -> list[str]:
-    """The longest first, since one may hold another."""
+    """The secret values, longest first, since one may contain another."""
     found = {
         value
         for name, value in {**os.environ, **(extra_env or {})}.items()

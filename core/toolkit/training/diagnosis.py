@@ -11,7 +11,7 @@ from toolkit.settings.roles import MEMORY_SAVERS, Role, with_role
 from toolkit.settings.spellings import flag
 from toolkit.support.findings import Finding, UserError, summarize
 
-# Python's, torch's on a GPU and on the CPU, and MindSpore's. Only the text is common to them.
+# Out-of-memory errors of Python, torch (GPU and CPU) and MindSpore, which share no type.
 _OUT_OF_MEMORY = re.compile(
     r"MemoryError|out of memory|can(no|')t allocate memory|std::bad_alloc|_ALLOC_FAILED"
     r"|memory (is ?n[o']t|not) enough",
@@ -32,7 +32,7 @@ def diagnose(error: BaseException, folder: Path, settings: Settings | None) -> l
 
 
 def means_disk_full(error: BaseException, folder: Path) -> bool:
-    """Libraries wrap the system's error, or lose it. The other workers are told, too."""
+    """Whether a full disk caused `error`, which libraries may wrap. If so, tell other workers."""
     said = any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
     control = Control(folder, 0)
     if full := said or (control.met_full_disk() and not isinstance(error, UserError)):
@@ -41,7 +41,7 @@ def means_disk_full(error: BaseException, folder: Path) -> bool:
 
 
 def _less_memory(settings: Settings) -> str:
-    """The first remedy that is left, those that keep the maths first."""
+    """The next way to save memory, preferring those that do not change the results."""
     if (micro := settings.micro_batch_size) > 1:
         smaller = max(size for size in range(1, micro) if micro % size == 0)
         return (

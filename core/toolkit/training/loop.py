@@ -92,12 +92,12 @@ class Loop:
         return self._finish(Outcome("completed", self._step, "max_steps"))
 
     def _train_step(self) -> Finding | None:
-        """Returns the error, if any, with which the task ends the run."""
+        """Returns the task's error finding, if it asks to stop the run."""
         task, settings, step = self._task, self._settings, self._step
         began = time.perf_counter()
         rate = learning_rate(settings, step)
         total = self._sum(task.backward(step, self._split(task.train_samples(step))))
-        # One division, by the whole batch's count: how the batch was split cannot matter.
+        # Divide once by the global target count, so the result is the same for any batch split.
         loss = total.loss / max(total.targets, 1)
         grad_norm = task.scale_gradients(1 / max(total.targets, 1))
         if not (math.isfinite(loss) and math.isfinite(grad_norm)):

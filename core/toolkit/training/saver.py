@@ -1,4 +1,4 @@
-"""Makes checkpoints and `final/` appear whole or not at all, on a thread where the task allows."""
+"""Writes checkpoints and `final/` atomically, and in the background where the task allows."""
 
 import shutil
 import threading
@@ -29,7 +29,7 @@ class Saver:
         self._error: BaseException | None = None
 
     def checkpoint(self, step: int, background: bool) -> None:
-        """`wait` first: there is room for one at a time."""
+        """Call `wait` first: only one checkpoint can be written at a time."""
         path = checkpoint_path(self._run.folder, step)
         with self._writing(path) as partial:
             if background and _saves_in_background(self._task):
@@ -63,7 +63,7 @@ class Saver:
             raise self._error
 
     def salvage(self) -> None:
-        """A step has failed, but the checkpoint that is being written is from before it."""
+        """After a failed step, let the background save finish: its state predates the failure."""
         if self._thread:
             self._thread.join(_SALVAGE_SECONDS)
 
@@ -72,7 +72,7 @@ class Saver:
             with self._writing(checkpoint_path(self._run.folder, step)) as partial:
                 rest()
                 self._publish(step, partial)
-        except BaseException as error:  # Distributed Checkpoint's is no Exception.
+        except BaseException as error:  # torch's CheckpointException is not an Exception.
             self._error = error
 
     def _publish(self, step: int, partial: Path) -> None:
@@ -91,12 +91,12 @@ class Saver:
         except BaseException as error:
             if not means_disk_full(error, self._run.folder):
                 raise
-            shutil.rmtree(partial, ignore_errors=True)  # That makes room for the report.
+            shutil.rmtree(partial, ignore_errors=True)  # Frees space for the failure report.
             raise UserError.of([disk_full(self._run.folder)]) from error
 
 
 def _saves_in_background(task: Task) -> bool:
-    """Not if whoever last replaced `save` knew nothing of that, since their part would be lost."""
+    """False if a subclass overrides `save` alone, since a background save would bypass it."""
     for names in (getattr(task, "__dict__", {}), *map(vars, type(task).__mro__)):
         if "begin_background_save" in names:
             return True

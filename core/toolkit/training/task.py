@@ -1,4 +1,4 @@
-"""The contract between the loop, which owns time, and a task, which owns the maths."""
+"""The interface between the loop, which schedules the work, and a task, which does the maths."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -29,7 +29,7 @@ class Worker:
 
 @dataclass(frozen=True)
 class Tally:
-    """One worker's share of a batch. Of workers that share samples, only one counts them.
+    """One worker's totals for a batch. If several ranks share samples, only one counts them.
 
     Attributes:
         loss: Summed over the supervised tokens, in nats.
@@ -51,16 +51,16 @@ class Task(ABC):
     """
 
     scales_loss = False
-    """Whether it keeps fp16 gradients in range. If not, `--precision fp16` is refused."""
+    """Whether the task implements fp16 loss scaling. If not, `--precision fp16` is refused."""
 
     @property
     @abstractmethod
     def data_rank(self) -> int:
-        """Which of the `data_parallel_size` shares of a batch this worker takes."""
+        """This worker's data-parallel rank, below `data_parallel_size`."""
 
     @abstractmethod
     def train_samples(self, step: int) -> Sequence[int]:
-        """The global batch of `step`, which counts from 1: a pure function of it and the seed."""
+        """The global batch of `step` (from 1). It must depend only on `step` and the seed."""
 
     def eval_samples(self) -> Sequence[int]:
         """The held-out samples. With none, the run is not evaluated."""
@@ -68,7 +68,7 @@ class Task(ABC):
 
     @abstractmethod
     def backward(self, step: int, micro_batches: MicroBatches) -> Tally:
-        """Leave in the gradients the sum, over all workers, of the summed loss's gradient."""
+        """Compute the gradients of the summed (not mean) loss, summed over all workers."""
 
     @abstractmethod
     def scale_gradients(self, factor: float) -> float:
@@ -87,7 +87,7 @@ class Task(ABC):
         return ()
 
     def review(self, step: int, loss: float) -> Sequence[Finding]:
-        """Judge the run after each step, alike on every worker. An `error` saves and stops it."""
+        """Check each step, with the same result on every rank. An `error` saves and stops."""
         return ()
 
     def metrics(self, event: str, loss: float) -> Mapping[str, float]:
@@ -118,7 +118,7 @@ class Task(ABC):
 
     @abstractmethod
     def exchange(self, values: Sequence[float]) -> list[list[float]]:
-        """Every worker's `values`, by rank. It returns only when all have called it."""
+        """All-gather `values`: one list per rank. It blocks until every worker has called it."""
 
     @abstractmethod
     def peak_memory_bytes(self) -> int:

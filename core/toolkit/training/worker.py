@@ -47,7 +47,7 @@ def main(run_file: Path) -> None:
         gc.set_threshold(IMPORT_THRESHOLD)
         with _engine(run, worker):
             model = hooks.call.build_model(run=run, worker=worker)
-            # Else each full collection walks the libraries' objects, while every peer waits.
+            # Freeze, or each full GC walks the libraries' objects while the other ranks wait.
             gc.collect()
             gc.freeze()
             gc.set_threshold(*thresholds)
@@ -107,7 +107,7 @@ def _progress_marker(control: Control, rank: int) -> Callable[[], None]:
 
 
 def _orphan_timer(control: Control, seconds: float) -> Callable[[], None]:
-    """With its driver dead, nobody else would end a worker that hangs instead of saving."""
+    """Exit if the driver is dead and this worker hangs, since nothing else would kill it."""
     armed_at = None
 
     def check() -> None:
@@ -144,7 +144,7 @@ def _reporting_failure(
             with suppress(OSError):
                 print(redact(traceback.format_exc()), flush=True)
             control.report(WorkerState(rank, "failed", errors, findings[0].code))
-            # A launcher may answer this exit by killing the peers, which would look like the cause.
+            # Delay the exit: the launcher would kill the peers, and their deaths would be blamed.
             time.sleep(_REPORT_SECONDS)
         finally:
             os._exit(1)  # An orderly exit could wait for ever on peers that are in a collective.

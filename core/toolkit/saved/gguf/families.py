@@ -16,14 +16,14 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from toolkit.support.findings import UserError
 
 OTHERWISE = "Export --format merged, and give that folder to llama.cpp's convert_hf_to_gguf.py."
-_NO_CAP = 1e6  # llama.cpp always caps Gemma2's scores and logits. This one changes none.
+_NO_CAP = 1e6  # llama.cpp always soft-caps Gemma2's scores and logits. This cap has no effect.
 
 
 class Family:
     """A plain decoder. Names are llama.cpp's, such as `blk.0.attn_q.weight`."""
 
     architecture: ClassVar[MODEL_ARCH]
-    # What a config may vary and llama.cpp does not.
+    # Config values that llama.cpp hard-codes.
     fixed: ClassVar[Mapping[str, Any]] = {"hidden_act": "silu", "sliding_window": None}
     rope_types: ClassVar[tuple[str, ...]] = ("default",)
 
@@ -57,7 +57,7 @@ class Family:
         writer.add_rope_dimension_count(int(self.head_size * share))
 
     def name_of(self, key: str) -> str | None:
-        """None for a tensor that the text model does not compute with."""
+        """llama.cpp's name for a tensor, or None if the text model does not use it."""
         if key.endswith("rotary_emb.inv_freq") or (self.tied and key == "lm_head.weight"):
             return None
         if name := self._names.get_name(key, try_suffixes=(".weight", ".bias")):
@@ -79,7 +79,7 @@ class Llama(Family):
     def adapt(self, name: str, tensor: Tensor) -> Tensor:
         if not re.search(r"\.attn_[qk]\.", name):
             return tensor
-        # llama.cpp rotates neighbouring channels, and transformers channel i with i + D/2.
+        # llama.cpp's RoPE pairs adjacent channels; transformers pairs channel i with i + D/2.
         return tensor.unflatten(0, (-1, 2, self.head_size // 2)).transpose(1, 2).flatten(0, 2)
 
     def constants(self) -> Iterator[tuple[str, Tensor]]:
@@ -113,7 +113,7 @@ class Gemma2(Family):
         if name.endswith("norm.weight"):
             return tensor + 1
         if name.endswith("attn_q.weight"):
-            # llama.cpp has no setting for the scores' scale. It knows the 27B's by its layers.
+            # llama.cpp hard-codes the attention scale, and detects the 27B by its layer count.
             is_27b = config.num_hidden_layers == 46
             assumed = config.hidden_size // config.num_attention_heads if is_27b else self.head_size
             return tensor * math.sqrt(assumed / config.query_pre_attn_scalar)
@@ -162,7 +162,7 @@ class Qwen35(Family):
                 return tensor + 1 if part.endswith("norm") and part != "ssm_norm" else tensor
 
     def _tiled(self, rows: Tensor) -> Tensor:
-        """transformers keeps a key head's value heads together; llama.cpp deals them in turn."""
+        """Reorder value heads: transformers groups them by key head, llama.cpp interleaves."""
         keys, values = self.config.linear_num_key_heads, self.config.linear_num_value_heads
         return rows.unflatten(0, (keys, values // keys, -1)).transpose(0, 1).flatten(0, 2)
 

@@ -1,4 +1,4 @@
-"""The tokenizer, as llama.cpp rebuilds it. One that it would split otherwise is refused."""
+"""Writes the tokenizer to GGUF. One that llama.cpp would tokenize differently is refused."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from toolkit.saved.gguf.families import OTHERWISE
 from toolkit.support.findings import UserError
 
 _QWEN2 = tokenization_qwen2.PRETOKENIZE_REGEX
-# llama.cpp knows a way of splitting words by a name. These are the steps that each name means.
+# llama.cpp's name for each sequence of pre-tokenizer steps.
 _SPLITTERS = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
@@ -26,7 +26,7 @@ _SPLITTERS = {
 
 
 def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, rows: int) -> None:
-    """`rows` is the embedding's, which may have more than there are tokens."""
+    """`rows` is the embedding's row count, which may exceed the number of tokens."""
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     # Given a config.json and no vocabulary, transformers makes up an empty tokenizer.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
@@ -63,7 +63,7 @@ def _write_pieces(
     types: list[TokenType],
     merges: list[list[str]],
 ) -> None:
-    """SentencePiece joins the pair whose token has the best score: that of its first merge."""
+    """SentencePiece merges by score, so score each token by the rank of its first BPE merge."""
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
     writer.add_tokenizer_model("llama")
     writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
@@ -95,7 +95,7 @@ def _splitter(spec: dict[str, Any]) -> str:
 
 
 def _write_roles(writer: gguf.GGUFWriter, tokenizer: Any, folder: Path, rows: int) -> None:
-    """The first stop of the generation config is the token that training ended turns with."""
+    """Write the special token ids. The generation config's first EOS ends turns in training."""
     path = folder / "generation_config.json"
     listed = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
     stops = [*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id]

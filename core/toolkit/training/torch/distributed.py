@@ -13,7 +13,7 @@ import torch.distributed as dist
 from toolkit.settings.common import RunOptions, Settings
 from toolkit.training.task import Worker
 
-# Never the first to notice a hang: the driver has --hang-timeout, and collects every rank's stack.
+# Effectively none: the driver detects hangs (--hang-timeout), and collects every rank's stack.
 TIMEOUT = timedelta(days=14)
 
 
@@ -38,7 +38,7 @@ def process_group(worker: Worker, seed: int) -> Iterator[None]:
     alone = worker.world_size == 1
     if device.type == "cpu" and not alone:
         # Every core is busy, and gloo's threads would preempt the computation at each message.
-        with suppress(AttributeError, OSError):  # It is Linux's alone.
+        with suppress(AttributeError, OSError):  # Linux only.
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if not alone and "GLOO_SOCKET_IFNAME" not in os.environ:
         _choose_interface(os.environ.get("MASTER_ADDR", "localhost"))
@@ -49,7 +49,7 @@ def process_group(worker: Worker, seed: int) -> Iterator[None]:
         world_size=worker.world_size,
         timeout=TIMEOUT,
     )
-    # A mesh's subgroups do not inherit the timeout, and take these: 30 and 10 minutes.
+    # A mesh's subgroups use these defaults (30 and 10 minutes), not the timeout above.
     vars(dist.distributed_c10d).update(default_pg_timeout=TIMEOUT, default_pg_nccl_timeout=TIMEOUT)
     torch.manual_seed(seed)
     yield
@@ -58,12 +58,12 @@ def process_group(worker: Worker, seed: int) -> Iterator[None]:
 
 
 def _choose_interface(node_0: str) -> None:
-    """gloo listens at the host name's address, and Debian, for one, maps that to loopback."""
+    """Pick gloo's interface if the host name resolves to loopback, as it does on Debian."""
     with suppress(OSError):
         if not socket.gethostbyname(socket.gethostname()).startswith("127."):
             return
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as route:
-        route.connect((node_0, 1))  # It sends nothing, and only picks the way there.
+        route.connect((node_0, 1))  # A UDP connect sends nothing, and only selects the route.
         for name, addresses in psutil.net_if_addrs().items():
             if route.getsockname()[0] in (entry.address for entry in addresses):
                 os.environ["GLOO_SOCKET_IFNAME"] = name

@@ -13,13 +13,13 @@ _SMALLEST, _LARGEST = 2.0**-16, 2.0**24
 
 @dataclass
 class LossScale:
-    # The loss is a sum. Over a thousand tokens this is the usual start, 2^16 times their mean.
+    # The loss is a sum, so for 1,000 tokens this matches the usual initial 2^16 on a mean loss.
     value: float = 64.0
     good_steps: int = 0
 
     @classmethod
     def read(cls, checkpoint: Path) -> Self:
-        """One that was saved in another precision has none."""
+        """A checkpoint that was not trained in fp16 has no scale, and gets the default."""
         if not (checkpoint / FILE).exists():
             return cls()
         with files.read_versioned(checkpoint / FILE, FORMAT_VERSION) as stored:
@@ -29,7 +29,7 @@ class LossScale:
         files.write_versioned(checkpoint / FILE, FORMAT_VERSION, asdict(self))
 
     def lower(self) -> bool:
-        """After an overflow. False if it is so low that the cause must be another."""
+        """Halve the scale after an overflow. False once it is too low to be the cause."""
         self.value, self.good_steps = self.value / 2, 0
         return self.value >= _SMALLEST
 

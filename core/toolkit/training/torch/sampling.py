@@ -16,16 +16,16 @@ _CONTEXT_TOKENS = 4  # Decoded alone, the first token would lose its space under
 def stream_tokens(
     model: Any, tokenizer: Any, prompt: Sequence[int], generation: Generation
 ) -> list[int]:
-    """Write the continuation of `prompt` as it is drawn, by `model.generation_config`.
+    """Stream the continuation of `prompt` as it is sampled, using `model.generation_config`.
 
-    Returns the new tokens. The one that ended the text is among them, but is not written.
+    Returns the new tokens, including the stop token, which is not written.
     """
     config = deepcopy(model.generation_config)
     config.max_length, config.max_new_tokens = None, _room(model, len(prompt), generation)
     config.num_beams = config.num_return_sequences = 1
     config.use_cache = True
     if generation.temperature is not None:
-        # Below this, dividing by it overflows, and the draw is the greedy one anyway.
+        # Below this temperature the division overflows, and sampling is greedy anyway.
         config.do_sample = generation.temperature > 1e-5
         config.temperature = generation.temperature if config.do_sample else None
     stops = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
@@ -47,7 +47,7 @@ def stream_tokens(
 def _room(model: Any, used: int, generation: Generation) -> int:
     config = model.config.get_text_config()
     positions = getattr(config, "max_position_embeddings", None)
-    # These two reach past the config's figure.
+    # YaRN and dynamic RoPE scaling extend the context past max_position_embeddings.
     stretched = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
     if not positions or stretched in ("yarn", "dynamic"):
         return generation.max_tokens
@@ -58,7 +58,7 @@ def _room(model: Any, used: int, generation: Generation) -> int:
 
 
 class _Streamer:
-    """As transformers calls one: with the prompt, then with each token, and then `end`."""
+    """A transformers streamer: `put` gets the prompt and then each token, and `end` is last."""
 
     def __init__(
         self, tokenizer: Any, prompt: Sequence[int], stops: list[int], write: Callable[[str], None]

@@ -39,7 +39,7 @@ def write_state(folder: Path, state: State) -> None:
 
 
 def begin_writing_state(folder: Path, state: State, local_workers: int) -> Callable[[], Any] | None:
-    """Copy `state` to the host and return what writes it. With no room for that, write it now."""
+    """Copy `state` to the host and return its writer. If memory is short, write it and return."""
     needed = local_workers * sum(shard.nbytes for shard in _shards(state))
     if _on_any_worker(2 * needed > _spare_bytes(local_workers)):
         write_state(folder, state)
@@ -52,8 +52,8 @@ def begin_writing_state(folder: Path, state: State, local_workers: int) -> Calla
 
 
 def _refuse_non_finite(state: State) -> None:
-    """Finite gradients can still overflow in the update, and the next loss would show it late."""
-    # What has no optimizer state is not trained: a mask, for one, may hold -inf on purpose.
+    """Finite gradients can still overflow in the update, which only the next loss would show."""
+    # Check only tensors with optimizer state: a mask, for example, may hold -inf on purpose.
     names = {name.partition("@")[0] for name in state["optimizer"]}  # Or `name@rank`, by shard.
     trained = {name: tensor for name, tensor in state["model"].items() if name in names}
     shards = _shards({**state, "model": trained})
@@ -83,7 +83,7 @@ def _host_copy(tensor: Tensor) -> Tensor:
 
 
 def _spare_bytes(local_workers: int) -> int:
-    """A container's or a job's limit is not in what the machine calls available."""
+    """Free host memory, within any cgroup limit, which psutil's `available` ignores."""
     spare = [psutil.virtual_memory().available]
     with suppress(OSError, ValueError, IndexError):
         group = Path("/proc/self/cgroup").read_text().split("0::/")[1].strip()
@@ -103,7 +103,7 @@ def _on_any_worker(true_here: bool) -> bool:
 
 @cache
 def _writers(_world: dist.ProcessGroup) -> dist.ProcessGroup:
-    """A group of their own, or the writers' collectives would interleave with training's."""
+    """A separate group, so background saves' collectives do not interleave with training's."""
     return dist.new_group(backend="gloo", timeout=TIMEOUT)
 
 

@@ -56,7 +56,7 @@ class TorchTask(Task):
     """
 
     uses_all_parameters = False
-    """Set it if every pass does. Small gradients are then reduced once a step, not once a pass."""
+    """Set if every pass uses every parameter. Small models then reduce gradients once per step."""
     keeps_weights_gathered = False
     """Set it if memory has room for the whole model and its gradients, and every pass uses all of
     it. Weights are then gathered and cast, and gradients reduced, once a step.
@@ -93,7 +93,7 @@ class TorchTask(Task):
 
     @abstractmethod
     def loss(self, samples: Sequence[int], training: bool) -> Loss:
-        """Call `self.model` on some samples, training or held-out ones. There is at least one."""
+        """Run `self.model` on one micro-batch, training or held-out. `samples` is never empty."""
 
     def parallelize(self, policy: MixedPrecisionPolicy) -> None:
         """Shard `self.model` in place and put it on `self.device`."""
@@ -116,7 +116,7 @@ class TorchTask(Task):
         )
 
     def copies(self, parameter: Tensor) -> int:
-        """How many workers hold this worker's shard of `parameter`, so that it counts once."""
+        """How many ranks hold this shard of `parameter`, so the gradient norm counts it once."""
         if not isinstance(parameter, DTensor):
             return self.worker.world_size
         layout = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
@@ -132,7 +132,7 @@ class TorchTask(Task):
         return self.worker.rank
 
     def backward(self, step: int, micro_batches: MicroBatches) -> Tally:
-        # Dropout is a function of the step, so a checkpoint needs no generator state.
+        # Seed dropout from the step, so that a checkpoint needs no RNG state.
         key = f"{self.run.settings.seed}/{step}/{self.data_rank}".encode()
         self.model.train()
         while True:
@@ -140,10 +140,10 @@ class TorchTask(Task):
             tally = self.accumulate(micro_batches, training=True)
             if not (self._loss_scale and self._overflowed(self._loss_scale, tally)):
                 return tally
-            self.model.zero_grad()  # The step is run again, where other trainers skip its samples.
+            self.model.zero_grad()  # Retry at the lower scale, instead of skipping the batch.
 
     def with_loss_scale(self, loss: Tensor) -> Tensor:
-        """What to call `backward` on, for a subclass that replaces `accumulate`."""
+        """The loss times fp16's loss scale. A custom `accumulate` calls `backward` on this."""
         self._was_scaled = True
         return loss * self._loss_scale.value if self._loss_scale else loss
 
@@ -166,7 +166,7 @@ class TorchTask(Task):
                 module.set_requires_gradient_sync(last, recurse=False)
                 if self.keeps_weights_gathered:
                     module.set_reshard_after_backward(last, recurse=False)
-            # A worker with nothing to do still joins the collectives, on a sample of no weight.
+            # A rank with an empty micro-batch still joins the collectives, with a zero loss.
             loss = self.loss(samples if len(samples) else self._any_sample(training), training)
             if training:
                 self.with_loss_scale(loss.total if len(samples) else loss.total * 0).backward()
@@ -240,7 +240,7 @@ class TorchTask(Task):
         return (self.train_samples(1) if training else self.eval_samples())[:1]
 
     def _can_hold_gradients(self) -> bool:
-        """Whether they may stay unsharded between passes, as an adapter's always may."""
+        """Whether gradients may stay unsharded across micro-batches, to be reduced only once."""
         if self.keeps_weights_gathered:
             return True
         trained = (p.numel() for p in self.model.parameters() if p.requires_grad)
@@ -248,7 +248,7 @@ class TorchTask(Task):
         return shared and sum(trained) <= _UNSHARDED_GRADIENTS
 
     def _overflowed(self, scale: LossScale, tally: Tally) -> bool:
-        """If so, the scale is lowered. If not, the gradients are divided by it."""
+        """Unscale the gradients. On overflow, lower the scale and return whether to retry."""
         if not self._was_scaled:
             message = f"{self.run.recipe} does not scale its loss, which --precision fp16 needs."
             raise UserError(message, "Pass --precision bf16, or have it call with_loss_scale.")
@@ -260,7 +260,7 @@ class TorchTask(Task):
         if math.isfinite(squares):
             scale.count_good_step()
             return False
-        return math.isfinite(loss) and scale.lower()  # No scale mends the forward pass.
+        return math.isfinite(loss) and scale.lower()  # No scale fixes a non-finite loss.
 
     def _save_loss_scale(self, folder: Path) -> None:
         if self._loss_scale and self.worker.rank == 0:

@@ -18,15 +18,15 @@ from toolkit.support.redaction import redact
 Function = Callable[..., Any]
 Exchange = Callable[[Sequence[float]], list[list[float]]]
 
-# Of a tensor's norm. Rounding stays well below these, and a wrong kernel is off by about 1.
+# Relative error in norm. Rounding stays well below these, and a wrong kernel is off by about 1.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.1}
 _TF32_TOLERANCE = 0.02
 _LIBRARIES = ("transformers.", "peft.", "torch.", "bitsandbytes.")
-_MOST_GRAPHS = 64  # Of one function. Past torch's default of 8, a new shape would end the run.
+_MOST_GRAPHS = 64  # Per function. Past torch's default of 8, a new shape would end the run.
 
 
 class Tuner:
-    """Decides which tuned paths a run takes. Every worker makes the same calls, and they agree."""
+    """Chooses a run's tuned kernels. Every rank must make the same calls, and gets one answer."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, exchange: Exchange) -> None:
         self.device, self.dtype, self._exchange = device, dtype, exchange
@@ -35,7 +35,7 @@ class Tuner:
         self._generator = torch.Generator().manual_seed(0)
 
     def random(self, *shape: int, std: float = 1.0) -> Tensor:
-        """An input for a trial, whose gradient is compared too. Every worker gets the same."""
+        """A random trial input that requires grad, and is the same on every rank."""
         values = torch.randn(shape, generator=self._generator, device="cpu") * std
         return values.to(self.device, self.dtype).requires_grad_()
 
@@ -55,8 +55,8 @@ class Tuner:
         """
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         expected, problem = self._results(plain, inputs, trained), None
-        # Once on each worker: when its graph is compiled, or else at the end. So none enters a
-        # collective that a worker whose compiler failed would never join.
+        # Each rank votes once: after compiling, or else at the end. So no rank enters a
+        # collective that a rank whose compiler failed would never join.
         dissenter = cache(lambda: self._dissenter(problem is None))
 
         def after_compiling(*_: object) -> None:
@@ -94,7 +94,7 @@ class Tuner:
 
     @staticmethod
     def compile_whole(function: Function, **options: Any) -> Function:
-        """Unchecked. It has no graph break, fixed sizes unless marked, and eager's dropout."""
+        """Compile, unchecked: no graph breaks, static shapes unless marked, eager's dropout."""
         config = torch._dynamo.config
         config.recompile_limit = max(config.recompile_limit, _MOST_GRAPHS)
         # Otherwise Inductor times several orders of a reduction, and keeps the fastest.
@@ -105,7 +105,7 @@ class Tuner:
     def unaltered(self, name: str, modules: Iterable[tuple[str, nn.Module]], own: str = "") -> bool:
         """Whether no worker's `modules` have a hook, or a class from outside the package `own`.
 
-        The tuned path `name` would pass over such a change. Ask before FSDP adds its own hooks.
+        The tuned path `name` would bypass such a change. Call this before FSDP adds its own hooks.
         """
         problem = next(_alterations(modules, (*_LIBRARIES, *filter(None, [own]))), None)
         if (rank := self._dissenter(not problem)) is not None:
@@ -113,7 +113,7 @@ class Tuner:
         return rank is None
 
     def agreed(self, mine: bool) -> bool:
-        """True only if every worker says so."""
+        """Whether `mine` is true on every rank."""
         return self._dissenter(mine) is None and mine  # A rehearsal's fake peers all say yes.
 
     def findings(self) -> Iterator[Finding]:
@@ -179,7 +179,7 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
 
 
 def _upstream(output: Tensor) -> Tensor:
-    """Uneven, since a norm's or a softmax's gradient of a plain sum is nearly zero."""
+    """A random output gradient. With all ones, a norm's or softmax's gradient is nearly zero."""
     generator = torch.Generator().manual_seed(output.numel())
     values = torch.randn(output.shape, generator=generator, device="cpu")
     return values.to(output.device, output.dtype)
@@ -187,7 +187,7 @@ def _upstream(output: Tensor) -> Tensor:
 
 @contextmanager
 def _calling_after_compiling(hook: Function) -> Iterator[None]:
-    """The backward graph is compiled by then too, and not at its first use."""
+    """Call `hook` after each graph compiles, with its backward graph compiled eagerly too."""
     with (
         torch._dynamo.convert_frame.register_bytecode_hook(hook),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),

@@ -25,7 +25,7 @@ def read_safetensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
 
 
 def read_weights(checkpoint: Path, weights: Mapping[str, Tensor]) -> None:
-    """In one process, fill `weights` with what a task saved as its "model", under any layout."""
+    """Fill `weights` from a checkpoint's "model" state, in one process, whatever its sharding."""
     with _explained(checkpoint):
         keys = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
         saved = {key.removeprefix("model.") for key in keys if key.startswith("model.")}
@@ -36,7 +36,7 @@ def read_weights(checkpoint: Path, weights: Mapping[str, Tensor]) -> None:
 
 
 def load_for_evaluation(task: Task, checkpoint: Path) -> None:
-    """A task that saves in its own way loads in its own way."""
+    """Load only the weights, unless the task has its own `load`."""
     with _explained(checkpoint):
         if isinstance(task, TorchTask) and type(task).load is TorchTask.load:
             dcp.load({"model": task.model.state_dict()}, checkpoint_id=checkpoint)

@@ -58,7 +58,7 @@ class CappedAttention:
         self._flex: Callable[..., Tensor] | None = None
 
     def over(self, length: int, window: int | None, device: torch.device) -> Attend:
-        """The function of q, k and v. Make it outside a compiled layer, and pass it in."""
+        """Returns `attend(q, k, v)`. Call this outside a compiled layer, and pass that in."""
         window = min(window or length, length)
         if self._flex:
             return partial(self._flex, mask=block_mask(length, window, device))
@@ -92,7 +92,7 @@ def tiles(capability: tuple[int, int], size: int, dtype: torch.dtype) -> dict[st
 
 
 def block_mask(length: int, window: int, device: torch.device) -> BlockMask:
-    """From the blocks' corners, where `create_block_mask` would test all S × S positions."""
+    """Build the mask from block corners. `create_block_mask` would test all S × S positions."""
     reach = torch.full((), window, device=device)  # A tensor, so that all windows share a kernel.
 
     def mask(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -137,7 +137,7 @@ def _compiled_flex() -> Callable[..., Tensor]:
 
 
 def _hidden(offset: int, queries: int, keys: int, window: int, device: torch.device) -> Tensor:
-    """[queries, keys], where the first query stands `offset` positions after the first key."""
+    """[queries, keys], True where masked. The first query is `offset` after the first key."""
     positions = torch.arange(max(keys, offset + queries), device=device)
     return ~_visible(positions[offset : offset + queries, None] - positions[:keys], window)
 
@@ -166,7 +166,7 @@ def _weights(
 def _blocks(
     length: int, window: int, device: torch.device
 ) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Each block of queries, the keys that it sees, and which of those each query does not.
+    """For each block of queries: its slice, the slice of keys that it sees, and its mask.
 
     The largest comes first, so that each fits in the memory that the one before it freed.
     """
@@ -193,7 +193,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, window: int, scale: float, cap: fl
 def _backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, window: int, scale: float, cap: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """It makes each block's scores again. Kept, they would add up to all S × S."""
+    """Recomputes each block's scores, since saving them would take S × S memory."""
     grad_q = torch.empty_like(q)
     grad_k, grad_v = (torch.zeros_like(x, dtype=torch.float32) for x in (k, v))
     for at, keys, hidden in _blocks(q.shape[2], window, q.device):
@@ -224,7 +224,7 @@ class _Blocks(torch.autograd.Function):
         return *_backward(grad, *ctx.saved_tensors, *ctx.sizes), None, None, None
 
 
-# The same as operators, which torch.compile calls as they are. It would unroll the loops.
+# The same functions as custom ops, so that torch.compile does not trace and unroll their loops.
 _opaque = torch.library.custom_op("toolkit::attend_in_blocks", _forward, mutates_args=())
 _opaque_backward = torch.library.custom_op("toolkit::attention_grad", _backward, mutates_args=())
 _opaque.register_fake(lambda q, *_: torch.empty_like(q))

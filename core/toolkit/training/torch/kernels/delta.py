@@ -42,12 +42,12 @@ class DeltaNet:
         """qkv [B, S, W], the convolution's weight [W, taps], g and beta [B, S, N]: [B, S, N, D]."""
         if self.uses_fla:
             return self._mix(_fla_convolve, _fla_rule, qkv, weight, g, beta)
-        # It has little arithmetic, and would save more tensors than all the rest of its layer.
+        # Recompute it: it is cheap, and would save more activations than the rest of its layer.
         plain = partial(self._mix, convolve, delta_rule if qkv.is_cpu else batched_delta_rule)
         return checkpoint(plain, qkv, weight, g, beta, use_reentrant=False)
 
     def tune(self, tuner: Tuner, taps: int) -> None:
-        """Not in a deterministic run, since fla chooses its kernels by timing them."""
+        """Try fla's kernels, except in a deterministic run: fla autotunes them by timing."""
         wanted = tuner.device.type != "cpu" and not torch.are_deterministic_algorithms_enabled()
         if not tuner.agreed(wanted and find_spec("fla") is not None):
             return
@@ -108,7 +108,7 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tens
 
 
 def batched_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
-    """The same for a GPU: all chunks at once, but for one product each that carries the state."""
+    """`delta_rule` for a GPU: batched over chunks, but for one sequential state update each."""
     length, dtype = v.shape[1], v.dtype
 
     def in_chunks(x: Tensor) -> Tensor:

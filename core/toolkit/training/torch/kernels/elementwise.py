@@ -1,4 +1,4 @@
-"""What lies between the matrix products.
+"""The elementwise operations between matrix products: RMSNorm, SwiGLU and rotary embeddings.
 
 torch.compile is given the plain formulas, and fuses them. Uncompiled, each has its derivative
 written out, so that it saves only its inputs and makes fewer passes over memory.

@@ -1,7 +1,7 @@
-"""Cross-entropy that makes logits a chunk of rows at a time.
+"""Cross-entropy that computes the logits a chunk of rows at a time.
 
-Each chunk's gradient is taken while its logits exist, so none are stored or made twice. The
-vocabulary may be split over a process group: only per-row numbers cross it.
+Each chunk's gradient is computed in the forward pass, so logits are never stored or recomputed. The
+vocabulary may be sharded over a process group, which then exchanges only per-row statistics.
 """
 
 from collections.abc import Callable
@@ -18,11 +18,11 @@ from torch._guards import active_fake_mode
 from toolkit.training.torch.kernels.attention import soft_cap
 from toolkit.training.torch.tuning import Tuner
 
-CHUNK_LOGITS = 1 << 26  # Of 256,000 words, 262 rows: with fewer, the products wait on memory.
+CHUNK_LOGITS = 1 << 26  # 262 rows of a 256,000 vocabulary. Fewer would be memory-bound.
 GPU_CHUNK_LOGITS = 1 << 29  # Each chunk reads and writes the head's whole fp32 gradient.
 WIDENED_LOGITS = 1 << 25  # The most that the unfused path holds in fp32.
 _CACHED_LOGITS, _SLAB_ELEMENTS = 1 << 19, 1 << 21
-_FP16_BOOST = 1024.0  # A rare word's probability is below fp16's normal numbers.
+_FP16_BOOST = 1024.0  # Keeps a rare token's gradient out of fp16's subnormal range.
 _TRIAL_ROWS, _TRIAL_WIDTH = 201, 64
 IGNORED = -100
 _ONEDNN_VOCABULARY = 1 << 15  # Below it, the head is a small part of a step.
@@ -33,7 +33,7 @@ Product = Callable[[Tensor, Tensor], Tensor]
 class ChunkedLoss(nn.Module):
     """The loss of the logits `cap * tanh(scale * (hidden @ weight.T + bias) / cap)`; 0 is no cap.
 
-    With a `group`, `weight` is this worker's rows, and the gradient of `hidden` its share.
+    With a `group`, `weight` is this rank's vocabulary shard, and `hidden`'s gradient a partial sum.
     """
 
     def __init__(
@@ -48,12 +48,12 @@ class ChunkedLoss(nn.Module):
     def forward(
         self, hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None = None
     ) -> Tensor:
-        """hidden [..., H], weight [V, H] and labels [...] give the sum in fp32. -100 is skipped."""
+        """The summed fp32 loss of hidden [..., H], weight [V, H], labels [...]. Ignores -100."""
         rows = hidden.flatten(0, -2), weight, bias, labels.flatten()
         return _Loss.apply(*rows, self, torch.is_grad_enabled())
 
     def tune(self, tuner: Tuner, vocabulary: int, compiled: bool) -> None:
-        """For this worker's rows of the head. Compiled, a chunk's softmax is two kernels."""
+        """`vocabulary` is this rank's shard size. `compiled` fuses the softmax to two kernels."""
         if tuner.device.type != "cpu" and tuner.dtype != torch.float32:
             factors = tuner.random(2, _TRIAL_WIDTH, _TRIAL_WIDTH).detach()
             ways = (
@@ -72,7 +72,7 @@ class ChunkedLoss(nn.Module):
         plain = ChunkedLoss(self.cap, scale=self.scale)  # With no group, so with no collectives.
         tuned = copy(plain)
         tuned._fused = tuner.compile_whole(_statistics), tuner.compile_whole(_to_gradient)
-        std = (max(self.cap / 4, 1) / self.scale / _TRIAL_WIDTH**0.5) ** 0.5  # For the cap to bite.
+        std = (max(self.cap / 4, 1) / self.scale / _TRIAL_WIDTH**0.5) ** 0.5  # To reach the cap.
         hidden, weight = (tuner.random(n, _TRIAL_WIDTH, std=std) for n in (_TRIAL_ROWS, vocabulary))
         labels = torch.arange(_TRIAL_ROWS, device=tuner.device) * 7919 % vocabulary
         labels[::10] = IGNORED
@@ -117,7 +117,7 @@ class _Loss(torch.autograd.Function):
                 grad_weight = how._add_product(grad_weight, logits.T, hidden[chunk])
             del logits  # Before the next chunk's are made.
         grads = [grad_hidden, grad_weight, grad_bias]
-        if not fp16:  # There, only the loss scale, which comes later, keeps a sum in range.
+        if not fp16:  # fp16 sums stay in fp32 until backward applies the loss scale.
             grads = [None if g is None else g.to(weight.dtype) for g in grads]
         ctx.save_for_backward(*grads)
         ctx.scale = how.scale / (boost or 1)
@@ -126,14 +126,14 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads, factor = ctx.saved_tensors, grad * ctx.scale
-        # It is nearly always 1. Asking spares a copy of the head, but would make a GPU's host wait.
+        # Skip a head-sized copy if the factor is 1, as usual. On a GPU, checking would sync.
         if not (type(factor) is Tensor and factor.is_cpu and factor == 1):
             grads = [None if g is None else _times(g, factor) for g in grads]
         return *grads, None, None, None
 
 
 def _times(grad: Tensor, factor: Tensor) -> Tensor:
-    """The factor would be rounded to the gradient's type, and may be outside fp16's range."""
+    """Multiply fp16 gradients in fp32, since the factor may be outside fp16's range."""
     return (grad.float() if grad.dtype == torch.float16 else grad) * factor
 
 
@@ -148,7 +148,7 @@ def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
 
 
 def _add_in_slabs(product: Product, total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """Each slab stays in a CPU's cache. The whole product would be mostly page faults."""
+    """Accumulate in cache-sized slabs. On a CPU, one whole product would be mostly page faults."""
     if total is None:
         total = left.new_zeros(len(left), right.shape[1], dtype=torch.float32)
     for rows in _even_slices(len(left), _SLAB_ELEMENTS // right.shape[1]):
@@ -166,7 +166,7 @@ def _onednn(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _add_product_in_fp32(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """cuBLAS adds it as it goes, where the plain way makes three more passes over the head."""
+    """cuBLAS accumulates into fp32 directly, saving three passes over the head's gradient."""
     if total is None:
         return torch.mm(left, right, out_dtype=torch.float32)
     return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
@@ -178,7 +178,7 @@ def _even_slices(count: int, most: int) -> list[slice]:
 
 
 def _columns(labels: Tensor, vocabulary: int, group: dist.ProcessGroup | None) -> Tensor:
-    """[rows, 1]. One outside this worker's vocabulary is another worker's, or is ignored."""
+    """[rows, 1]: label indices in this rank's shard, out of range if elsewhere or ignored."""
     return labels[:, None] - (group.rank() * vocabulary if group else 0)
 
 
@@ -187,7 +187,7 @@ def _score_fused(logits: Tensor, labels: Tensor, how: ChunkedLoss, boost: float 
     assert how._fused
     statistics, to_gradient = how._fused
     column, supervised = _columns(labels, logits.shape[1], how.group), (labels != IGNORED)[:, None]
-    with torch.autocast(logits.device.type, enabled=False):  # Which would be compiled for apart.
+    with torch.autocast(logits.device.type, enabled=False):  # Autocast would force a recompile.
         normalizer, target = statistics(*_any_rows(logits, column), how.scale, how.cap)
         if how.group:
             mine = torch.stack([normalizer, target])
@@ -207,7 +207,7 @@ def _any_rows(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 
 def _statistics(logits: Tensor, column: Tensor, scale: float, cap: float) -> tuple[Tensor, Tensor]:
-    """Each row's log-sum-exp, and its label's logit if that is here."""
+    """Each row's log-sum-exp, and its label's logit (0 if the label is in another shard)."""
     held = column.clamp(0, logits.shape[1] - 1)
     target = _capped(logits.gather(1, held), scale, cap) * (column == held)
     scores = _capped(logits, scale, cap)
@@ -230,9 +230,9 @@ def _capped(logits: Tensor, scale: float, cap: float) -> Tensor:
 
 
 def _score(logits: Tensor, labels: Tensor, how: ChunkedLoss, boost: float | None) -> Tensor:
-    """The summed loss. In training, `boost` times its gradient takes the place of `logits`."""
-    # A CPU takes a few rows through every pass while they are in its cache. Otherwise the pieces
-    # only bound the fp32 copies, and each costs kernel launches or collectives.
+    """The summed loss. In training, overwrites `logits` with `boost` times their gradient."""
+    # On a CPU, work on a few rows at a time so they stay in cache. Elsewhere, slices only bound
+    # the fp32 copies, and are large since each costs kernel launches or collectives.
     cached = type(logits) is Tensor and logits.is_cpu and not how.group
     most = (_CACHED_LOGITS if cached else WIDENED_LOGITS) // logits.shape[1]
     losses = []
@@ -255,7 +255,7 @@ def _tanh_by_sigmoid_(x: Tensor) -> Tensor:
 def _cross_entropy(
     logits: Tensor, labels: Tensor, how: ChunkedLoss, boost: float | None, tanh_: Callable[..., Any]
 ) -> Tensor:
-    """Each row's loss. In training, `logits` becomes its gradient by the uncapped logits."""
+    """Each row's loss. In training, overwrites `logits` with the gradient before the soft cap."""
     cap, group, squared = how.cap, how.group, None
     if cap:
         tanh_(logits.div_(cap))
