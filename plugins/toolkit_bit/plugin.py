@@ -24,7 +24,7 @@ from toolkit_bit.settings import BitSettings
 
 TOOLKIT_API_VERSION = 1
 
-# What the launcher exports. The user's own values win.
+# What the original launch script exports. The user's own values win.
 _CUDA_ENVIRONMENT = {
     "PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:512",
     "NCCL_DEBUG": "INFO",

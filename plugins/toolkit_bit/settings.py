@@ -56,7 +56,7 @@ _ALIASES: dict[str, str | tuple[str, Any]] = {
     "--node_rank": "node_rank",
     "--master_addr": "master_addr",
     "--master_port": "master_port",
-    # The training script's.
+    # The original training script's flags.
     "--port": "master_port",
     "--world-size": "workers",
 }

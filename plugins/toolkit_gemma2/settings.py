@@ -46,7 +46,7 @@ MULTI_NODE_PORT = 6000
 
 
 class AlwaysSo(BaseModel):
-    """Any other value cannot be honoured, and is an error."""
+    """MindSpeed flags that are accepted, but only with the value that we implement."""
 
     model_config = ConfigDict(defer_build=True)
     heading: ClassVar[str] = "MindSpeed flags that are always so"
@@ -71,7 +71,7 @@ class AlwaysSo(BaseModel):
 
 
 class NoEffectOnTorch(BaseModel):
-    """The plan names the ones that were given."""
+    """MindSpeed flags that the torch engine ignores. The plan lists any that were given."""
 
     model_config = ConfigDict(defer_build=True)
     heading: ClassVar[str] = "MindSpeed flags with no effect on the torch engine"

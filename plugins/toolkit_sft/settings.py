@@ -134,11 +134,11 @@ class SftSettings(_Training, Model, Data):
 
     @property
     def warmup_steps(self) -> float:
-        """Whole steps, as in transformers. The first has a rate of 0, so never all of them."""
+        """Rounded up, as in transformers. Step 1 has a learning rate of 0, so never all steps."""
         return min(math.ceil(super().warmup_steps), self.max_steps - 1)
 
     def steps_per_epoch(self, sequences: int) -> int:
-        """The last step of an epoch takes what is left."""
+        """An epoch's last batch may be short."""
         return math.ceil(sequences / self.global_batch_size)
 
 

@@ -1,4 +1,4 @@
-"""Gets a run's points to one tracker at least once, through its outages and the run's restarts."""
+"""Delivers a run's metrics to one tracker at least once, across outages and restarts."""
 
 import json
 import re
@@ -36,7 +36,7 @@ class Feed:
             self._send()
 
     def settle(self) -> None:
-        """The toolkit will not deliver these points again: send them, or else store them."""
+        """Send the pending points or store them on disk: the toolkit will not replay them."""
         try:
             if not self._failing or time.monotonic() >= self._not_before:
                 self._send()
@@ -44,7 +44,7 @@ class Feed:
             self._store()
 
     def finish(self, outcome: Outcome) -> None:
-        self._failing = False  # The last try of this launch, whose failure is always told.
+        self._failing = False  # This launch's last attempt, so always report a failure.
         try:
             self._send(outcome)
         finally:

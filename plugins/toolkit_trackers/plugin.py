@@ -1,4 +1,4 @@
-"""The add-on's hooks. A run that names no tracker pays for none."""
+"""The add-on's hooks. A run that names no tracker imports no tracker library."""
 
 import time
 from collections.abc import Callable
@@ -80,7 +80,7 @@ def _point(split: Literal["train", "eval"], metrics: Metrics) -> Point:
 
 
 def _tell(run: Run[Settings], *actions: Callable[[Feed], None]) -> None:
-    """One tracker's failure costs the others nothing."""
+    """Applies `actions` to every tracker's feed. One tracker's failure does not stop the rest."""
     problems: list[Finding] = []
     for name in _named(run):
         for action in actions:

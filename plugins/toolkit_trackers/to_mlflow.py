@@ -1,4 +1,4 @@
-"""MLflow, wherever its own variables point."""
+"""Logs to MLflow, configured by the `MLFLOW_*` environment variables."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from toolkit_trackers.tracker import Point, Tracker
 
 _DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # Its own take minutes, and the feed tries again.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # The default takes minutes; `Feed` retries anyway.
     "MLFLOW_ALLOW_FILE_STORE": "true",  # A folder is used only if the user has named or made one.
     "MLFLOW_LOGGING_LEVEL": "WARNING",
 }
@@ -32,7 +32,7 @@ class MLflow(Tracker):
         from mlflow import MlflowClient
 
         self._client = MlflowClient()
-        if not self._id:  # Else an earlier try got this far, and must not leave an empty run.
+        if not self._id:  # Reuse the run of an earlier failed attempt, so as to leave no empty run.
             self._id = run_id if run_id and self._has(run_id) else self._begin(run_id)
         self._client.update_run(self._id, status="RUNNING")
         self._log_settings()
@@ -79,7 +79,7 @@ class MLflow(Tracker):
         return found.experiment_id if found else self._client.create_experiment(name)
 
     def _log_settings(self) -> None:
-        """A parameter can never change, so what a resume has changed becomes a tag."""
+        """MLflow parameters are immutable, so a setting changed on resume is logged as a tag."""
         from mlflow.entities import Param, RunTag
 
         logged = self._client.get_run(self._id).data

@@ -47,7 +47,7 @@ class WeightsAndBiases(Tracker):
             reinit="create_new",  # Another plugin may have a W&B run of its own.
             settings=wandb.Settings(console="off", quiet=True),
         )
-        # W&B's own step drops whatever does not go forward, as a replayed step does not.
+        # Use our own step axis: W&B's drops steps that go backwards, as they do after a resume.
         for split in ("train", "eval"):
             self._session.define_metric(f"{split}/*", step_metric="step")
         return self._session.id
@@ -62,7 +62,7 @@ class WeightsAndBiases(Tracker):
 
 
 def _in_netrc(url: str) -> bool:
-    """Where `wandb login` keeps its key. `wandb.login` itself would write to the user's files."""
+    """Whether `wandb login` left a key in netrc. Calling `wandb.login` would write user files."""
     path = Path(os.environ.get("NETRC") or "~/.netrc").expanduser()
     try:
         return netrc(path).authenticators(urlsplit(url).netloc) is not None

@@ -1,4 +1,4 @@
-"""What the add-on needs of a tracker."""
+"""The interface that each tracker implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -43,7 +43,7 @@ class Tracker(ABC):
 
     @abstractmethod
     def send(self, points: Sequence[Point]) -> None:
-        """When this returns, the points are the tracker's to keep."""
+        """When this returns, the tracker has accepted the points, and the feed may drop them."""
 
     @abstractmethod
     def close(self, outcome: Outcome) -> None: ...

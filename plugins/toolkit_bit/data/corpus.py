@@ -1,6 +1,6 @@
 """Makes each source one file of bytes, for the workers to map into memory.
 
-A single plain file is used where it lies. Anything else is gathered into the cache, once.
+A single plain file is read in place. Anything else is concatenated into the cache, once.
 """
 
 import gzip
@@ -89,7 +89,7 @@ def _read(file: File, settings: BitSettings, say: Say) -> Iterator[bytes]:
 
 
 def _documents(text: Text, say: Say) -> Iterator[bytes]:
-    """In UTF-8, each ending in a newline."""
+    """Each document as UTF-8, ending in a newline."""
     for piece in text.pieces(lambda finding: say(finding.message)):
         yield piece.text.encode()
         if piece.last and not piece.text.endswith("\n"):

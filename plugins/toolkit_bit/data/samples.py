@@ -1,4 +1,4 @@
-"""Cuts files of bytes into rows of bits. The row at a position depends on the seed alone."""
+"""Cuts byte files into rows of bits. A training row depends only on the seed and its index."""
 
 import hashlib
 import math
@@ -14,7 +14,7 @@ from toolkit.data import Blend, shuffled
 from toolkit_bit.data.bits import FRAME, Array, encode
 from toolkit_bit.settings import BitSettings
 
-_MOST_HELD_OUT = 0.05  # Of a source that brings no validation split.
+_MOST_HELD_OUT = 0.05  # The fraction of a source that has no validation split.
 _FINGERPRINT_BLOCKS, _FINGERPRINT_BLOCK_BYTES = 1024, 1 << 16
 
 
@@ -58,7 +58,7 @@ class Samples:
                 self._train.append(data[:cut])
                 self._held_out.append(data[cut:])
         self._blend = Blend(self._weights)
-        # Whole bytes only, and each of them once: that makes `bits_per_byte` a code length.
+        # Rows hold whole bytes and never overlap, so `bits_per_byte` is a true code length.
         step = settings.seq_length // FRAME
         self._eval_rows = [
             (data, slice(at, at + step))
@@ -83,7 +83,7 @@ class Samples:
         return encode(data)[:, :length], real
 
     def fingerprint(self) -> str:
-        """Of the content, wherever it lies. Above 64 MiB, evenly spaced blocks stand for a part."""
+        """A hash of the content, not the paths. Splits over 64 MiB are sampled at even strides."""
         digest = hashlib.sha256(repr(self._weights).encode())
         for data in (*self._train, *self._held_out):
             digest.update(f"/{len(data)}/".encode())

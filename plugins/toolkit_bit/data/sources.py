@@ -20,7 +20,7 @@ _LOCAL_WIKITEXT = (
 
 @dataclass(frozen=True)
 class File:
-    """`raw` is the bytes on disk, `gzip` those unpacked, and `records` the text of each record."""
+    """`form`: `raw` is read as is, `gzip` is decompressed, `records` gives each record's text."""
 
     path: Path
     form: Literal["raw", "gzip", "records"]
@@ -68,7 +68,7 @@ def _content(name: str, settings: BitSettings) -> tuple[File, ...] | HubDataset 
     if dataset := HubDataset.parse(name):
         _check_reachable(dataset)
         return dataset
-    return Text.find(name)  # It says what is wrong with any other name.
+    return Text.find(name)  # Raises a helpful error for an unknown name.
 
 
 def _check_reachable(dataset: HubDataset) -> None:

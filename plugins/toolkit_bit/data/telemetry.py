@@ -1,6 +1,6 @@
-"""K, C and S: three numbers from 0 to 1 that detect collapse and noise. They do not judge content.
+"""Negentropy (K), LZ complexity (C) and symbiosis (S): 0 to 1, to detect collapse and noise.
 
-docs/reference/bit-transformer.md gives the formulas, and the values that real runs show.
+They do not judge content. docs/reference/bit-transformer.md gives formulas and typical values.
 """
 
 import math
@@ -17,7 +17,7 @@ SAMPLE_COUNT = 8
 
 @dataclass(frozen=True)
 class Sample:
-    """Rows of whole bytes that a model drew, as bits, and the log-odds of a 1 at each bit."""
+    """Sampled bits, in rows of whole bytes, and the model's log-odds of a 1 at each bit."""
 
     bits: Array
     log_odds: NDArray[np.float64]
@@ -32,7 +32,7 @@ class Reading:
 
 
 def measure(sample: Sample, loss: float = 0.0) -> Reading:
-    """`loss` is the model's on real data, in nats for each bit, where there is any."""
+    """`loss` is the model's loss on real data, in nats per bit, if known."""
     data, wrong = decode(sample.bits)
     surprise = max(_surprise(sample.log_odds, encode(data)), loss) / math.log(2)
     k = 1 - surprise if surprise < 1 else 0.0  # A NaN gives 0 too.
@@ -41,7 +41,7 @@ def measure(sample: Sample, loss: float = 0.0) -> Reading:
 
 
 def lz_complexity(bits: bytes) -> float:
-    """The count of phrases, over the count that fair coin flips tend to; at most 1."""
+    """The phrase count, relative to its asymptote for fair coin flips; at most 1."""
     return min(1.0, count_phrases(bits) * math.log2(len(bits)) / len(bits))
 
 
@@ -60,7 +60,7 @@ def _surprise(log_odds: NDArray[np.float64], correct: Array) -> float:
     """The predictions' mean entropy or their overconfidence, whichever is more, in nats.
 
     A diverged model is often sure of its noise. Only parity bits have a right answer to check that
-    against: overconfidence is what they lose beyond their entropy.
+    against: overconfidence is their cross-entropy minus their entropy.
     """
     with np.errstate(invalid="ignore"):
         if_zero, if_one = np.logaddexp(0, log_odds), np.logaddexp(0, -log_odds)

@@ -1,4 +1,4 @@
-"""Compiles the branches and the arithmetic between them, where each passes its check."""
+"""Compiles each branch and the residual-stream arithmetic, if they match eager results."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,13 +16,13 @@ _BRANCHES = {"attention": "compiled attention", "feed_forward": "compiled feed-f
 
 
 def can_compile(model: BitTransformer, tuner: Tuner) -> bool:
-    """One layer is checked, and its graphs serve all, so a plugin must have left them alike."""
+    """All layers share the graphs checked on the first, so no plugin may have altered any."""
     layers = model.layers.named_modules(prefix="layers")
     return tuner.unaltered("compiled layers", layers, "toolkit_bit.")
 
 
 def compile_layers(model: BitTransformer, settings: BitSettings, tuner: Tuner) -> None:
-    """The trials have a micro-batch's own shape, so their graphs are the ones that train."""
+    """The checks use a real micro-batch's shape, so training reuses their graphs."""
     x = tuner.random(settings.micro_batch_size, settings.seq_length, settings.d_model)
     first: Any = model.train().layers[0]
     first.unshard()
@@ -44,7 +44,7 @@ def compile_layers(model: BitTransformer, settings: BitSettings, tuner: Tuner) -
 
 
 def _there_and_back(arithmetic: Arithmetic, y: Tensor) -> list[Any]:
-    """The last result says which numbers came back bit for bit, as all must."""
+    """Adds `y` to a stream and subtracts it. The last result is whether that was bit-exact."""
     add: Callable[..., tuple[Tensor, Tensor]] = arithmetic.add_to_stream
     with torch.no_grad():
         start = add(torch.zeros_like(y, dtype=torch.float64), y.flip(-1), 1)

@@ -1,4 +1,4 @@
-"""The gate: floors under the moving averages of C and S, and what a trip does to a run."""
+"""The gate: warns or stops when the moving average of C or S (see telemetry) is too low."""
 
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
@@ -19,7 +19,7 @@ class Gate:
         self.average = Reading(*(kept * old + (1 - kept) * new for old, new in pairs))
 
     def fault(self) -> str | None:
-        """What the averages say is wrong, as a clause."""
+        """Which floor the averages are below, as a clause for a message, or None."""
         if self.average is None:
             return None
         c, c_floor = self.average.lz_complexity, self.limits.gate_c_floor
@@ -71,7 +71,7 @@ class Monitor:
         return []
 
     def take_metrics(self) -> dict[str, float]:
-        """The latest reading, once: it waits for the next step that is logged."""
+        """The latest reading's metrics, returned only once, at the next logged step."""
         fields, self._unlogged = self._unlogged, {}
         return fields
 

@@ -34,7 +34,7 @@ from toolkit_bit.settings import Action
 
 @dataclass(frozen=True)
 class Stretch:
-    """Some bytes of a continuation, and what the gate says once it has seen them."""
+    """A piece of generated output, and the gate's verdict after seeing it."""
 
     data: bytes
     parity_errors: int
@@ -65,14 +65,14 @@ def _load_checkpoint(folder: Path, device: str) -> tuple[BitTransformer, Config]
 
 def generate(sampler: Sampler, gate: Gate, size: int) -> Iterator[Stretch]:
     for done in range(0, size, SAMPLE_BYTES):
-        sample = sampler.take(SAMPLE_BYTES)  # The last stretch too: the floors suit this length.
+        sample = sampler.take(SAMPLE_BYTES)  # Always full length: the floors assume it.
         gate.observe(measure(sample))
         data, wrong = (part[0, : size - done] for part in decode(sample.bits))
         yield Stretch(data.tobytes(), int(wrong.sum()), gate.fault())
 
 
 def continue_text(saved: SavedModel, generation: Generation) -> None:
-    """For `toolkit generate`, which is for looking at any checkpoint: the gate only warns."""
+    """For `toolkit generate`, which must work on any checkpoint, so the gate only warns."""
     if generation.system:
         raise UserError("A BitTransformer has no system message.", "Drop --system.")
     load = _load_checkpoint if saved.is_checkpoint else load_model
@@ -83,7 +83,7 @@ def continue_text(saved: SavedModel, generation: Generation) -> None:
 def _sample(
     model: BitTransformer, config: Config, generation: Generation, action: Action
 ) -> str | None:
-    """Writes the text, says its telemetry, and returns what the gate found wrong."""
+    """Writes the text, reports its telemetry, and returns the gate's fault, if any."""
     prompt, gate = os.fsencode(generation.prompt or ""), Gate(config)
     temperature = 1.0 if generation.temperature is None else generation.temperature
     sampler = partial(Sampler, model, prompt, seed=generation.seed, temperature=temperature)

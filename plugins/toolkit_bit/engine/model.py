@@ -12,13 +12,13 @@ from toolkit_bit.settings import Architecture
 
 
 class KeysAndValues:
-    """One layer's cache, for generation."""
+    """One layer's KV cache, for generation."""
 
     def __init__(self, capacity: int) -> None:
         self.length, self._capacity = 0, capacity
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Add some, each [batch, heads, positions, head size], and return all so far."""
+        """Append keys and values [batch, heads, positions, head size]; return all cached."""
         batch, heads, count, size = keys.shape
         if not self.length:
             self._held = keys.new_empty(2, batch, heads, self._capacity, size)
@@ -35,7 +35,7 @@ class Branch(nn.Module):
     compute: Callable[..., Tensor]
 
     def tables(self, x: Tensor) -> tuple[Tensor, ...]:
-        """What `compute` takes after `x`."""
+        """Extra arguments of `compute`, such as the rotary table."""
         return ()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ class Attention(Branch):
         return (turns(start, start + x.shape[1], shape.seq_length, shape.head_size, x.device),)
 
     def forward(self, x: Tensor, cache: KeysAndValues | None = None) -> Tensor:
-        """A cache that is not empty takes one position at a time."""
+        """Once `cache` is not empty, `x` must hold a single position."""
         if cache is None:
             return super().forward(x)
         return self.compute(x, self.tables(x, cache.length)[0], cache)
@@ -107,10 +107,10 @@ class BitTransformer(nn.Module):
         self.arithmetic = Arithmetic()
         for name, module in self.layers.named_modules():
             if isinstance(module, nn.Linear):
-                # At any depth, the branches together add less to a stream than the input does.
+                # Scaled so that, at any depth, all branches together add less than the input.
                 gain = (2 * shape.num_layers) ** -0.5 if name.endswith(".out") else 1
                 nn.init.normal_(module.weight, std=gain * module.in_features**-0.5)
-        nn.init.normal_(self.head.weight, std=1 / shape.d_model)  # It starts at even odds.
+        nn.init.normal_(self.head.weight, std=1 / shape.d_model)  # Initial logits are near 0.
 
     def forward(self, bits: Tensor) -> Tensor:
         """bits [batch, n] give logits [batch, n, 2]: each bit's, from the bits before it."""
@@ -133,7 +133,7 @@ class BitTransformer(nn.Module):
         return self.read_out(x1[:, -1], x2[:, -1])
 
     def embed(self, bits: Tensor, start: int = 0) -> Tensor:
-        """Positions `start` to n. Each holds the bit before it, so the first has only its phase."""
+        """Embeds positions `start` to n. Each gets the previous bit; position 0 only its phase."""
         x = self.embedding(bits[:, max(0, start - 1) :]).float()
         x = x if start else F.pad(x, (0, 0, 1, 0))
         return x + phase_signal(start, bits.shape[1] + 1, self.shape.d_model, bits.device)

@@ -1,4 +1,4 @@
-"""Where a bit stands, in the sequence and in its byte. Neither takes a parameter."""
+"""Parameter-free position encodings: rotary for the sequence, and a bit's phase in its byte."""
 
 from functools import lru_cache
 
@@ -32,7 +32,7 @@ def rotate(x: Tensor, turns: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=8)
-@torch.inference_mode(False)  # A table that was first made in inference must serve training too.
+@torch.inference_mode(False)  # A table cached during inference must work in training too.
 def _walsh_rows(width: int, device: torch.device) -> Tensor:
     rows = [[(-1.0) ** (row & i).bit_count() for i in range(width)] for row in range(1, FRAME + 1)]
     return torch.tensor(rows, device=device)

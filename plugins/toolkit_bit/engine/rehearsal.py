@@ -1,4 +1,4 @@
-"""What stands in, under `--rehearse`, for the data."""
+"""Dummy data for `--rehearse`."""
 
 from collections.abc import Callable
 from dataclasses import asdict

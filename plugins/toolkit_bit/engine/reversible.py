@@ -7,8 +7,8 @@ In floating point, (x + y) - y is not x. The next branch would magnify the diffe
 down the stack. So the streams are fixed-point numbers: multiples of 2^-32, held in fp64, where sums
 below 2^21 in size are exact. An integer type would be as exact, but would hide a NaN.
 
-A `Trail` holds the streams, and their gradients in fp32. What passes from layer to layer is a copy
-in the weights' type, which is what the next branch reads.
+A `Trail` holds the streams, and their gradients in fp32. Layers pass each other a "narrow" copy in
+the weights' dtype, which is what the next branch reads.
 
 Each layer is its own node of the graph, with its parameters as inputs. So FSDP2's hooks gather and
 free a layer's weights around its backward pass, as they do for any other module.
@@ -27,7 +27,7 @@ _SCALE = 2.0**32
 
 
 def _add_to_stream(stream: Tensor, y: Tensor, sign: int) -> tuple[Tensor, Tensor]:
-    """`stream + sign * y`, with `y` rounded to fixed point, and a copy of that in `y`'s type."""
+    """`stream + sign * y`, with `y` rounded to fixed point, and a copy in `y`'s dtype."""
     # bf16 and fp32 have the range, so only the rounding is inexact.
     units = (y.float() if y.dtype == torch.float16 else y).mul(_SCALE).round_()
     total = stream.add(units, alpha=sign / _SCALE)
@@ -41,14 +41,14 @@ def _add_to_gradient(grad: Tensor, through: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """What is done between the branches. Compiled, each is one pass over memory."""
+    """The residual additions between branches. Compiled, each is one pass over memory."""
 
     add_to_stream: Callable[..., tuple[Tensor, Tensor]] = _add_to_stream
     add_to_gradient: Callable[..., tuple[Tensor, Tensor]] = _add_to_gradient
 
 
 class Trail:
-    """All that one forward pass keeps of its layers. Each of the pairs is (exact, narrow copy)."""
+    """The only activations that a forward pass keeps. Each pair is (exact, narrow copy)."""
 
     streams: list[tuple[Tensor, Tensor]]
     gradients: list[tuple[Tensor, Tensor]] | None = None
@@ -60,14 +60,14 @@ class Trail:
     def begin(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """Both streams start as `x`. Its gradient passes straight through the rounding."""
         exact, _ = _add_to_stream(torch.zeros_like(x, dtype=torch.float64), x.detach(), 1)
-        # Narrowed by the kernel that will narrow it again in the backward pass.
+        # Cast with the kernel that the backward pass will use, so that both round alike.
         with torch.no_grad():
             start = self._arithmetic.add_to_stream(exact, torch.zeros_like(x, dtype=dtype), 1)
         self._dtype, self.streams = dtype, [start, start]
         return start[1] + (x - x.detach()).to(dtype)
 
     def end(self, *narrow: Tensor) -> list[Tensor]:
-        """The last layer's outputs, with the digits that their copies lack."""
+        """The last layer's outputs in fp32, from the exact streams. Gradients go to `narrow`."""
         pairs = zip(self.streams, narrow, strict=True)
         return [exact.float() + (x - x.detach()) for (exact, _), x in pairs]
 
@@ -76,7 +76,7 @@ class Trail:
         self.streams[which] = self._arithmetic.add_to_stream(self.streams[which][0], y, sign)
 
     def take_gradients(self, *grads: Tensor) -> None:
-        """Between layers they are the copies that this gave out, unless a hook added to them."""
+        """Keep the fp32 gradients, plus whatever a hook added to their narrow copies."""
         held: list[Any] = self.gradients or [(None, None)] * 2
         self.gradients = [
             (grad.float() if exact is None else exact, grad)
@@ -86,7 +86,7 @@ class Trail:
         ]
 
     def undo(self, which: int, call: "_Call") -> list[Tensor]:
-        """Take a branch's output off the stream `which`. Returns its parameters' gradients."""
+        """Subtract a branch's output from stream `which`; return its parameters' gradients."""
         assert self.gradients
         other = 1 - which
         y, through, own = call.again(self.streams[other][1], self.gradients[which][1])
@@ -141,7 +141,7 @@ class _Call:
         self._autocast_dtype = torch.get_autocast_dtype(device.type)
 
     def first(self, x: Tensor) -> Tensor:
-        """As if for a backward pass, since other kernels would round differently than `again`."""
+        """Runs with grad enabled but saves nothing: no-grad kernels would round unlike `again`."""
         keep_nothing = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda none: none)
         with torch.set_grad_enabled(self._branch.training), keep_nothing:
             return self._branch(x.detach().requires_grad_())

@@ -1,4 +1,4 @@
-"""Draws bytes from a model, a bit at a time, with a cache of keys and values."""
+"""Samples bytes from a model, one bit at a time, with a KV cache."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -13,7 +13,7 @@ from toolkit_bit.engine.model import BitTransformer
 
 
 class Sampler:
-    """`count` continuations of `prompt`. It leaves torch's own random state alone."""
+    """Samples `count` continuations of `prompt`, without touching torch's RNG state."""
 
     def __init__(
         self,
@@ -43,8 +43,8 @@ class Sampler:
         cache = self._model.new_cache()
         while True:
             if context.shape[1] >= room:
-                # Start again from the later half. The model has only seen windows that have a
-                # first position, which a sliding cache would lose.
+                # Restart from the later half of the context. Every training window had a position
+                # 0, which a sliding cache would lose.
                 context = context[:, -(room // FRAME // 2) * FRAME :]
                 cache = self._model.new_cache()
             # A 1 where the log-odds exceed logistic noise: exact at every temperature, even 0.

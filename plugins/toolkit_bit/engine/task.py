@@ -40,14 +40,14 @@ class BitTask(TorchTask):
             compile_layers(model, run.settings, self.tuner)
         self.samples = Samples([ByteFile(**file) for file in run.prepared["corpus"]], run.settings)
         self.monitor = Monitor(run.settings)
-        # The parity bits' summed loss and their count: of each micro-batch, and for each event.
+        # (summed loss, count) of the parity bits: per micro-batch, and totalled per event type.
         self._parity_of_batches: list[Tensor] = []
         self._parity = {e: torch.zeros(2, dtype=torch.float64) for e in ("metrics", "eval")}
 
     def parallelize(self, policy: MixedPrecisionPolicy) -> None:
         mesh = init_device_mesh(self.device.type, (self.worker.world_size,))
         self._compiles = self.run.settings.torch_compile and can_compile(self.model, self.tuner)
-        policy = replace(policy, cast_forward_inputs=False)  # They have the weights' type already.
+        policy = replace(policy, cast_forward_inputs=False)  # Already in the weights' dtype.
         for module in (*self.model.layers, self.model):
             fully_shard(module, mesh=mesh, mp_policy=policy)
 
@@ -74,7 +74,7 @@ class BitTask(TorchTask):
         tally = super().accumulate(micro_batches, training)
         parities = torch.stack(self._parity_of_batches).cpu()
         for samples, parity in zip(micro_batches, parities, strict=True):
-            if len(samples):  # An empty micro-batch ran on a stand-in, which does not count.
+            if len(samples):  # An empty micro-batch ran on a dummy sample, which does not count.
                 self._parity["metrics" if training else "eval"] += parity
         return tally
 
@@ -82,7 +82,7 @@ class BitTask(TorchTask):
         if not self.monitor.due(step):
             return ()
         reading = measure(self._sample(step), loss)
-        # Workers on unlike devices may round differently, and must still stop together.
+        # All ranks use rank 0's reading: devices may round differently, but must stop together.
         return self.monitor.review(step, Reading(*self.exchange(astuple(reading))[0]))
 
     def metrics(self, event: str, loss: float) -> Mapping[str, float]:
@@ -115,7 +115,7 @@ class BitTask(TorchTask):
             Config.model_validate(self.run.settings.model_dump()).write(folder)
 
     def _sample(self, step: int) -> Sample:
-        """The weights are gathered once, where FSDP would gather them again for every bit."""
+        """Unshards the weights once; otherwise FSDP would all-gather them for every bit."""
         sharded = [module for module in self.model.modules() if isinstance(module, FSDPModule)]
         for module in sharded:
             module.unshard()

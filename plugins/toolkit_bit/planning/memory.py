@@ -1,4 +1,4 @@
-"""What a worker holds at its peak, counted from `engine/`. No layer keeps its activations."""
+"""Estimates a worker's peak memory, mirroring `engine/`. No layer keeps its activations."""
 
 from toolkit_bit.data.bits import FRAME
 from toolkit_bit.data.telemetry import SAMPLE_BYTES, SAMPLE_COUNT
@@ -16,24 +16,24 @@ def peak_parts(s: BitSettings) -> dict[str, int]:
     shard, layer = _FP32 * total / workers, total / s.num_layers
     tokens, state = s.micro_batch_size * s.seq_length, {"weights": shard, "optimizer": 2 * shard}
 
-    # One branch at a time is run again, and holds its inner tensors and their gradients. Beside it
-    # are both streams, their gradients and a narrow copy of each.
+    # One branch at a time is recomputed, and holds its activations and their gradients. Also live
+    # are both residual streams, their gradients, and a copy of each in the compute dtype.
     streams = s.d_model * (2 * _FP64 + 2 * _FP32 + (4 if width < _FP32 else 2) * width)
     attention = s.d_model * (_FP64 + 11 * width)
     feed_forward = width * (2 * s.d_model + 3 * s.dim_feedforward)
     dropout = 2 * width * s.d_model * (s.dropout > 0)
     accumulates = s.global_batch_size > s.micro_batch_size * workers
     summed = shard if s.reshard_each_pass else _FP32 * total
-    # A layer, and the next as it arrives.
+    # The current layer, and the next one being prefetched.
     gathered = layer * (1 + (workers > 1)) if s.reshard_each_pass else total
     step = {
         **state,
         "gradients": summed if accumulates else shard * (1 - 1 / s.num_layers),
         "activations": tokens * (streams + max(attention, feed_forward) + dropout),
-        # With a layer's gradient, and the last one's being reduced.
+        # Plus this layer's gradient, and the previous one's, which is being reduced.
         "gathered": width * gathered + layer * (width + _FP32 * (summed == shard)),
     }
-    # A CPU backs only the part of the cache that is written.
+    # On a CPU, only the written part of the KV cache takes physical memory.
     cached = min(s.seq_length, SAMPLE_BYTES * FRAME) if s.device == "cpu" else s.seq_length
     telemetry = {
         **state,

@@ -6,7 +6,7 @@ from typing import Self
 from toolkit import UserError, read_versioned, write_versioned
 from toolkit_bit.settings import Architecture, Limits
 
-FORMAT_VERSION = 1  # It also stands for the framing of bytes and for the two position signals.
+FORMAT_VERSION = 1  # Also covers the byte framing and the two position encodings.
 MODEL_TYPE = "bit-transformer"
 CONFIG_FILE = "config.json"
 

@@ -1,4 +1,4 @@
-"""`toolkit eval`: what a saved run needs changed."""
+"""Adapts a saved run's settings and data for `toolkit eval`."""
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -26,7 +26,7 @@ def prepare_evaluation(
     elif (files := [ByteFile(**entry) for entry in prepared.get("corpus", ())]) and all(
         Path(path).is_file() for file in files for path in (file.path, file.held_out_path) if path
     ):
-        # A plain file is used where it lies, and may have changed.
+        # A plain file is read in place, so it may have changed since training.
         prepared["data_fingerprint"] = Samples(files, run.settings).fingerprint()
     else:
         prepared = {}

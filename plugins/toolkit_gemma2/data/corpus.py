@@ -60,7 +60,7 @@ def _tokenizer(
 ) -> Tokenizer | None:
     if run.settings.tokenizer_name_or_path:
         return load_tokenizer(run.settings.tokenizer_name_or_path)
-    # The weights know only the tokens that they were trained with, whatever the text is now.
+    # A resume must reuse the run's tokenizer, even if the text has changed.
     if run.resume and (stored := run.resume.path.parent.parent / TOKENIZER_FOLDER).is_dir():
         return Tokenizer.read(stored)
     if not texts:

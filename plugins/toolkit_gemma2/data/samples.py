@@ -1,4 +1,4 @@
-"""Cuts token files into samples. Which sample stands at a position depends on the seed alone."""
+"""Cuts token files into samples. A training sample depends only on the seed and its index."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ def check_size(name: str, file: TokenFile, settings: Gemma2Settings) -> None:
 
 
 class Samples:
-    """A sample is `seq_length` inputs and the same tokens one later, across document ends."""
+    """A sample is `seq_length` tokens, with labels shifted by one. It may span documents."""
 
     def __init__(self, corpus: Sequence[Mapping[str, Any]], settings: Gemma2Settings) -> None:
         self._settings, length = settings, settings.seq_length
@@ -77,7 +77,7 @@ class Samples:
         for row, sample in enumerate(samples):
             part, index = self._training_sample(sample) if training else self._held_out[sample]
             tokens = part.tokens[index * length : (index + 1) * length + 1]
-            # A sharded embedding reads an id that no shard has as zeros, and would say nothing.
+            # A sharded embedding would silently return zeros for an out-of-range id.
             if tokens.min() < 0 or tokens.max() >= self._settings.vocab_size:
                 bad = tokens.min() if tokens.min() < 0 else tokens.max()
                 raise out_of_vocabulary(part.name, int(bad), self._settings.vocab_size)

@@ -19,7 +19,7 @@ _MISSING = (
 
 
 def interpreter(settings: Gemma2Settings) -> str:
-    """Absolute, but with its links left alone: a link is what makes it a virtual environment's."""
+    """An absolute path with symlinks unresolved: resolving would leave the virtual environment."""
     if settings.engine_python is None:
         return sys.executable
     path = user_path(settings.engine_python)

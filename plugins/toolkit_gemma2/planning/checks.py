@@ -56,7 +56,7 @@ def _engine(run: Run[Gemma2Settings], machine: Machine) -> Iterator[Finding]:
 def _shape(run: Run[Gemma2Settings]) -> Iterator[Finding]:
     settings = run.settings
     yield from _must_divide(settings, "num_query_groups", "num_attention_heads")
-    # transformers insists on this one, and final/ must open there.
+    # transformers requires this, and final/ must load in transformers.
     yield from _must_divide(settings, "num_attention_heads", "hidden_size")
     yield from _must_divide(settings, "make_vocab_size_divisible_by", "vocab_size")
     if settings.seq_length > settings.max_position_embeddings:

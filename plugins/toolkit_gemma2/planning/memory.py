@@ -1,9 +1,9 @@
-"""What a worker of the torch engine holds at its peak, counted from `engines/torch/`."""
+"""Estimates a worker's peak memory on the torch engine, mirroring `engines/torch/`."""
 
 from toolkit_gemma2.settings import Gemma2Settings
 
 _FP32 = 4
-# The engine's own constants. The driver may not import them, so a test compares.
+# Copies of constants in torch code, which the driver may not import. A test keeps them equal.
 BLOCK, UNSHARDED_GRADIENTS = 256, 1 << 27
 CHUNK_LOGITS, GPU_CHUNK_LOGITS, WIDENED_LOGITS = 1 << 26, 1 << 29, 1 << 25
 
@@ -20,7 +20,7 @@ def hidden_state_bytes(s: Gemma2Settings) -> int:
 
 
 class _Stage:
-    """A pipeline's first or last stage. Widths and parameters are one tensor-parallel worker's."""
+    """The first or last pipeline stage. Widths and counts are per tensor-parallel rank."""
 
     def __init__(self, s: Gemma2Settings, stage: int) -> None:
         self.s, self.tp, self.dp = s, s.tensor_model_parallel_size, s.data_parallel_size
@@ -41,12 +41,12 @@ class _Stage:
         self.stream = self.tokens * s.hidden_size / (self.tp if s.sequence_parallel else 1)
 
     def moments(self) -> list[dict[str, float]]:
-        """In the loss; going back through the last layer, the first, and the lookup; reducing."""
+        """Candidate peaks: the loss; backward of last layer, first layer, embedding; reduction."""
         shard, (early, late) = _FP32 * self.total / self.dp, self._gradients()
         before = {"weights": shard, "gradients": early, "optimizer": 2 * shard}
         after = {**before, "gradients": late}
         one, kept, head = self._kept_by_a_layer(), self._kept(), self.width * self.embedding
-        # The flat fp32 gradient of the layer before stays until the next one's is made.
+        # FSDP holds the previous layer's flat fp32 gradient until the next layer's is ready.
         flat = self.fsdp * _FP32 * self.layer * (not self.pipelined)
         backward = {"loss": head * self.last, "gathered": self._gathered(3) + flat}
         remade = one * self.s.activation_checkpointing
@@ -66,7 +66,7 @@ class _Stage:
         ]
 
     def _gradients(self) -> tuple[float, float]:
-        """Before a pass has added its layers', and after."""
+        """Bytes of gradients before and after a backward pass through the layers."""
         whole, accumulates = _FP32 * self.total, self.s.micro_batches > 1
         held = self.stays_gathered or self.total <= UNSHARDED_GRADIENTS
         if self.pipelined or (accumulates and held):  # Reduced at the end of the step.
@@ -76,18 +76,18 @@ class _Stage:
         return 0, (whole - _FP32 * self.embedding) / self.dp
 
     def _gathered(self, layers: int) -> float:
-        """The weights in the precision of the computation. A pipeline keeps all of its stage's."""
+        """Unsharded weights in the compute dtype. A pipeline stage keeps all its own unsharded."""
         whole = self.pipelined or self.stays_gathered
         count = self.total if whole else self.embedding + layers * self.layer
         return self.fsdp * self.width * count
 
     def _reducing(self) -> float:
-        """A flat fp32 gradient and this worker's part of the sum. Alone, or on gloo, a copy too."""
+        """Reduce-scatter's fp32 input and output. With one rank, or on gloo, also a copy."""
         copies = 1 + 1 / self.dp + (self.dp == 1 or self.on_cpu)
         return self.fsdp * _FP32 * max(self.embedding, self.layer) * copies
 
     def _lookup(self) -> float:
-        """Its sum with the head's is another tensor."""
+        """The embedding lookup's gradient. Adding the tied head's gradient allocates another."""
         if not self.first or (self.on_cpu and self.tp == 1 and not self.pipelined):
             return 0
         return self.width * self.embedding * (1 + self.last)
@@ -99,13 +99,13 @@ class _Stage:
         return self.in_flight * self.layers * each + self.last * self._norm()
 
     def _norm(self) -> float:
-        """Its input in fp32. The CPU has no fused kernel, and keeps the normalized one too."""
+        """A norm saves its input in fp32; on a CPU (no fused kernel), the normalized one too."""
         return _FP32 * self.stream * (1 + self.on_cpu)
 
     def _kept_by_a_layer(self) -> float:
-        # Both blocks' inputs; q, k, v and their mix; gate, up and their product.
+        # Both blocks' inputs; q, k, v and attention's output; gate, up and their product.
         widths = 2 * self.s.hidden_size + 2 * self.q + 2 * self.kv + 3 * self.ffn
-        if self.compiled:  # It keeps no fp32 copies, and makes the GELU and one norm's input again.
+        if self.compiled:  # Saves no fp32 copies, and recomputes the GELU and one norm's input.
             kept = self.width * (3 * self.stream + self.tokens * widths)
             return kept + self._scores() * (self.on_cpu and self.s.seq_length <= BLOCK)
         kept = 4 * self._norm() + self.width * self.tokens * (widths + self.ffn)
@@ -117,7 +117,7 @@ class _Stage:
         return _FP32 * self.tokens * self.heads * min(BLOCK, self.s.seq_length)
 
     def _working(self) -> float:
-        """What one layer's backward pass adds to all that it kept."""
+        """Temporaries of one layer's backward pass, on top of its saved activations."""
         mlp = self.width * self.tokens * self.ffn
         attention = 5 * self._scores() * self.on_cpu - 4 * mlp  # The MLP's are freed by then.
         return max(2 * mlp, attention) + 3 * _FP32 * self.stream
@@ -128,7 +128,7 @@ class _Stage:
         most = CHUNK_LOGITS if self.on_cpu else GPU_CHUNK_LOGITS
         logits = min(everything, most)
         narrow, in_cache = self.width < _FP32, self.on_cpu and self.tp == 1
-        # The square that is the cap's slope and, from bf16, an fp32 copy.
+        # The squared logits for the soft-cap's derivative and, from bf16, an fp32 copy.
         scoring = _FP32 * min(logits, WIDENED_LOGITS) * (1 + narrow)
         scoring *= not (in_cache or self.compiled)
         summed = _FP32 * self.embedding * (everything > most or not narrow)

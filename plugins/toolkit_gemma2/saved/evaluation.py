@@ -35,7 +35,7 @@ def prepare_evaluation(
         say(f"Trained by the {engine} engine, and evaluated by the torch engine.")
     changes: dict[str, Any] = {**_ONE_WORKER}
     assert saved.run
-    # The one that it was trained with, whatever has become of the original.
+    # Prefer the run's own copy of the tokenizer: the original may have changed.
     kept = saved.run.folder / TOKENIZER_FOLDER
     if tokenizer := kept if kept.is_dir() else source.tokenizer:
         found_by_resume = tokenizer == kept and run.resume
@@ -67,7 +67,7 @@ def _held_out(settings: Gemma2Settings, folder: Path | None, say: Say) -> list[d
             if folder is None:
                 fix = "Give a .bin/.idx prefix, as `toolkit data preprocess` writes."
                 raise UserError(f"{source.name} is text, and the run has no tokenizer.", fix)
-            is_ours = folder.match(str(TOKENIZER_FOLDER))  # Which needs no framework to read.
+            is_ours = folder.match(str(TOKENIZER_FOLDER))  # The run's copy needs no framework.
             tokenizer = Tokenizer.read(folder) if is_ours else Tokenizer.load(str(folder))
             tokens = cached_tokens(tokens, tokenizer, say, settings.data_cache_path)
         prefix = str(tokens.prefix.absolute())

@@ -1,4 +1,4 @@
-"""What opens in other tools: the files beside the weights in `final/`, and `toolkit export`."""
+"""Writes the config and tokenizer files of `final/`, and implements `toolkit export`."""
 
 from pathlib import Path
 
@@ -10,14 +10,14 @@ from toolkit_gemma2.weights.folder import TOKENIZER_FOLDER, WeightsFolder
 
 
 def write_model_files(run: Run[Gemma2Settings], folder: Path, dtype: str = "float32") -> None:
-    """Our own engines write the masters: a short run's updates are too small for bf16 to hold."""
+    """`dtype` defaults to fp32, the master weights': bf16 would lose a short run's updates."""
     if run.prepared["has_tokenizer"]:
         Tokenizer.read(run.folder / TOKENIZER_FOLDER).save(folder)
     write_config(run.settings, folder, initializer_range=run.settings.init_method_std, dtype=dtype)
 
 
 def pretrained_source(saved: SavedModel) -> WeightsFolder | None:
-    """Outside a run, another family or a model that chats is left to the other plugins."""
+    """The weights, or None for a non-Gemma2 or chat model outside a run: other plugins' job."""
     source = WeightsFolder.find(saved.path)
     if source and source.kind == "hf" and not saved.run:
         is_gemma2 = b'"gemma2"' in (saved.path / "config.json").read_bytes()

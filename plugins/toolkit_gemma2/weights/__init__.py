@@ -1,1 +1,1 @@
-"""Weights between Hugging Face, our checkpoints and MindSpeed: a tensor at a time, bit for bit."""
+"""Converts weights among Hugging Face, our checkpoints and MindSpeed, tensor by tensor, exactly."""

@@ -24,8 +24,8 @@ _CONFIG_KEYS = {
     "output_logit_softcapping": "final_logit_softcapping",
     "norm_epsilon": "rms_norm_eps",
 }
-_CAPS = ("attn_logit_softcapping", "output_logit_softcapping")  # Off is 0 here and null there.
-# What a config may vary and our model cannot.
+_CAPS = ("attn_logit_softcapping", "output_logit_softcapping")  # "Off" is 0 for us, null for HF.
+# Config keys for which our model supports only one value.
 _FIXED = {
     "model_type": "gemma2",
     "hidden_activation": "gelu_pytorch_tanh",
@@ -99,7 +99,7 @@ class Architecture(BaseModel):
 
 
 def values_from_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Our settings for a `config.json`. Raises `ValueError` if our model is not that model."""
+    """Our settings for a `config.json`. Raises `ValueError` if we do not implement that model."""
     for key, expected in _FIXED.items():
         if config.get(key, expected) != expected:
             raise ValueError(f"its {key} is {config[key]!r}, not {expected!r}")

@@ -21,7 +21,7 @@ _COMPANIONS = (
 
 
 def convert(source: WeightsFolder, model: Architecture, folder: Path, layout: Layout) -> None:
-    """The weights alone."""
+    """Converts only the weights; see `copy_companions` for the other files."""
     folder.mkdir(parents=True, exist_ok=True)
     if source.kind == "torch":
         values = model.model_dump(include={*Architecture.model_fields})
@@ -39,7 +39,7 @@ def write(weights: Weights, model: Architecture, folder: Path, layout: Layout) -
 
 
 def copy_companions(source: WeightsFolder, folder: Path) -> None:
-    """The config and the tokenizer go with Megatron's layout too, for the way back."""
+    """Copies the config and tokenizer, even to a Megatron folder, so it can be converted back."""
     for place in filter(None, (source.tokenizer, source.home)):
         for path in (path for pattern in _COMPANIONS for path in place.glob(pattern)):
             if path.is_file():
@@ -47,7 +47,7 @@ def copy_companions(source: WeightsFolder, folder: Path) -> None:
 
 
 def write_config(model: Architecture, folder: Path, **more: object) -> None:
-    """The special ids are those of the tokenizer in `folder`, or with none, Gemma's own."""
+    """Special token ids come from the tokenizer in `folder`, or else are Gemma's defaults."""
     ids: dict[str, int | None] = {"pad": 0, "eos": 1, "bos": 2}
     if (folder / "tokenizer.json").is_file() and (folder / "tokenizer_config.json").is_file():
         names = ("tokenizer.json", "tokenizer_config.json")

@@ -37,13 +37,13 @@ class WeightsFolder:
 
     @property
     def home(self) -> Path:
-        """Where the config and the tokenizer are: an iteration's are beside its tracker."""
+        """Where the config and tokenizer are. For a Megatron iteration, the parent folder."""
         above = self.kind == "megatron" and not (self.folder / TRACKER).is_file()
         return self.folder.parent if above else self.folder
 
     @property
     def checkpoint(self) -> Checkpoint | None:
-        """If it is a checkpoint of one of our runs, on any engine."""
+        """The toolkit checkpoint that this folder is, from any engine, or None."""
         return Checkpoint.at(self.home)
 
     @property
@@ -54,7 +54,7 @@ class WeightsFolder:
         return next((p for p in places if any((p / f).exists() for f in _TOKENIZER_FILES)), None)
 
     def architecture(self) -> dict[str, Any]:
-        """Our settings for its model. A converted MindSpeed checkpoint may know few, or none."""
+        """The model's `Architecture` values. A converted MindSpeed checkpoint may omit them."""
         if checkpoint := self.checkpoint:
             known = checkpoint.settings
             if "num_query_groups" not in known:

@@ -1,4 +1,4 @@
-"""Hugging Face's safetensors files. Their own library needs a framework for bf16."""
+"""Reads and writes Hugging Face's safetensors files, without the framework that bf16 needs."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -59,7 +59,7 @@ class SafetensorsWeights:
 
 
 def write_safetensors(weights: Weights, architecture: Architecture, folder: Path) -> None:
-    """Reads each tensor once, in the order of `weight_shapes`: other workers gather in step."""
+    """Reads each tensor once, in `weight_shapes` order, which other ranks' all-gathers follow."""
 
     def stored(name: str, shape: Sequence[int]) -> StoredTensor:
         number, read = weights.number(name), partial(weights.read, name)

@@ -17,7 +17,7 @@ from toolkit_gemma2.weights.torch_files import Stored, Writer, read_file
 TRACKER = "latest_checkpointed_iteration.txt"
 RANK_FILE = "model_optim_rng.pt"
 _EMBEDDING, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
-# Each of Megatron's tensors in a layer: ours that it is made of, and the axis that ranks split.
+# For each Megatron tensor in a layer: our weights that it fuses, and its tensor-parallel axis.
 _LAYER: dict[str, tuple[tuple[str, ...], int | None]] = {
     "input_layernorm": (("input_layernorm",), None),
     "self_attention.linear_qkv": (("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), 0),
@@ -32,7 +32,7 @@ _LAYER: dict[str, tuple[tuple[str, ...], int | None]] = {
 
 @dataclass(frozen=True)
 class Iteration:
-    """One saved iteration. It starts at `step` if it is loaded."""
+    """One iteration's folder in a Megatron checkpoint, and its parallel sizes."""
 
     folder: Path
     step: int
@@ -61,7 +61,7 @@ class Iteration:
         return self.folder / f"mp_rank_{rank:02}{suffix}" / RANK_FILE
 
     def arguments(self) -> dict[str, Any]:
-        """The command line that made it, if it says."""
+        """The training arguments saved in the checkpoint, if any."""
         saved = self.load(0, 0).get("args")
         found = getattr(saved, "attributes", saved)
         return found if isinstance(found, dict) else {}
@@ -87,7 +87,7 @@ def is_megatron(path: Path) -> bool:
 
 @dataclass(frozen=True)
 class _Part:
-    """One of Megatron's tensors. Those of ours are interleaved in `groups` along its rows."""
+    """One Megatron tensor. It interleaves the rows of the weights `ours`, in `groups` groups."""
 
     key: str
     ours: tuple[str, ...]
@@ -100,7 +100,7 @@ def _parts(model: Architecture, layers: range, tensor: int) -> Iterator[_Part]:
         yield _Part(_EMBEDDING, ("embed_tokens.weight",), 0)
     for local, layer in enumerate(layers):
         for key, (ours, axis) in _LAYER.items():
-            # Each key head has its queries, key and value; each rank its gate rows, then its up.
+            # QKV rows are grouped by key head (queries, key, value); fc1 rows by rank (gate, up).
             groups = {3: model.num_query_groups, 2: tensor}.get(len(ours), 1)
             names = tuple(f"layers.{layer}.{name}.weight" for name in ours)
             yield _Part(f"decoder.layers.{local}.{key}.weight", names, axis, groups)

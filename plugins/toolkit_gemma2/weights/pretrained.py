@@ -20,7 +20,7 @@ _GIVE = "Give a Hugging Face or MindSpeed folder, a run, a checkpoint, or a hub 
 
 
 def _once(fetch: Callable[[str], T]) -> Callable[[str], T]:
-    """Several hooks ask, and each answer takes seconds, so a refusal is remembered too."""
+    """Caches `fetch`, including its `UserError`: several hooks call it, and it takes seconds."""
 
     @cache
     def outcome(name: str) -> T | UserError:
@@ -63,14 +63,14 @@ def read_architecture(name: str) -> dict[str, Any]:
 
 
 def fetch_source(name: str) -> WeightsFolder:
-    """With its weights downloaded, if need be."""
+    """The weights folder for `name`, downloaded from the hub if need be."""
     return local_source(name) or WeightsFolder(
         _named(name).download("model*.safetensors", INDEX), "hf"
     )
 
 
 def converted_folder(run: Run[Gemma2Settings]) -> Path:
-    """Where `--load`'s weights go if the engine cannot read them as they are. Nodes don't share."""
+    """Where converted `--load` weights go, if the engine needs them. Each node has its own."""
     return RunFolder(run.folder).prepared / f"weights-{run.settings.node_rank}"
 
 

@@ -1,4 +1,4 @@
-"""What every format is read as."""
+"""The interface through which every weight format is read, and the dtypes that it supports."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -8,7 +8,7 @@ Array = NDArray[Any]
 
 
 class Number(NamedTuple):
-    """A type of float. numpy has no bf16, so each is held as an integer of its width."""
+    """A float dtype. numpy has no bf16, so each is held as an integer of the same width."""
 
     safetensors: str
     storage: str  # torch's name for it in a pickle.

@@ -19,7 +19,7 @@ import numpy as np
 from toolkit import UserError
 from toolkit_gemma2.weights.tensors import NUMBERS, Array, Number
 
-# What a checkpoint's arguments and generator states are made of. Even these become `Inert`.
+# Names that a checkpoint's arguments and RNG states may use. Even these become `Inert`.
 _HARMLESS = re.compile(
     r"(argparse|collections|copy_?reg|enum|pathlib|_codecs|numpy|ml_dtypes|torch|megatron"
     r"|mindspeed\w*|mindspore|msadapter|mindtorch)\..+|signal\.Signals"
@@ -162,7 +162,7 @@ def _dense(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _plain(value: object) -> bytes:
-    return pickle.dumps(value, protocol=2)[2:-1]  # Without its start and its stop.
+    return pickle.dumps(value, protocol=2)[2:-1]  # Strip the PROTO and STOP opcodes.
 
 
 def _global(module: str, name: str) -> bytes:

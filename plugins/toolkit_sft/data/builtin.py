@@ -16,7 +16,7 @@ _ROUTINE = (
     "config reloaded",
     "opened a connection to the pool",
 )
-# A cause, its severity, and a line that shows it.
+# Each is (cause, severity, log line).
 _FAULTS = (
     ("disk_full", "critical", "write failed: no space left on device"),
     ("out_of_memory", "critical", "worker {n} killed: out of memory"),

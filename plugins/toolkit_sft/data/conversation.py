@@ -1,4 +1,4 @@
-"""What every layout of a row is read into."""
+"""The conversation types that every row layout is parsed into, and the error for a bad row."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +7,7 @@ CORRECT = "Correct the row"
 
 
 class BadRow(Exception):
-    """`problem` and `fix` have no full stop: the row's place goes before, and more advice after."""
+    """An invalid row. `problem` and `fix` go inside longer sentences, so have no full stop."""
 
     def __init__(self, problem: str, fix: str = CORRECT) -> None:
         super().__init__(problem)

@@ -1,4 +1,4 @@
-"""A conversation as tokens. Each answer follows exactly the tokens that inference would give it."""
+"""Tokenizes a conversation. Each answer follows exactly the prompt tokens of inference."""
 
 import re
 from dataclasses import dataclass, field
@@ -31,12 +31,12 @@ class Encoder:
         self.tokenizer, self._settings = tokenizer, settings
         self.template = Template(tokenizer)
         self.stop_ids = {tokenizer.convert_tokens_to_ids(self.template.end_of_turn): None}
-        """Every token that a turn has ended with, the usual one first."""
+        """An ordered set of the token ids that have ended a turn, the usual one first."""
         marks = {*self.template.special_tokens, self.template.end_of_turn}
         self._special_text = re.compile("|".join(map(re.escape, marks)))
 
     def encode(self, conversation: Conversation) -> Encoded:
-        """Turns share a sequence for as long as each one's prompt continues it.
+        """Turns share one sequence while each turn's prompt extends the tokens so far.
 
         That ends where a prompt is shortened, or where the template rewrites earlier turns, as
         Qwen's does by removing their <think> blocks.
@@ -52,14 +52,14 @@ class Encoder:
                 continue
             history.begin(at)
             prompt, completion = self._turn(conversation, at, history, budget)
-            # An answer has its own budget, and a long prompt leaves it half of the whole.
+            # However long the prompt, the answer may take half of max_length, up to its own limit.
             room = max(settings.max_length - len(prompt), settings.max_length // 2)
             room = min(room, settings.max_completion_length)
             if len(prompt) + len(completion[:room]) > settings.max_length:
                 rest = settings.max_length - len(completion[:room])
                 prompt, completion = self._turn(conversation, at, history, rest)
                 room = min(room, settings.max_length - len(prompt))
-            if len(completion) > room:  # Its end-of-turn token goes with the rest.
+            if len(completion) > room:  # Truncation drops the end-of-turn token too.
                 encoded.remarks.add(CUT_COMPLETION)
             else:
                 self.stop_ids[completion[-1]] = None
@@ -80,7 +80,7 @@ class Encoder:
             history.shorten(len(ids), budget)
 
     def _continuation(self, prompt: str, completion: str) -> list[int]:
-        """The tokens of `completion` that leave those of `prompt` as they are."""
+        """Tokenizes `completion` as it follows `prompt`, without changing the prompt's tokens."""
         # Where tokens would merge across the prompt's end, the completion is tokenized behind
         # something else: on its own, SentencePiece would put a space before it.
         for context in (prompt, "\n", self.template.end_of_turn):

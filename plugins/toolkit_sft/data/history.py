@@ -1,4 +1,4 @@
-"""The messages before an answer, shortened until their prompt fits. The template is never cut."""
+"""Truncates the messages before an answer until the prompt fits. Template text is never cut."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -7,13 +7,13 @@ from typing import Any
 
 from toolkit_sft.data.conversation import BadRow, Message
 
-CHARS_PER_TOKEN = 128  # Text beyond this many for each token of the budget is not even tokenized.
+CHARS_PER_TOKEN = 128  # Text beyond this many characters per budgeted token is cut untokenized.
 _SHORTEST = 2
 
 
 class History:
-    """Long contents are cut first, all to one length. Once that is a quarter of the budget, the
-    oldest exchanges go instead. They never return, so a long chat costs the same for each turn.
+    """Long messages are first truncated to a common length. Below a quarter of the budget, the
+    oldest exchanges are dropped instead, for good, so each turn of a long chat costs the same.
     """
 
     def __init__(self, messages: Sequence[Message], tokenizer: Any, budget: int, part: str) -> None:
@@ -29,7 +29,7 @@ class History:
         self._at, self._limit = 0, budget
 
     def begin(self, at: int) -> None:
-        """Turn to the answer at index `at`."""
+        """Start on the prompt for the answer at index `at`."""
         self._at, self._limit = at, self._budget
 
     @property
@@ -40,9 +40,9 @@ class History:
         return [self._shortened(index) for index in self._kept()]
 
     def shorten(self, length: int, budget: int) -> None:
-        """Their prompt had `length` tokens. Take away what should bring it to `budget`."""
+        """The prompt had `length` tokens. Cut or drop enough that it should fit `budget`."""
         kept = self._kept()
-        # A message that had not been measured went into that prompt whole.
+        # A message that had not been tokenized yet went into that prompt uncut.
         limits = [self._limit if index in self._token_starts else length for index in kept]
         lengths = [len(self._starts(index)) for index in kept]
         room = sum(map(min, lengths, limits)) - (length - budget)

@@ -1,4 +1,4 @@
-"""Which of a row's fields hold the conversation. Each row is read on its own."""
+"""Detects which of a row's fields hold the conversation. Each row may have its own layout."""
 
 import re
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Layouts:
 
     @property
     def columns(self) -> set[str]:
-        """The names by which a table's header is known."""
+        """The column names by which a table's header row is recognized."""
         named = map(Record.key, filter(None, (self.prompt_field, self.completion_field)))
         return {*_CONVERSATIONS, *_PROMPTS, *_ANSWERS, *_SYSTEM, "input", "context", *named}
 
@@ -39,7 +39,7 @@ class Layouts:
         if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
             value = {"messages": value}
         fields = fields_of(value, "the row")
-        keys = [Record.key(name) for name in value]  # With those whose value is null.
+        keys = [Record.key(name) for name in value]  # Including keys whose value is null.
         prompt, answer = self._choose(fields, keys)
         if answer is None:
             items = list_of(fields.pop(prompt, None), f'"{prompt}"')

@@ -39,7 +39,7 @@ def read_messages(items: list[Any]) -> list[Message]:
 
 
 def read_tools(value: Any) -> tuple[dict[str, Any], ...]:
-    """Always inside OpenAI's wrapper, which is what templates expect."""
+    """Tool definitions in OpenAI's `{"type": "function", ...}` form, which templates expect."""
     tools = [json_object(tool, "a tool") for tool in list_of(value, '"tools"')]
     return tuple(t if "function" in t else {"type": "function", "function": t} for t in tools)
 

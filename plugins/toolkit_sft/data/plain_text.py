@@ -51,7 +51,7 @@ def _with_tools_as_text(messages: list[Message]) -> list[Message]:
     written: list[Message] = []
     for previous, message in zip([None, *messages], messages, strict=False):
         if message.role == "tool":
-            # Results in a row make one turn, since many templates insist that roles alternate.
+            # Consecutive results make one turn, since many templates need roles to alternate.
             earlier = written.pop().content if previous and previous.role == "tool" else ""
             result = f"<tool_response>\n{message.content}\n</tool_response>"
             written.append(Message("user", _joined(earlier, result)))

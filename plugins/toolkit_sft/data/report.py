@@ -1,4 +1,4 @@
-"""What a pass over the data found, and that as findings."""
+"""Statistics and problems from a pass over the data, and the findings that report them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -32,11 +32,11 @@ class FileReport(BaseModel):
     layouts: Counter[str] = Counter()
     problems: list[Problem] = []
     notes: list[Finding] = []
-    """An error among them ended the reading."""
+    """Findings about the whole file. An error among them means that reading stopped early."""
     unread: Counter[str] = Counter()
     duplicates: int = 0
     lengths: Counter[int] = Counter()
-    """Of sequences in tokens, or with no tokenizer, of rows in characters."""
+    """Counts of sequence lengths in tokens or, with no tokenizer, row lengths in characters."""
     supervised_tokens: int = 0
     remarks: Counter[str] = Counter()
     """How many rows were cut, or need what the template lacks."""
@@ -88,7 +88,7 @@ class FileReport(BaseModel):
         return f"{self.name}, {count:,} of {self.rows:,} rows"
 
     def _bad_rows(self, skipped: bool) -> Iterator[Finding]:
-        """Every one is named. Where there are many, those with one problem share a message."""
+        """Reports every bad row. If there are many, rows with the same problem share a message."""
         groups: dict[object, list[Problem]] = defaultdict(list)
         for bad in self.problems:
             few = len(self.problems) <= _LISTED_ONE_BY_ONE

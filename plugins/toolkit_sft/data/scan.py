@@ -54,7 +54,7 @@ def survey(
 
 
 def _hold_out(rows: list[_Row], settings: Data) -> set[_Row]:
-    """Rows that share a prompt stay on one side, unless every prompt has too many for that."""
+    """Picks dev rows. Rows that share a prompt stay together, unless no such group fits."""
     wanted = math.ceil(Fraction(str(settings.dev_fraction)) * len(rows))
     wanted = min(wanted, settings.max_dev_rows or _MOST_HELD_OUT, len(rows) - 1)
     groups: dict[bytes, list[_Row]] = defaultdict(list)

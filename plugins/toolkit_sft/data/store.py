@@ -29,7 +29,7 @@ class StoreWriter:
         self.largest_id = max(self.largest_id, max(ids))
 
     def finish(self, **splits: Iterable[int]) -> str:
-        """Each split lists its sequences, by the order of `add`. Returns a digest of it all."""
+        """Each split lists sequence indices, in `add` order. Returns a hash of all the data."""
         self._file.close()
         with (self._folder / _TOKENS).open("rb") as file:
             digest = hashlib.file_digest(file, "sha256")
@@ -57,7 +57,7 @@ class Split:
 
 
 def batch_of(step: int, count: int, settings: SftSettings) -> list[int]:
-    """Of `count` sequences. An epoch's last step takes what is left."""
+    """The indices of a step's sequences, out of `count`. An epoch's last batch may be short."""
     size = settings.global_batch_size
     epoch, batch = divmod(step - 1, settings.steps_per_epoch(count))
     positions = range(count)[batch * size : (batch + 1) * size]

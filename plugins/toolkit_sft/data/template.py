@@ -1,4 +1,4 @@
-"""The model's chat template: the text that inference sees, and the text that must follow it."""
+"""Applies the model's chat template, and splits its output into prompt and completion."""
 
 import json
 import re
@@ -29,20 +29,20 @@ Tools = Sequence[dict[str, Any]]
 
 
 def plain_template(tokenizer: Any) -> str:
-    """For a model that has none. It starts with BOS if the tokenizer starts a text with it."""
+    """A template for a model that has none. It starts with BOS if the tokenizer adds BOS."""
     starts_with_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
     return "{{ bos_token }}" * starts_with_bos + _PLAIN
 
 
 @cache
 def _dated(template: str) -> str:
-    """With a fixed day for today, since a resume must see the same tokens."""
+    """Replaces `strftime_now` with a fixed date, since a resume must see the same tokens."""
     now = r"""strftime_now\((["'])(.*?)\1\)"""
     return re.sub(now, lambda call: json.dumps(datetime(2025, 1, 1).strftime(call[2])), template)
 
 
 class Template:
-    """Finds out, by trying, what the template can express: most drop the rest without a word."""
+    """Probes which features the template supports: most silently drop the ones they lack."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -99,13 +99,13 @@ class Template:
             whole = self._render([*context, answer], tools, False, **options)
             if whole.startswith(prompt) and thought in whole[len(prompt) :]:
                 return prompt, whole[len(prompt) :]
-        # The template writes a prompt in one way for inference, and in another before an answer.
+        # The template renders the prompt differently for inference than before an answer.
         prompt = self._render(context, tools, True)
         whole = self._render([*context, answer], tools, False)
         marked = self._render([*context, Message("assistant", _MARK)], tools, False)
         pairs = zip(whole, marked.rpartition(_MARK)[0], strict=False)
         start = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        # Back to the start of a token that the two only begin alike, such as <think> and <tool>.
+        # Back up to the start of a tag if the texts diverge inside it, as <think> and <tool> do.
         near = whole[max(0, start - 40) : start]
         start -= len(cut[0]) if (cut := re.search(r"<[^<>\s]*$", near)) else 0
         if thought not in whole[start:]:

@@ -1,4 +1,4 @@
-"""The values in a row, as people write them."""
+"""Coerces a row's loosely typed values to text, lists and objects, or raises `BadRow`."""
 
 import json
 import math
@@ -12,7 +12,7 @@ _MAX_BRACKETS_DEEP = 64
 
 
 def fields_of(value: Any, what: str) -> dict[str, Any]:
-    """An object under plain keys, without its nulls: Parquet gives every row every column."""
+    """A dict with normalized keys and without nulls: Parquet gives every row every column."""
     if not isinstance(value, dict):
         raise BadRow(f"{what} is {shown(value)}, not an object")
     fields: dict[str, Any] = {}
@@ -40,7 +40,7 @@ def text_of(value: Any, what: str) -> str:
 
 
 def structure_of(value: Any, what: str) -> Any:
-    """A list or an object, which a table's cell, or many a JSON file, holds as JSON text."""
+    """Parses `value` if it is JSON text, as in a table's cell, and limits its nesting depth."""
     if isinstance(value, str):
         try:
             value = json.loads(value, strict=False) if value.strip() else None
@@ -66,7 +66,7 @@ def list_of(value: Any, what: str) -> list[Any]:
 
 
 def json_object(value: Any, what: str) -> dict[str, Any]:
-    """An object whose keys are the user's own, and that a template can write as JSON."""
+    """A JSON-serializable dict, for templates. Unlike `fields_of`, it leaves the keys alone."""
     value = structure_of(value, what)
     if not isinstance(value, dict | None):
         raise BadRow(f"{what} is {shown(value)}, not an object")

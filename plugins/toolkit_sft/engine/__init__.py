@@ -1,1 +1,1 @@
-"""All that imports a framework: it runs in the workers and in the probe."""
+"""The model and the task, which run in the workers and in the planning subprocess (`probe`)."""

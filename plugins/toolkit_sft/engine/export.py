@@ -25,7 +25,7 @@ def write_final(
 
 
 def _never_loaded(model: Any, base: Path) -> dict[str, Tensor]:
-    """Tensors that transformers passes over and servers use, such as Qwen3.5's `mtp.*`."""
+    """Tensors that transformers skips but inference servers use, such as Qwen3.5's `mtp.*`."""
     patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
     kept = {}
     for path in sorted(base.glob("model*.safetensors")):

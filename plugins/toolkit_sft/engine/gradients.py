@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 class WorkingCopies:
-    """Some fp32 linear layers' weights in the type of the computation, for the length of a step.
+    """Compute-dtype copies of some linear layers' fp32 weights, used for one step.
 
     Otherwise each of an adapter's hundreds of matrices takes three kernels in every pass: a cast,
     the cast of its gradient, and an addition.
@@ -22,7 +22,7 @@ class WorkingCopies:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Afterwards the masters have the gradients of all the passes."""
+        """Swaps the copies in. On exit, the fp32 masters get the gradients of all the passes."""
         with torch.no_grad():
             torch._foreach_copy_([*self._copies], [*self._masters])
         self._install(self._copies)
@@ -37,7 +37,7 @@ class WorkingCopies:
         self._total = None
 
     def collect(self) -> None:
-        """Between passes, so that their gradients add up in fp32."""
+        """Call between micro-batches, so that their gradients accumulate in fp32."""
         grads = [copy.grad for copy in self._copies if copy.grad is not None]
         if grads:
             flat = torch.cat([grad.flatten() for grad in grads])

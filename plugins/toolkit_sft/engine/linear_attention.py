@@ -1,4 +1,4 @@
-"""Which kernels run a model's Gated DeltaNet layers, on the fast path and in its own code."""
+"""Chooses the kernels for Gated DeltaNet layers, on the fast path and in transformers' code."""
 
 import inspect
 import sys
@@ -23,14 +23,14 @@ def tune(model: nn.Module, tuner: Tuner) -> DeltaNet | None:
 
 
 def leave_fla_out(model: nn.Module) -> None:
-    """transformers calls fla wherever it is installed: untried, and in 5.17 even on a CPU."""
+    """Stops transformers calling fla, which it does unchecked if installed; 5.17 even on a CPU."""
     if (net := _first_net(model)) is not None:
         family = vars(sys.modules[type(net).__module__])
         family.update({name: torch_version(family[name]) for name in _RULES if name in family})
 
 
 def torch_version(rule: Any) -> Any:
-    """transformers wraps each rule to choose a package, and `kernels` wraps that in a module."""
+    """Unwraps a delta rule to its plain torch form, past transformers' and `kernels`' wrappers."""
     if isinstance(rule, nn.Module):
         rule = inspect.getclosurevars(rule.forward).nonlocals.get("func", rule)
     return inspect.unwrap(rule)

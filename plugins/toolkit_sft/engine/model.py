@@ -1,4 +1,4 @@
-"""The base model, as the class that its checkpoint was saved from, with the adapter on it."""
+"""Loads the base model as the class that its checkpoint was saved from, and adds the adapter."""
 
 import re
 from collections.abc import Callable
@@ -26,7 +26,7 @@ def load_model(
 ) -> nn.Module:
     """`read` stands in for `from_pretrained`, and is given the auto class first."""
     config = _config(settings, folder)
-    # What is trained has an fp32 master. What is frozen needs none.
+    # Full fine-tuning needs fp32 master weights. A frozen base does not.
     dtype = dtype_of(settings.precision) if settings.lora_r else torch.float32
     options: dict[str, Any] = {}
     if settings.load_in_4bit:
@@ -57,7 +57,7 @@ def load_model(
         )
     for layer in base.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
-            # Else the first evaluation on a CPU repacks NF4 weights, for good, for inference alone.
+            # Else the first evaluation on a CPU irreversibly repacks NF4 weights for inference.
             layer.support_avx512bf16_for_cpu = False
     base.name_or_path = location(settings.model_name)  # The adapter records it.
     if settings.gradient_checkpointing:
@@ -89,9 +89,9 @@ def auto_class(config: Any) -> Any:
 
 
 def linear_layers(base: Any) -> dict[str, Any]:
-    """Those of the text model that an adapter can wrap, without the head."""
+    """The text model's linear layers that an adapter can wrap, excluding the head."""
     inside = {*base.get_decoder().modules()} - {base.get_output_embeddings()}
-    # Mamba's kernels read this one's weight, and never call it. A router returns a tuple.
+    # Mamba's kernels read `out_proj.weight` and never call the layer. A router returns a tuple.
     inside -= {getattr(m, "out_proj", None) for m in inside if "Mixer" in type(m).__name__}
     inside -= {module for module in inside if "Router" in type(module).__name__}
     return {
@@ -155,8 +155,8 @@ def _chosen(layers: dict[str, Any], wanted: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _pattern(base: nn.Module, layers: list[str], exactly: bool) -> list[str] | str:
-    """Short names where they are enough. A pattern of whole paths is an error on a class with
-    other paths, where short names would load nothing and say little.
+    """peft's `target_modules`: short names if they suffice, else a regex of full paths. On a class
+    with other paths the regex raises an error, where short names would quietly load nothing.
     """
     short = sorted({name.rpartition(".")[2] for name in layers})
     matched = [name for name, _ in base.named_modules() if name.rpartition(".")[2] in short]

@@ -1,4 +1,4 @@
-"""The optimizers that the launcher can name, and their state as tensors that load in place."""
+"""The optimizers that `--optim` can name, and their state as tensors that load in place."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ _BITSANDBYTES = {
 
 
 class Optimizer:
-    """bitsandbytes knows no DTensor, so under FSDP it is given each worker's shards."""
+    """bitsandbytes does not support DTensor, so under FSDP it is given each rank's local shards."""
 
     def __init__(self, parameters: dict[str, nn.Parameter], settings: SftSettings) -> None:
         self._is_torch = settings.optim not in _BITSANDBYTES
@@ -50,13 +50,13 @@ class Optimizer:
         self._allocate()
 
     def lend_gradients(self) -> None:
-        """Move each sharded gradient to the shard that the optimizer knows."""
+        """Set each local shard's `.grad` from its DTensor parameter's gradient."""
         for parameter, shard in self._shards:
             assert isinstance(parameter.grad, DTensor)
             shard.grad = parameter.grad.to_local()
 
     def state(self) -> dict[str, dict[str, Tensor]]:
-        """The live tensors by parameter, and a copy of each counter."""
+        """The state by parameter name: the live tensors, and tensor copies of step counters."""
         return {
             name: {
                 key: value if isinstance(value, Tensor) else torch.tensor(value)
@@ -73,7 +73,7 @@ class Optimizer:
 
     @torch.no_grad()
     def _step_without_waiting(self) -> None:
-        """bitsandbytes' own `step` waits for the GPU after each parameter. This waits once."""
+        """Like bitsandbytes' `step`, but syncs with the GPU once, not after each parameter."""
         for group_index, group in enumerate(self.inner.param_groups):
             for index, parameter in enumerate(group["params"]):
                 if parameter.grad is not None:
@@ -83,7 +83,7 @@ class Optimizer:
             torch.cuda.synchronize()  # The host reads paged state directly, when it saves.
 
     def _allocate(self) -> None:
-        """Now and not at the first step, so that a checkpoint has somewhere to go."""
+        """Allocates the state before the first step, so that a checkpoint can load into it."""
         for group_index, group in enumerate(self.inner.param_groups):
             for index, parameter in enumerate(group["params"]):
                 if self._is_torch:

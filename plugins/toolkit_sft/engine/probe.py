@@ -1,4 +1,4 @@
-"""Runs before launch, in a process of its own: sizes up the model, and tokenizes the data."""
+"""Runs in a subprocess before launch: measures the model, and tokenizes the data."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -105,7 +105,7 @@ def _load_tokenizer(settings: _Settings, answer: Answer) -> tuple[Any, bool]:
 
 
 def _generation_config(settings: Model, encoder: Encoder) -> GenerationConfig:
-    """The base's, stopping first on what training ends turns with. Qwen3.5's EOS is another."""
+    """The base's config, with the end-of-turn token as first EOS. Qwen3.5's own EOS differs."""
     config: Any = GenerationConfig()
     with suppress(OSError, ValueError):  # Many models have none.
         config = GenerationConfig.from_pretrained(location(settings.model_name))
@@ -142,7 +142,7 @@ def measure_sizes(base: Any, linears: list[Any]) -> Sizes:
     blocks = max(stacks, key=lambda stack: len([*stack.parameters()]), default=[base])
     adapters = (m.base_layer for m in base.modules() if hasattr(m, "lora_A"))
     heads = _size(config, "num_attention_heads")
-    # Experts are no linear layers, and a token passes through a few of them.
+    # MoE experts are not linear modules, and each token passes through only a few of them.
     experts = _size(config, "num_experts_per_tok")
     ffn = experts and _size(config, "moe_intermediate_size")
     ffn = (ffn or _size(config, "intermediate_size") or 4 * hidden) * (experts or 1)
@@ -162,7 +162,7 @@ def measure_sizes(base: Any, linears: list[Any]) -> Sizes:
 
 
 def _size(config: Any, name: str) -> int:
-    """0 where a family has no such size, or one for each layer."""
+    """The config's integer `name`, or 0 if it is missing or is a per-layer list."""
     return value if isinstance(value := getattr(config, name, None), int) else 0
 
 
@@ -171,6 +171,6 @@ def _embedding(base: Any) -> Any:
 
 
 def _widths(layer: Any) -> tuple[int, int]:
-    """In and out. GPT-2's Conv1D holds its weight the other way round."""
+    """(inputs, outputs). GPT-2's Conv1D stores its weight transposed."""
     rows, columns = layer.weight.shape
     return (columns, rows) if isinstance(layer, nn.Linear) else (rows, columns)

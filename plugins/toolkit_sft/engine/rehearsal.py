@@ -1,4 +1,4 @@
-"""What stands in, under `--rehearse`, for all that needs the data or the weights."""
+"""Stand-ins for the data, the weights and the checks that need them, for `--rehearse`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,7 @@ from toolkit_sft.engine.scoring import Scorer
 from toolkit_sft.planning.base_model import location
 from toolkit_sft.settings import SftSettings
 
-_CHUNK = 64  # The delta rule's.
+_CHUNK = 64  # The delta rule's chunk length.
 
 
 def stand_in(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def _unread(
 
 
 class _SideBySide(DeltaNet):
-    """It keeps the same tensors. Tracing each of 64 chunks in each layer would take minutes."""
+    """Batches the chunks, saving the same tensors. Tracing 64 per layer would take minutes."""
 
     def __call__(self, qkv: Tensor, weight: Tensor, g: Tensor, beta: Tensor) -> Tensor:
         batch, length = qkv.shape[:2]

@@ -16,7 +16,7 @@ _TINY, _HUGE = 2.0**-10, 2.0**30
 
 
 class Scorer(nn.Module):
-    """Takes what the model hands to its head, from the fast path or from its own forward pass."""
+    """Computes the loss from the head's input, taken from the fast path or the model's forward."""
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         super().__init__()
@@ -25,7 +25,7 @@ class Scorer(nn.Module):
         self.fast: FastDecoder | None = None
 
     def forward(self, batch: Packing, want: Literal["loss", "hidden", "logits"] = "loss") -> Tensor:
-        """The loss, or else the head's input or the model's logits at the scored places."""
+        """The loss, or the head's input, or the logits, at the supervised positions."""
         if want == "logits" or self.loss is None:
             logits = batch.unpadded(self._logits(batch), scored=True)
             if want == "logits":
@@ -39,9 +39,9 @@ class Scorer(nn.Module):
 
     @torch.no_grad()
     def calibrate(self, device: torch.device) -> None:
-        """Measure what the model does to its head's output, as each family names it differently.
+        """Measure the model's logit scale and soft cap, since each family names them differently.
 
-        If that is more than a scale and a soft cap, `loss` stays None, and whole logits are used.
+        If the model does more than that to its logits, `loss` stays None and full logits are used.
         """
         head = self.model.get_output_embeddings()
         if type(head) is not nn.Linear:

@@ -41,7 +41,7 @@ class SftTask(TorchTask):
                 # Else peft widens each input to fp32, only for autocast to narrow it again.
                 layer.cast_input_dtype_enabled = False
         config = model.config.get_text_config()
-        # The plan has said why a model is not known. Only here is it seen to have been altered.
+        # The plan already reported unsupported models. `parallelize` checks for altered ones.
         self._known = self.settings.fast_path and not why_plain(config, self.settings.max_length)
         super().__init__(run, worker, Scorer(model, dtype_of(run.settings.precision)))
         delta_net = linear_attention.tune(model, self.tuner)
@@ -112,7 +112,7 @@ class SftTask(TorchTask):
     def evaluate(self, micro_batches: Sequence[Sequence[int]]) -> Tally:
         samples = [sample for batch in micro_batches for sample in batch]
         size = self.settings.per_device_eval_batch_size
-        # From the most that any worker can have, so that all make as many passes.
+        # Sized for the rank with the most samples, so that all ranks make as many passes.
         passes = math.ceil(len(micro_batches) * self.settings.micro_batch_size / size)
         return super().evaluate([samples[at * size : (at + 1) * size] for at in range(passes)])
 
@@ -150,12 +150,12 @@ class SftTask(TorchTask):
         return self._copies.in_use() if self._copies else nullcontext()
 
     def state_to_save(self) -> dict[str, Any]:
-        """What is trained, and no more: the base comes from `--model-name`."""
+        """Only trainable weights and optimizer state: the base comes from `--model-name`."""
         weights = {name: parameter.detach() for name, parameter in self._trained.items()}
         return {"model": weights, "optimizer": self._optimizer.state()}
 
 
 def tune_foreign_task(task: object, model: nn.Module) -> None:
-    """A recipe that extends this one with its own task runs transformers' code, and so fla."""
+    """Checks fla's kernels for a derived recipe's own task, which runs transformers' code."""
     if isinstance(task, TorchTask) and not isinstance(task, SftTask):
         linear_attention.tune(model, task.tuner)

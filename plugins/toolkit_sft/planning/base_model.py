@@ -17,7 +17,7 @@ def local_folder(name: str) -> Path | None:
 
 
 def location(name: str) -> str:
-    """What transformers is given, and what the adapter records: the same from any folder."""
+    """The absolute path or hub name that transformers is given and the adapter records."""
     return str(local_folder(name) or name)
 
 
@@ -34,7 +34,7 @@ def context_length(name: str) -> int | None:
         config = config.get("text_config") or config
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         positions = config.get("max_position_embeddings") or config.get("n_positions")
-        # These two reach past the config's figure, by their factor.
+        # These two RoPE scalings extend the context by their factor.
         stretched = rope.get("rope_type", rope.get("type")) in ("yarn", "dynamic")
         return positions and int(positions * (rope.get("factor", 1) if stretched else 1))
     except (OSError, ValueError, TypeError, AttributeError) as error:

@@ -47,7 +47,7 @@ def _batch(run: Run[SftSettings]) -> Derived:
     )
     reason = "from the batch sizes"
     if "global_batch_size" not in run.given:
-        # As in the launcher, a larger micro-batch makes a larger step, and more GPUs do not.
+        # As in the original script, the global batch grows with the micro-batch, not with GPUs.
         passes = passes or math.ceil(total / workers)
         yield "gradient_accumulation_steps", passes, reason
         yield "global_batch_size", micro * passes * workers, reason
@@ -81,7 +81,7 @@ def _steps(run: Run[SftSettings]) -> Derived:
 
 
 def _path(run: Run[SftSettings]) -> Derived:
-    # The two paths draw different dropout. A checkpoint without the setting took the plain one.
+    # The paths draw different dropout masks. A checkpoint without the setting used the plain path.
     if run.resume and run.settings.lora_dropout:
         yield "fast_path", run.resume.settings.get("fast_path", False), "as in the checkpoint"
 

@@ -1,4 +1,4 @@
-"""The variables that the launcher gives its workers."""
+"""The workers' environment variables, following the original launch script."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ _GPUS = {0: [0], 1: [1], 2: [0, 1]}
 
 
 def chosen_gpus(settings: SftSettings) -> list[int]:
-    """Positions among the visible GPUs. None are chosen when `--nproc` sets the workers."""
+    """Indices into the visible GPUs. Empty when `--nproc` sets the workers."""
     return _GPUS[settings.gpu_count] if settings.gpu_count is not None else []
 
 

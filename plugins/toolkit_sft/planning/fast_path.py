@@ -1,4 +1,4 @@
-"""Which runs take the fast path, and what the plan says of those that will be slow."""
+"""Decides which models can take the fast path, and warns in the plan about slow paths."""
 
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -8,7 +8,7 @@ from toolkit import Finding
 from toolkit_sft.settings import SftSettings
 
 FAMILIES = {"llama": 0.0, "mistral": 0.0, "qwen2": 0.0, "qwen3": 0.0, "qwen3_5_text": 1.0}
-"""By `model_type`, what each adds to a norm's weight to make its gain."""
+"""The supported `model_type`s, each with its RMSNorm offset: gain = offset + weight."""
 
 
 def why_plain(config: Any, max_length: int) -> str | None:

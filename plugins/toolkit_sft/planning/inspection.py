@@ -1,4 +1,4 @@
-"""All that the plan needs to know of the model and the data, found once for all the hooks."""
+"""Inspects the model and the data for the plan, once, and caches the result for all hooks."""
 
 import json
 from dataclasses import dataclass
@@ -26,16 +26,16 @@ class Sizes(BaseModel):
     layers: int
     heads: int
     mixed: int
-    """Of attention's output."""
+    """The width of attention's output."""
     recurrent: int
-    """Of linear attention's output."""
+    """The width of linear attention's output."""
     ffn: int
     outputs: float
-    """Of all one layer's linear layers together."""
+    """The summed output widths of one decoder layer's linear layers."""
     adapted_inputs: float
-    """Of all one layer's adapters together."""
+    """The summed input widths of one decoder layer's adapters."""
     in_layers: int
-    """Parameters."""
+    """The parameter count of all the decoder layers."""
     tied: bool
 
 
@@ -74,7 +74,7 @@ class Answer(BaseModel):
 class Study:
     survey: Survey
     findings: list[Finding]
-    """About the model. The data's are in `survey`."""
+    """Findings about the model. Those about the data are in `survey`."""
     model: ModelFacts | None
     tokenizing: Tokenizing | None
     scratch: TemporaryDirectory[str]
@@ -83,7 +83,7 @@ class Study:
 
 def study_run(run: Run[SftSettings]) -> Study:
     settings = run.settings
-    # The launcher's dev file is optional, but one that the user names must be there.
+    # The recipe's default dev file is optional, but one that the user names must exist.
     default = settings.dev_file and "dev_file" not in run.given and user_path(settings.dev_file)
     if default and default.suffix and not default.exists():
         settings = settings.model_copy(update={"dev_file": None})
@@ -100,7 +100,7 @@ def study(settings: SftSettings, with_model: bool = True) -> Study:
 
 @cache
 def context_length(model_name: str) -> int | UserError | None:
-    """A refusal is remembered too, since a hub that cannot be reached takes long to say so."""
+    """Returns the error, so that it is cached too: an unreachable hub is slow to time out."""
     try:
         return base_model.context_length(model_name)
     except UserError as error:

@@ -1,4 +1,4 @@
-"""What a worker holds at its peak, counted from `engine/`, on the data's longest sequences."""
+"""Estimates a worker's peak memory on the data's longest sequences, mirroring `engine/`."""
 
 from collections import Counter
 
@@ -7,18 +7,18 @@ from toolkit_sft.settings import SftSettings
 
 _FP32 = 4
 _NF4 = 0.5
-# The loss's own. The driver may not import them, so a test compares.
+# Copies of the chunked loss's constants, which the driver may not import. A test keeps them equal.
 CHUNK_LOGITS, GPU_CHUNK_LOGITS, WIDENED_LOGITS = 1 << 26, 1 << 29, 1 << 25
 _LIBRARIES = 130 * 2**20  # transformers and peft, in a worker that trains next to nothing.
-_BF16_KERNELS = 130 * 2**20  # oneDNN's cache of them, as `environment.py` bounds it.
-# Of DeltaNet's width, what fla's kernels keep in three layers of four: q, k, v and their systems.
+_BF16_KERNELS = 130 * 2**20  # oneDNN's kernel cache, as `environment.py` bounds it.
+# What fla saves (q, k, v, triangular systems), in DeltaNet widths, in three layers out of four.
 _FLA_TENSORS = 0.75 * 3.5
 
 Parts = dict[str, float]
 
 
 def moment_bytes(settings: SftSettings) -> int:
-    """Of the optimizer's two moments, for each parameter."""
+    """Bytes per parameter of Adam's two moments."""
     return 2 if "8bit" in settings.optim else 2 * _FP32
 
 
@@ -60,14 +60,14 @@ class Step:
         return {name: int(size) for name, size in fullest.items()}
 
     def _moments(self) -> list[Parts]:
-        """While loading, in the loss, in the last layer's backward pass, and after the first's."""
+        """Candidate peaks: loading, the loss, the last layer's backward, the end of backward."""
         s, sizes, width = self.s, self.sizes, self.width
         lasting, layer = lasting_parts(s, self.facts), sizes.in_layers / sizes.layers
         accumulates = s.global_batch_size > s.micro_batch_size * s.world_size
         early = {**lasting, "gradients": lasting["gradients"] * accumulates}
         one = self.tokens * self._kept_by_a_token()
         recomputes = s.gradient_checkpointing and self.facts.can_recompute
-        # The fast path's last layer works on the scored places, but for its keys and values.
+        # The fast path's last layer runs only at supervised positions, except for keys and values.
         layers = sizes.layers - self.fast * (1 - self.scored / self.tokens) * (not recomputes)
         kept = layers * (width * self.tokens * sizes.hidden if recomputes else one)
         if not s.lora_r and width < _FP32 and not s.fsdp:  # Autocast's copy of each weight.
@@ -98,15 +98,15 @@ class Step:
     def _kept_by_a_token(self) -> float:
         s, sizes, width = self.s, self.sizes, self.width
         # The input of each norm, which is as wide as the output before it; q, k, v, gate and up;
-        # and what attention made of them, once more where examples are put back end to end.
+        # and attention's output, twice if the examples have to be packed again after it.
         kept = width * (sizes.outputs + sizes.mixed * (1 + (self.fast and s.micro_batch_size > 1)))
         if self.facts.has_linear_attention and not self.on_cpu:
             kept += _FLA_TENSORS * width * sizes.recurrent
-        if self.fused:  # What dropout took: on the CPU its places in int32, and elsewhere a mask.
+        if self.fused:  # Dropout saves int32 indices on the CPU, and a mask elsewhere.
             each = 4 * s.lora_dropout if self.on_cpu and not s.torch_compile else s.lora_dropout > 0
             return kept + each * sizes.adapted_inputs
         if not self.fast:
-            # The activation function's output, and the norms' inputs widened.
+            # The activation function's output, and the norms' inputs upcast to fp32.
             kept += width * sizes.ffn + _FP32 * 2 * sizes.hidden * (width < _FP32)
             kept += self._recurrence() * 2
             if self.facts.attention == "eager":
@@ -125,7 +125,7 @@ class Step:
         return each * self.sizes.recurrent * self.facts.has_linear_attention
 
     def _working_for_a_token(self) -> float:
-        """What one layer's backward pass adds to all that it kept."""
+        """Temporaries of one layer's backward pass, on top of its saved activations."""
         mlp = self.width * self.sizes.ffn
         return max(4 * mlp, self._recurrence() - 2 * mlp) + 2 * _FP32 * self.sizes.hidden
 

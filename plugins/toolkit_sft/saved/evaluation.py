@@ -19,7 +19,7 @@ def prepare_evaluation(
     assert saved.run
     settings, stored = run.settings, RunFolder(saved.run.folder).prepared
     base, prepared = base_folder(saved), dict(run.prepared)
-    # Such a checkpoint holds each worker's own optimizer state, so no other layout loads it whole.
+    # bitsandbytes under FSDP saves optimizer state per rank, which no other layout can load.
     by_rank = settings.fsdp and not settings.optim.startswith("adamw_torch")
     if by_rank or not run.resume:
         final = as_final(saved, RunFolder(run.folder).final)
@@ -44,14 +44,14 @@ def prepare_evaluation(
 
 
 def _check_data(run: Run[SftSettings], say: Callable[[str], None]) -> None:
-    """What preflight does before a run. `prepare` then finds the rows tokenized."""
+    """Runs preflight's data checks, which also tokenizes the rows for `prepare`."""
     study = study_run(run)
     survey = study.survey
     if run.settings.train_file == run.settings.dev_file:
         survey = survey.model_copy(update={"dev": None, "overlap": 0})
     findings = [*study.findings, *survey.findings(run.settings.skip_invalid)]
     if errors := [finding for finding in findings if finding.severity == "error"]:
-        advice = ", or pass --skip-invalid"  # Here that is the run's setting, and no flag.
+        advice = ", or pass --skip-invalid"  # `toolkit eval` has no such flag.
         raise UserError.of(replace(f, fix=f.fix.replace(advice, "")) for f in errors)
     for finding in findings:
         if finding.severity == "warning":

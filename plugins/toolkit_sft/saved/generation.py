@@ -1,4 +1,4 @@
-"""A finished run answers its first held-out prompt, or one that you give."""
+"""`toolkit generate` for a fine-tune: answers `--prompt`, or the first held-out prompt."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Scores greedy answers to held-out prompts against the data's own, and the base model's too."""
+"""Scores the fine-tune's and the base model's greedy answers against held-out references."""
 
 import json
 import time
@@ -16,7 +16,7 @@ from toolkit_sft.saved.kinds import base_folder, is_adapter
 from toolkit_sft.saved.loading import load_base, load_trained
 from toolkit_sft.settings import SftSettings
 
-_SPARE_TOKENS = 32  # An answer may have these, and twice the reference's.
+_SPARE_TOKENS = 32  # An answer may be twice as long as its reference, plus this many tokens.
 _PROGRESS_SECONDS = 10
 
 
@@ -48,7 +48,7 @@ def score_answers(
 
 
 def grade(answers: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-    """Shares from 0 to 1. JSON is asked only of the answers whose reference is JSON."""
+    """Fractions from 0 to 1. `json_valid` counts only answers whose reference is JSON."""
     pairs = [(_said(a), _said(r)) for a, r in zip(answers, references, strict=True)]
     figures = {"exact_match": sum(answer == reference for answer, reference in pairs) / len(pairs)}
     if valid := [_is_json(answer) for answer, reference in pairs if _is_json(reference)]:
@@ -57,7 +57,7 @@ def grade(answers: Sequence[str], references: Sequence[str]) -> dict[str, float]
 
 
 def _questions(dev: Split, stops: list[int], count: int) -> list[_Question]:
-    """The last answer of each sequence, unless it was cut short. They are spread over the data."""
+    """Up to `count` evenly spaced sequences' last answers, skipping truncated ones."""
     questions = []
     for index in np.linspace(0, len(dev), min(count, len(dev)), endpoint=False, dtype=int):
         tokens, supervised = dev[index]

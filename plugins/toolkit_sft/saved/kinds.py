@@ -1,4 +1,4 @@
-"""A saved fine-tune: what kind it is, and where its base is now."""
+"""Identifies a saved fine-tune (adapter or full model), and finds its base model."""
 
 import json
 from pathlib import Path
@@ -37,7 +37,7 @@ def base_name(saved: SavedModel) -> str:
 
 
 def base_folder(saved: SavedModel) -> Path:
-    """The very files that the run read, if they are still there."""
+    """The base model's folder: the one that the run read if it still exists, or else by name."""
     name = base_name(saved)
     read = saved.run and saved.run.prepared.get("weights")
     if read and Path(read, "config.json").is_file():

@@ -49,7 +49,7 @@ def as_final(saved: SavedModel, scratch: Path) -> Path:
 
 
 def load_adapter(model: Any, final: Path) -> None:
-    """Into a peft model. peft itself would pass over weights that fit nowhere."""
+    """Loads adapter weights into a peft model. peft itself would skip those that do not match."""
     path = final / "adapter_model.safetensors"
     try:
         weights = load_file(path)
@@ -71,7 +71,7 @@ def trusts_code(saved: SavedModel) -> bool:
 
 
 def load_base(saved: SavedModel, folder: Path, device: str, precision: str | None = None) -> Any:
-    """In NF4 if the adapter was trained on that."""
+    """Loads the base model, quantized to NF4 if the adapter was trained that way."""
     transformers.logging.disable_progress_bar()
     if saved.run and saved.run.settings.load_in_4bit:
         changes = {"model_name": str(folder), "device": device.partition(":")[0]}

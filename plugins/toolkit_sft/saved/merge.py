@@ -30,7 +30,7 @@ _FOR_TEXT = (
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
     *("chat_template.*", "generation_config.json"),
 )
-# What checkpoints and transformers' classes put before the same layers, each in its own way.
+# Name prefixes that differ between checkpoints and transformers' classes for the same layer.
 _WRAPPERS = {"base_model", "model", "language_model", "transformer"}
 _NOTABLE_ROUNDING = 0.1
 _USE_PEFT = "Use peft's merge_and_unload."
@@ -76,7 +76,7 @@ class _Merger:
 
     @property
     def rounding(self) -> float:
-        """The norm of the rounding error, over that of the adapter's change."""
+        """The norm of the rounding error, relative to the norm of the adapter's update."""
         return math.sqrt(self._error / self._change) if self._change else 0.0
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -153,7 +153,7 @@ def _copy(source: Path, patterns: tuple[str, ...], target: Path) -> None:
 
 
 def _introduction(saved: SavedModel) -> str:
-    """The start of the model card. The hub's `base_model` must be one of its own names."""
+    """The start of the model card. `base_model` is set only if the base is a hub name."""
     name = base_name(saved)
     on_hub = (
         name.count("/") == 1 and not name.startswith((".", "/", "~")) and not local_folder(name)

@@ -1,1 +1,1 @@
-"""The user's own MindSpeed-LLM checkout, started as its launcher starts it, and watched."""
+"""Runs the user's MindSpeed-LLM checkout as its Gemma2 launch script would, and monitors it."""

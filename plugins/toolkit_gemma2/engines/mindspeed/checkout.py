@@ -9,7 +9,7 @@ from toolkit.data import user_path
 from toolkit_gemma2.settings import Gemma2Settings
 
 SCRIPT = "pretrain_gpt.py"
-# Its version number is 0.0.1 in many releases, so the launcher that it ships tells more.
+# Many releases report version 0.0.1, so this bundled launch script identifies the release.
 _EXAMPLE = "examples/mindspore/gemma2/pretrain_gemma2_9b_ms.sh"
 _CANN_VARIABLES = ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME")
 

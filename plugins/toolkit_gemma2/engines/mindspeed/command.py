@@ -1,4 +1,4 @@
-"""The arguments of `pretrain_gpt.py`: the launcher's, from our settings."""
+"""Builds the arguments of `pretrain_gpt.py` from our settings, matching MindSpeed's launcher."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ from toolkit_gemma2.weights.megatron import Iteration
 
 _OF_MSRUN = {"worker_num", "log_dir", "join", "cluster_time_out", "bind_core"}
 _FIRST_START_ONLY = {"no_load_optim", "no_load_rng"}
-# Settings whose flags are MindSpeed's too.
+# Settings that MindSpeed takes under the same flag name.
 _SAME = (
     *("tensor_model_parallel_size", "pipeline_model_parallel_size", "sequence_parallel"),
     *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups"),
@@ -48,7 +48,7 @@ def arguments(run: Run[Gemma2Settings]) -> list[str]:
         "ckpt_format": "torch" if checkout.names_its_format(settings) else None,
     }
     if "rotary_base" in values and settings.rotary_base.is_integer():
-        values["rotary_base"] = int(settings.rotary_base)  # Megatron parses it as one.
+        values["rotary_base"] = int(settings.rotary_base)  # Megatron parses it as an int.
     if settings.activation_checkpointing:
         values |= {"recompute_granularity": "full", "recompute_method": "uniform"}
         values["recompute_num_layers"] = 1
@@ -71,7 +71,7 @@ def _first_load(run: Run[Gemma2Settings], name: str) -> dict[str, object]:
         source = pretrained.local_source(name)
         if source is None or not pretrained.is_in_layout(source, layout(run.settings)):
             return {"load": pretrained.converted_folder(run)}
-        # Else it would go on from that iteration, with no optimizer, and perhaps take no step.
+        # Without --finetune it would resume at that iteration with no optimizer, or take no step.
         trained = source.checkpoint or Iteration.find(source.folder).step > 1
         return {"load": source.folder, "finetune": trained}
     except UserError:  # Preflight reports it, and the plan still shows the command.

@@ -1,4 +1,4 @@
-"""A process on each node that outlives the driver. MindSpeed would not notice, and train on."""
+"""A watchdog on each node that stops MindSpeed if the driver dies. Else it would keep training."""
 
 import pickle
 import select
@@ -23,7 +23,7 @@ class Guard:
             argv, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
         )
         assert self._process.stdin
-        # A class that add-ons or an extending recipe have extended has no name to be pickled by.
+        # A settings class extended by add-ons or another recipe is dynamic, so cannot be pickled.
         plain = Gemma2Settings.model_construct(**dict(run.settings))
         pickle.dump(replace(run, settings=plain), self._process.stdin)
         self._process.stdin.flush()
@@ -39,7 +39,7 @@ def _keep_watch() -> None:
     # The pipe closes however the driver ends.
     while not select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
         if node and workers.have_ended():
-            (log_folder(run, node) / ENDED).touch()  # Node 0 cannot see them.
+            (log_folder(run, node) / ENDED).touch()  # Node 0 cannot see this node's processes.
             return
     workers.stop()
     while not workers.have_ended():

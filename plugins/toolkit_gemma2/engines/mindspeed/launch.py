@@ -1,4 +1,4 @@
-"""What the driver asks of this engine."""
+"""The driver's side of the mindspeed engine: derived settings, checks and the msrun command."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -51,7 +51,7 @@ def launch(run: Run[Gemma2Settings], machine: Machine) -> Launch:
         options=[f"--bind_core={settings.bind_core}"],
     )
     started = replace(started, cwd=checkout.folder(settings))
-    if not run.prepared:  # It is only for the plan.
+    if not run.prepared:  # Only planning: start no watcher or guard.
         return started
     watcher = Watcher(run, Guard(run))
     return replace(started, watch=watcher.poll, stop=watcher.stop)

@@ -1,4 +1,4 @@
-"""MindSpeed's log lines, as our events."""
+"""Parses MindSpeed's log lines into the toolkit's events."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,7 @@ _TAIL_BYTES = 1 << 16
 
 
 class Follower:
-    """The whole lines that a file gains from now on. msrun empties it at each launch."""
+    """Tails a file, returning only complete new lines. msrun truncates it at each launch."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -40,7 +40,7 @@ class Follower:
 
 
 def parse(line: str, tokens: int) -> dict[str, Any] | None:
-    """`tokens` are those of one step."""
+    """The event in a log line, if any. `tokens` is the token count of one step."""
     if match := _VALIDATION.search(line):
         return {"event": "eval", "step": int(match[1]), "loss": _number(match[2])}
     if not (match := _ITERATION.search(line)):

@@ -20,7 +20,7 @@ def save_folder(run: Run[Gemma2Settings]) -> Path:
 
 
 class Saves:
-    """Links and does not move, because MindSpeed goes on to set the files' permissions."""
+    """Hard-links saves instead of moving them: MindSpeed still sets their permissions later."""
 
     def __init__(self, run: Run[Gemma2Settings], step: int) -> None:
         self._run, self.step = run, step
@@ -34,14 +34,14 @@ class Saves:
             shutil.copytree(saved.folder, partial / folder_name(saved.step), copy_function=_link)
             (partial / TRACKER).write_text(str(saved.step))
             self.last, self.step = self._run.add_checkpoint(saved.step, partial), saved.step
-            # Else MindSpeed's own links would keep the space of pruned checkpoints taken.
+            # Otherwise MindSpeed's hard links would keep pruned checkpoints on disk.
             if self._adopted:
                 shutil.rmtree(self._adopted, ignore_errors=True)
             self._adopted = saved.folder
             yield self.last
 
     def _new_iterations(self) -> list[Iteration]:
-        """The tracker is written once every rank has saved, but it is empty for a moment first."""
+        """Finished saves. The tracker file is written after all ranks save, and starts empty."""
         folder, settings = save_folder(self._run), self._run.settings
         try:
             latest = int((folder / TRACKER).read_bytes())
@@ -54,13 +54,13 @@ class Saves:
 
 
 def must_be_kept(run: Run[Gemma2Settings]) -> str | None:
-    """Why the folder may not be emptied, if it may not."""
+    """The reason that MindSpeed's save folder must not be emptied, or None."""
     folder, load = save_folder(run), run.settings.load
     if folder.is_symlink() or (folder.exists() and not (folder / _OURS).exists()):
         return "this one is not the toolkit's"
     if load and not run.resume and user_path(load).resolve().is_relative_to(folder.resolve()):
         return "--load is in it"
-    with suppress(UserError):  # As after a power cut between MindSpeed's save and our taking it.
+    with suppress(UserError):  # A power cut may have come between the save and `adopt`.
         saved = Iteration.find(folder)
         adopted = [checkpoint.step for checkpoint in RunFolder(run.folder).checkpoints()]
         if _is_whole(saved) and saved.step not in adopted:
@@ -75,12 +75,12 @@ def start_afresh(run: Run[Gemma2Settings]) -> None:
 
 
 def discard(run: Run[Gemma2Settings]) -> None:
-    """Once MindSpeed has ended. A later launch would overwrite the linked files in place."""
+    """Call once MindSpeed has exited. A later launch would overwrite the linked files in place."""
     shutil.rmtree(save_folder(run), ignore_errors=True)
 
 
 def _is_whole(saved: Iteration) -> bool:
-    """A zip's directory is written last."""
+    """A zip's directory is written last, so a valid zip is a finished file."""
     files = [saved.file(r, stage) for r in range(saved.tensor) for stage in range(saved.pipeline)]
     return all(map(zipfile.is_zipfile, [*files, *saved.folder.glob("mp_rank_*/distrib_optim.pt")]))
 

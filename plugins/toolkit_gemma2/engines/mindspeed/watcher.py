@@ -28,7 +28,7 @@ class Watcher:
         self._run, self._settings, self._guard = run, run.settings, guard
         self._first = self._step = run.resume.step if run.resume else 0
         self._workers, self._saves = Workers(run), Saves(run, self._first)
-        self._metrics = log.Follower(rank_log(run, run.settings.world_size - 1))  # The last's.
+        self._metrics = log.Follower(rank_log(run, run.settings.world_size - 1))  # The last rank.
         # Until another node starts, its folder holds an earlier launch's files.
         self._earlier = {path: _stamp(path) for path in run.folder.glob("logs/msrun-*/*")}
         self._other_ended_at: float | None = None
@@ -46,7 +46,7 @@ class Watcher:
             self._started = True
             sizes = {"world_size": self._settings.world_size, "max_steps": self._settings.max_steps}
             yield {"event": "start", "step": self._first, **sizes}
-        # Before reading, so that their last words are not missed.
+        # Check before reading the logs, so that the workers' last lines are not missed.
         ended = self._workers.have_ended() or self._another_node_is_lost()
         tokens = self._settings.global_batch_size * self._settings.seq_length
         for event in filter(None, (log.parse(line, tokens) for line in self._metrics.lines())):
@@ -80,7 +80,7 @@ class Watcher:
         saved, first_log = self._saves.step, rank_log(self._run, 0)
         if saved >= self._settings.max_steps:
             return self._complete()
-        # Only logged steps are known here, so it takes MindSpeed's word that the last was saved.
+        # Only logged steps are known here, so trust MindSpeed's log that it saved the last one.
         signalled = self._is_new(first_log) and _SIGNALLED in log.tail(first_log)
         at_stop = saved == self._settings.stop_at_step and saved > self._first
         if saved >= self._step and (signalled or at_stop):
@@ -94,7 +94,7 @@ class Watcher:
         return "failed", f"{problem}.\nSee {log_folder(self._run, 0).parent}"
 
     def _error(self) -> str | None:
-        """The earliest, which is the cause of the others."""
+        """The earliest error in any rank's log, since it caused the others."""
         logs = enumerate(rank_log(self._run, rank) for rank in range(self._settings.world_size))
         for _, rank, path in sorted((_stamp(p), rank, p) for rank, p in logs if self._is_new(p)):
             if error := log.last_error(path):

@@ -34,7 +34,7 @@ class Workers:
         self._abandoned = False
 
     def running(self) -> list[psutil.Process]:
-        """msrun makes each a session's leader, unlike its scheduler and data loaders."""
+        """The workers. msrun makes each a session leader, unlike its scheduler and data loaders."""
         found = []
         for process, role in self._marked():
             with suppress(OSError):
@@ -54,7 +54,7 @@ class Workers:
         return not running and time.monotonic() - self._spawned_at > _SPAWN_SECONDS
 
     def stop(self) -> None:
-        """The workers alone are asked: SIGINT makes msrun kill them, and SIGTERM abandon them."""
+        """Signals only the workers: msrun kills them on SIGINT, and orphans them on SIGTERM."""
         running = self.running()
         if len(running) < self._count and not self._all:
             self._abandoned = True  # Nothing has begun, so nothing can be lost.

@@ -1,1 +1,1 @@
-"""Gemma2 on MindSpore. The driver imports `launch` alone; a worker's way begins at `entry`."""
+"""Gemma2 on MindSpore. The driver imports only `launch`; workers start in `entry`."""

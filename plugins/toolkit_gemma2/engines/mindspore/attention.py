@@ -1,6 +1,6 @@
 """Causal attention with a soft-cap and a window, which never holds all S × S scores.
 
-Flash attention cannot soft-cap, so both targets work through a block of queries at a time.
+Flash attention cannot soft-cap, so both CPU and Ascend process one block of queries at a time.
 Queries are [B, G, R, S, D]. Keys and values are [B, G, S, D], each shared by R query heads.
 """
 
@@ -19,7 +19,7 @@ def soft_cap(x: Tensor, cap: float) -> Tensor:
 
 
 def soft_cap_backward(grad: Tensor, capped: Tensor, cap: float) -> Tensor:
-    """From the gradient of what `soft_cap` returned, that of what it was given."""
+    """The gradient of `soft_cap`'s input, given its output and that output's gradient."""
     return grad * (capped * capped * -(cap**-2) + 1) if cap else grad
 
 
@@ -46,7 +46,7 @@ class BlockedAttention(nn.Cell):
     def bprop(
         self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, grad: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Makes each block's scores again. Kept, they would add up to all S × S."""
+        """Recomputes each block's scores, since keeping them would take S × S memory."""
         grad_q = []
         grad_k, grad_v = ops.zeros(k.shape), ops.zeros(v.shape)  # Summed in fp32.
         for rows, keys in self._spans(k.shape[2]):

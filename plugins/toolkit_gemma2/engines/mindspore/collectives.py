@@ -9,7 +9,7 @@ from mindspore import Tensor, ops
 
 @dataclass(frozen=True)
 class Group:
-    """Parts are cut and joined along the first axis, in the order of rank."""
+    """A process group. Tensors are sharded and gathered along the first axis, in rank order."""
 
     name: str = ""
     rank: int = 0

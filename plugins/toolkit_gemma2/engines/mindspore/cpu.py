@@ -1,4 +1,4 @@
-"""Stand-ins for what MindSpore's CPU backend lacks. Ascend uses none of them."""
+"""Workarounds for what MindSpore's CPU backend lacks. Ascend uses none of them."""
 
 from mindspore import Tensor, ops
 from mindspore.communication import GlobalComm

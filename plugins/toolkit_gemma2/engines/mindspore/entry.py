@@ -1,6 +1,6 @@
-"""What msrun starts: as its scheduler once, and then for each worker.
+"""The program that msrun starts: once as its scheduler, and once for each worker.
 
-The arguments are those that make `python` a worker.
+The arguments are the worker's command line, without the leading `python`.
 """
 
 import os
@@ -12,9 +12,9 @@ _VARIABLES = {"RANK": "RANK_ID", "WORLD_SIZE": "RANK_SIZE", "LOCAL_RANK": "DEVIC
 
 
 def schedule() -> None:
-    """Introduces the workers to each other, and exits when they all have."""
+    """Runs MindSpore's rendezvous scheduler, which exits after all the workers do."""
     # A job scheduler signals every process, and the workers need this one while they save.
-    # The mask comes before the import, so that the threads that it starts inherit it.
+    # Block signals before importing mindspore, so that its threads inherit the mask.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
     import mindspore as ms
     from mindspore import communication

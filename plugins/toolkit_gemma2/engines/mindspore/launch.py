@@ -77,7 +77,7 @@ def _target(settings: Gemma2Settings) -> Iterator[Finding]:
 
 
 def _toolkit_there(settings: Gemma2Settings) -> Iterator[Finding]:
-    """The workers are the toolkit's own code, and read what this release of it writes."""
+    """Checks that `--engine-python` has this release of the toolkit, which the workers run."""
     if settings.engine_python is None:
         return
     python, ours = msrun.interpreter(settings), metadata.version("training-toolkit")

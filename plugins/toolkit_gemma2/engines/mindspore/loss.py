@@ -1,4 +1,4 @@
-"""Soft-capped cross-entropy over a split vocabulary, a chunk of rows at a time.
+"""Soft-capped, vocabulary-parallel cross-entropy, computed a chunk of rows at a time.
 
 Each chunk's gradient is taken while its logits exist, so none are stored or made twice. Only three
 numbers for each row pass between the workers.
@@ -14,7 +14,7 @@ CHUNK_LOGITS = 1 << 24  # 64 MiB in fp32. The CPU's broadcasting kernels need ma
 
 
 def locate(tokens: Tensor, rows: int, group: Group) -> tuple[Tensor, Tensor]:
-    """Each token's place in this worker's `rows` of the vocabulary, and 1.0 if it is there."""
+    """Each token's index in this rank's vocabulary shard of `rows`, and 1.0 if it is in it."""
     shifted = tokens - group.rank * rows
     place = ops.clamp(shifted, 0, rows - 1)
     return place, (place == shifted).float()
@@ -47,13 +47,13 @@ class VocabularyParallelLoss(nn.Cell):
     def bprop(
         self, hidden: Tensor, weight: Tensor, labels: Tensor, out: Tensor, grad: Tensor
     ) -> tuple[Tensor, Tensor, None]:
-        """The gradient of `hidden` is this worker's term of a sum."""
+        """The gradient of `hidden` is partial: it still has to be summed over the ranks."""
         assert self._gradients is not None, "call set_train() before the forward pass"
         (grad_hidden, grad_weight), self._gradients = self._gradients, None
         return grad_hidden * grad.astype(hidden.dtype), grad_weight * grad, None
 
     def _cross_entropy(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Each row's loss [rows, 1] and, in training, its gradient by this worker's logits."""
+        """Each row's loss [rows, 1] and, in training, the gradient of this rank's logits."""
         column, mine = locate(labels, logits.shape[1], self.group)
         peak = ops.amax(logits, 1, True)
         odds = ops.exp(logits - peak)

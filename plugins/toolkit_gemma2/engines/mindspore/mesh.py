@@ -1,4 +1,4 @@
-"""Joining the other workers: HCCL on Ascend, and MindSpore's own transport on the CPU."""
+"""Process groups: HCCL on Ascend, and MindSpore's own transport on the CPU."""
 
 import os
 import signal
@@ -36,11 +36,11 @@ def join(worker: Worker, tensor_size: int) -> Mesh:
     if worker.device == "cpu":
         ms.set_device("CPU")
         ms.device_context.cpu.op_tuning.threads_num(int(os.environ.get("OMP_NUM_THREADS", 1)))
-        ms.runtime.launch_blocking()  # Its queues' threads spin, and starve the other workers.
+        ms.runtime.launch_blocking()  # Else its async threads spin and starve other workers.
     else:
         ms.set_device("Ascend", worker.local_rank)
     communication.init()
-    # The first operator replaces the worker's handler, which saves, with one that does not.
+    # MindSpore's first op replaces our SIGINT handler, which saves. Run one, then restore it.
     ms.ops.zeros(1).asnumpy()
     signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT))
 

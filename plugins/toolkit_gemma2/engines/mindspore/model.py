@@ -1,4 +1,4 @@
-"""One tensor-parallel worker's part of Gemma2. Its weights have transformers' names, less `model.`.
+"""One tensor-parallel rank's shard of Gemma2. Weights have transformers' names, less `model.`.
 
 Weights are fp32, and are cast where they are used. The stream is [T, H], with T = B × S tokens.
 Shapes: B batch, S sequence, H hidden, G key heads, R query heads for each, D head size.
@@ -113,7 +113,7 @@ class Layer(nn.Cell):
 
 
 class Embedding(nn.Cell):
-    """A token that another worker has gives zeros here."""
+    """Vocabulary-parallel: a token in another rank's shard gives zeros here."""
 
     def __init__(self, arch: Architecture, stream: Stream) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """AdamW with its state sharded over the data-parallel workers.
 
 Each worker sums the gradients of one shard of every weight, updates that shard, and gathers the
-others'. A shard is a run of the flattened weight, which is padded to divide evenly.
+others'. A shard is a contiguous slice of the flattened weight, which is padded to divide evenly.
 """
 
 import math
@@ -31,7 +31,7 @@ class ShardedAdamW:
         self._gradients[name] = self._group.reduce_scatter(self._flatten(gradient))
 
     def squared_norms(self) -> dict[str, float]:
-        """Of this worker's shard of each gradient."""
+        """The squared norm of this rank's shard of each gradient."""
         sums = ops.stack([ops.sum(ops.square(grad)) for grad in self._gradients.values()])
         return dict(zip(self._gradients, sums.asnumpy().astype(np.float64), strict=True))
 
@@ -56,7 +56,7 @@ class ShardedAdamW:
             weight.copy_(self._unshard(shard - change, weight))
 
     def moment(self, name: str, moment: str) -> Tensor:
-        """In the shape of its weight. Every worker of the group must ask."""
+        """An Adam moment, gathered into its weight's shape. Every rank must call this."""
         return self._unshard(self._moments[name, moment], self._weights[name])
 
     def set_moment(self, name: str, moment: str, values: Tensor) -> None:

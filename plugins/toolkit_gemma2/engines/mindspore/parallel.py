@@ -10,7 +10,7 @@ Region = tuple[slice, ...]
 
 
 def split_axis(name: str) -> int | None:
-    """None for a weight that every worker holds whole."""
+    """The axis that tensor parallelism shards, or None for a replicated weight."""
     if name.endswith("norm.weight"):
         return None
     return 1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 0
@@ -26,17 +26,17 @@ def region(name: str, shape: Sequence[int], group: Group) -> Region:
 
 
 class Stream:
-    """How the residual stream [T, H] lies between blocks.
+    """The layout of the residual stream [T, H] between blocks, and the collectives around them.
 
-    With sequence parallel each worker has some of its rows, and otherwise all of them. Inside a
-    block each has all the rows, and makes one term of a sum.
+    With sequence parallelism each rank has some of the rows, and otherwise all of them. Inside a
+    block each rank has all the rows, and computes a partial sum.
     """
 
     def __init__(self, group: Group, sequence_parallel: bool) -> None:
         self.group, self.is_split = group, sequence_parallel
         collect = group.all_gather if sequence_parallel else _unchanged
         add_up = group.reduce_scatter if sequence_parallel else group.all_reduce
-        # Each way's gradient is the other way.
+        # Each collective is the other's backward pass.
         self.enter = _Passage(collect, add_up) if group.size > 1 else _unchanged
         self.leave = _Passage(add_up, collect) if group.size > 1 else _unchanged
 
@@ -46,7 +46,7 @@ def _unchanged(x: Tensor) -> Tensor:
 
 
 class _Passage(nn.Cell):
-    """The built-in gradients assume that each worker has a loss of its own. Ours share one."""
+    """A collective with its own backward: MindSpore's assumes a separate loss on each rank."""
 
     def __init__(
         self, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]

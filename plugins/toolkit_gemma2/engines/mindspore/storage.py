@@ -1,4 +1,4 @@
-"""Between the workers' parts and Hugging Face's files, which hold whole tensors by name."""
+"""Converts between the ranks' shards and Hugging Face's files, which hold whole tensors."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +14,7 @@ from toolkit_gemma2.weights.architecture import Architecture
 from toolkit_gemma2.weights.hugging_face import locate_weights, write_safetensors
 from toolkit_gemma2.weights.tensors import NUMBERS, Array, Number
 
-# Given a weight's name: this worker's part of it, or of something with its shape.
+# Maps a weight's name to this rank's shard of that weight, or of one of its Adam moments.
 Part = Callable[[str], Tensor]
 
 
@@ -29,7 +29,7 @@ def write(folder: Path, arch: Architecture, mesh: Mesh, part: Part) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         write_safetensors(gathered, arch, folder)
         return
-    for name in arch.weight_shapes():  # The order in which the writer asks.
+    for name in arch.weight_shapes():  # The same order as rank 0's writer.
         gathered.on_device(name)
 
 
@@ -45,6 +45,6 @@ class _Gathered:
         return np.hstack(np.split(stacked, self._group.size)) if split_axis(name) == 1 else stacked
 
     def on_device(self, name: str) -> Tensor:
-        """The workers' parts, one below the other."""
+        """All ranks' shards, concatenated along the first axis."""
         part = self._part(name)
         return part if split_axis(name) is None else self._group.all_gather(part)

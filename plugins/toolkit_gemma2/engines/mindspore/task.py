@@ -144,7 +144,7 @@ class Gemma2Task(Task):
     ) -> Tally:
         self.model.set_train(training)
         total, count = 0.0, 0
-        # A pass involves only workers that share its samples, so an empty one can be left out.
+        # Only ranks with the same samples communicate in a pass, so an empty one can be skipped.
         for samples in filter(len, micro_batches):
             inputs, labels = self.samples.batch(samples, training)
             total += float(loss_of(Tensor(inputs, ms.int32), Tensor(labels, ms.int32)))

@@ -1,4 +1,4 @@
-"""Where weights come from. A worker keeps only its own part of each."""
+"""Initializes or loads weights. Each rank keeps only its own shard."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,7 +31,7 @@ def fill(model: Gemma2, arch: Architecture, source: Values) -> None:
 
 
 def random_weights(seed: int, std: float) -> Values:
-    """Each block of rows has a seed of its own, so the values do not depend on the layout."""
+    """Each block of rows has its own seed, so the values do not depend on the sharding."""
 
     def draw(name: str, shape: Sequence[int], part: Region) -> Array:
         if len(shape) == 1:

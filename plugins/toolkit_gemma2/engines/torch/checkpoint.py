@@ -1,4 +1,4 @@
-"""The weights of a torch-engine checkpoint, outside any run. The driver calls it as a probe."""
+"""Converts a torch-engine checkpoint's weights. The driver runs this in a subprocess."""
 
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ class _CheckpointWeights:
         self._folder, self._shapes = folder, model.weight_shapes()
 
     def number(self, name: str) -> Number:
-        return NUMBERS[0]  # The masters.
+        return NUMBERS[0]  # Checkpoints hold the fp32 master weights.
 
     def read(self, name: str) -> Array:
         tensor = torch.empty(self._shapes[name])

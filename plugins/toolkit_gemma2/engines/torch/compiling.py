@@ -1,4 +1,4 @@
-"""Puts a sharded Gemma2 on the tuned paths that pass their checks, and applies recomputation."""
+"""Enables tuned kernels and compiled layers that pass their checks, and recomputation."""
 
 import warnings
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _OVERLAPPED = "compiled layers that overlap their collectives"
 
 
 def can_compile(model: Gemma2, tuner: Tuner) -> bool:
-    """One layer is checked, and its graph serves all, so a plugin must have left them alike."""
+    """All layers share the graph checked on the first, so no plugin may have altered any."""
     return tuner.unaltered(COMPILED, model.layers.named_modules(prefix="layers"), "toolkit_gemma2.")
 
 
@@ -44,7 +44,7 @@ def tune(
 def _compile(
     model: Gemma2, settings: Gemma2Settings, mesh: DeviceMesh, tuner: Tuner
 ) -> Callable[..., Tensor] | None:
-    """The trial has a micro-batch's own shape, so its graph is the one that trains."""
+    """The check uses a real micro-batch's shape, so training reuses its graph."""
     name, layer = next(iter(model.layers.items()))
     length = settings.seq_length // model.sequence_parts
     x = tuner.random(settings.micro_batch_size, length, settings.hidden_size)
@@ -64,7 +64,7 @@ def _compile(
 
 
 def _can_overlap(settings: Gemma2Settings, device: torch.device) -> bool:
-    """Async tensor parallelism cuts a gather or a scatter into pieces, between its products'.
+    """Whether async tensor parallelism, which overlaps collectives with matmuls, can be used.
 
     The workers read each other's memory, so they must share a node and its links.
     """

@@ -1,4 +1,4 @@
-"""An embedding that is the head too, with one gradient of its size where autograd makes three."""
+"""A tied embedding and head whose backward allocates one full-size gradient, not three."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ def look_up(embedding: nn.Embedding, ids: Tensor) -> tuple[Tensor, Tensor]:
     hooked = (
         embedding._forward_hooks or embedding._forward_pre_hooks or "forward" in vars(embedding)
     )
-    # A GPU would add a repeated id's rows in no fixed order, and a resume would not be exact.
+    # CPU only: `index_add_` on a GPU is nondeterministic, so a resume would not be exact.
     if hooked or type(embedding) is not nn.Embedding or not ids.is_cpu:
         return embedding(ids), embedding.weight
     return _Tied.apply(embedding.weight, ids)

@@ -89,14 +89,14 @@ class Gemma2(nn.Module):
         super().__init__()
         self.arch = arch
         self.embed_tokens = nn.Embedding(arch.vocab_size, arch.hidden_size)
-        # By name and not by position, so that a pipeline stage can drop some and rename none.
+        # A dict, so that a pipeline stage can drop layers without renumbering the rest.
         self.layers = nn.ModuleDict({str(i): Layer(arch) for i in range(arch.num_layers)})
         self.norm = RMSNorm(arch)
         self.attention = CappedAttention(
             arch.query_pre_attn_scalar**-0.5, arch.attn_logit_softcapping
         )
         self.loss: nn.Module = ChunkedLoss(arch.output_logit_softcapping)
-        self.sequence_parts = 1  # Under sequence parallelism, a worker's stream is one of them.
+        self.sequence_parts = 1  # How many ranks share each sequence (sequence parallelism).
         self.look_up: Callable[[nn.Embedding, Tensor], tuple[Tensor, Tensor]] = look_up
         self._positions: dict[object, tuple[Rotary, Attend]] = {}
 
@@ -109,7 +109,7 @@ class Gemma2(nn.Module):
         head = self.embed_tokens.weight if hasattr(self, "embed_tokens") else None
         if "0" in self.layers:
             x, head = self.look_up(self.embed_tokens, x)
-            # Rounded, as published.
+            # The scale is rounded to x's dtype, as in the published model.
             x = x * torch.tensor(self.arch.hidden_size**0.5, dtype=x.dtype)
         for name, layer in self.layers.items():
             x = layer(x, *self.positions(int(name), x))
@@ -123,7 +123,7 @@ class Gemma2(nn.Module):
         return self.loss(x, head, labels)
 
     def positions(self, layer: int, x: Tensor) -> tuple[Rotary, Attend]:
-        """What a layer needs beside its input `x`. It is made once for each length."""
+        """A layer's rotary tables and attention function, cached by length and window."""
         length, window = x.shape[1] * self.sequence_parts, self.arch.window(layer)
         if (key := (length, window, x.device, x.dtype)) not in self._positions:
             attend = self.attention.over(length, window, x.device)

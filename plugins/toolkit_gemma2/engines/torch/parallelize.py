@@ -1,4 +1,4 @@
-"""Cuts the plain model to one worker's part: its stage, its tensor shard, then its FSDP2 shard."""
+"""Shards the plain model for one rank: by pipeline stage, tensor parallelism, then FSDP2."""
 
 from dataclasses import replace
 from functools import partial
@@ -43,7 +43,7 @@ def parallelize(
     _keep_stage(model, settings.stage_layers(mesh.get_local_rank("pp")))
     if settings.tensor_model_parallel_size > 1:
         _split_tensors(model, mesh["tp"], settings.sequence_parallel)
-    policy = replace(policy, cast_forward_inputs=False)  # They have the weights' type already.
+    policy = replace(policy, cast_forward_inputs=False)  # Already in the weights' dtype.
     # Even a lone worker uses FSDP2 in bf16: it keeps the fp32 masters and casts them.
     if mesh.size() > 1 or settings.precision != "fp32":
         for module in (*model.layers.values(), model):
@@ -61,8 +61,8 @@ def _keep_stage(model: Gemma2, layers: range) -> None:
 
 
 def _split_tensors(model: Gemma2, mesh: DeviceMesh, sequence_parallel: bool) -> None:
-    # How the residual stream lies between blocks, where it is a plain local tensor. Split, it is
-    # [B × parts, S / parts, H]: collectives along the first dimension need no copy to reorder it.
+    # The residual stream's placement between blocks, where it is a plain local tensor. Sharded, it
+    # is [B × parts, S / parts, H]: collectives along the first dimension need no reordering copy.
     stream = Shard(0) if sequence_parallel else Replicate()
     gather = partial(PrepareModuleInput, input_layouts=stream, desired_input_layouts=Replicate())
     model.sequence_parts = mesh.size() if sequence_parallel else 1
@@ -103,7 +103,7 @@ def _look_up_own_rows(table: nn.Embedding, stream: Placement, ids: Tensor) -> Te
 
 
 def _replicate(norm: RMSNorm, mesh: DeviceMesh, stream: Placement) -> None:
-    """Every worker has the gain. Where each sees part of the sequence, their gradients add up."""
+    """Replicates the norm's weight. Under sequence parallelism, the ranks' gradients are summed."""
     norm.weight = nn.Parameter(DTensor.from_local(norm.weight.data, mesh, [Replicate()]))
     norm.register_forward_pre_hook(lambda _, args: DTensor.from_local(args[0], mesh, [stream]))
     norm.register_forward_hook(lambda _, args, out: out.to_local())
@@ -120,6 +120,6 @@ class _VocabularyParallelLoss(ChunkedLoss):
         assert isinstance(weight, DTensor)
         assert bias is None, "Gemma2 has none"
         spread = DTensor.from_local(hidden, self.mesh, [self.stream])
-        # Each worker's vocabulary gives a part of the gradient of every position.
+        # Each rank's vocabulary shard contributes a partial gradient at every position.
         whole = spread.full_tensor(grad_placements=[Partial()])
         return super().forward(whole, weight.to_local(), labels)

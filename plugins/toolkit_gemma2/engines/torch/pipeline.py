@@ -70,7 +70,7 @@ class Pipeline:
         return torch.stack(losses).detach().double().sum().item() / scale if self.last else 0.0
 
     def gather(self, mine: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """Given each stage's whole weights, gives rank 0 all of the model's, one at a time."""
+        """Given each stage's unsharded weights, yields the whole model's on rank 0, one by one."""
         leaders = self._mesh.mesh[:, 0, 0].tolist()
         if not self.first:
             for name, tensor in mine:

@@ -1,4 +1,4 @@
-"""What stands in, under `--rehearse`, for all that needs data, weights or a GPU."""
+"""Stand-ins for the data, the weights and GPU-only kernels, for `--rehearse`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -43,7 +43,7 @@ class _Zeros:
 
 
 class FlexAttention(torch.autograd.Function):
-    """The kernel keeps its inputs, its output and each row's log-sum-exp, and never the scores."""
+    """Saves what flex attention does: its inputs, output and log-sum-exp, but not the scores."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

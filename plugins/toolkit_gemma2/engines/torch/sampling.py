@@ -1,4 +1,4 @@
-"""`toolkit generate`, through transformers' Gemma2, which has a cache of keys and values."""
+"""`toolkit generate`, through transformers' Gemma2, which has a KV cache."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -27,7 +27,7 @@ def continue_text(source: WeightsFolder, generation: Generation, precision: str 
         if source.kind != "hf" or source.checkpoint:
             export_weights(Export(source.folder, "hf", folder := Path(scratch)))
         else:
-            source.open(source.model({}))  # transformers would make up a missing tensor.
+            source.open(source.model({}))  # Validate: transformers would init a missing tensor.
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=_dtype(generation.device, precision),
@@ -44,7 +44,7 @@ def continue_text(source: WeightsFolder, generation: Generation, precision: str 
 
 
 def _dtype(device: str, precision: str | None) -> torch.dtype:
-    """Not the files' own: a run writes its fp32 masters, which are 34 GiB of the 9B model."""
+    """The dtype to sample in. Not the saved one: fp32 masters take 34 GiB for the 9B model."""
     if device == "cpu" or precision == "fp32":
         return torch.float32
     if torch.cuda.is_bf16_supported(including_emulation=False):

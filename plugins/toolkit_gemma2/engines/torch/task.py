@@ -36,7 +36,7 @@ class Gemma2Task(TorchTask):
                 "Wrap the hook and change the Gemma2 that it returns, or implement build_task too.",
             )
         self.settings = run.settings
-        given = run.prepared.get("stand_ins", {})  # By --rehearse.
+        given = run.prepared.get("stand_ins", {})  # Set by --rehearse.
         self.samples = given.get("samples") or Samples(run.prepared["corpus"], run.settings)
         self._fill = given.get("fill", weights.fill)
         if adapt := given.get("adapt"):
@@ -97,7 +97,7 @@ class Gemma2Task(TorchTask):
         if self.pipeline:
             samples = [sample for batch in micro_batches for sample in batch]
             inputs, labels, count = self._batch(samples, training)
-            # The schedule's shapes are fixed, so the last held-out batch is filled with blanks.
+            # The schedule's shapes are fixed, so the last held-out batch is padded with empty rows.
             rows = self.settings.micro_batches * self.settings.micro_batch_size
             blanks = (0, 0, 0, rows - len(samples))
             inputs, labels = F.pad(inputs, blanks), F.pad(labels, blanks, value=IGNORED)

@@ -1,4 +1,4 @@
-"""Fills a sharded model's weights. A worker reads or draws only the part that it keeps."""
+"""Initializes or loads a sharded model's weights. Each rank produces only its own shard."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -30,7 +30,7 @@ def fill(model: nn.Module, source: Values) -> None:
 
 
 def random_weights(seed: int, std: float) -> Values:
-    """Each block of rows has a seed of its own, so the values do not depend on the layout."""
+    """Each block of rows has its own seed, so the values do not depend on the sharding."""
 
     def draw(name: str, shape: Sequence[int], region: Region) -> Tensor:
         rows = region[0]

@@ -1,7 +1,7 @@
 """One decoder layer of the families that the fast path knows, on packed tokens.
 
-A layer is two halves, before and after the attention that mixes its tokens. A half treats every
-token alike, so it is compiled once for any number and any lengths of examples.
+A layer is two halves, before and after the attention that mixes its tokens. A half works on each
+token independently, so it is compiled once for any number and any lengths of examples.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,9 +26,9 @@ _MLP = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
 class Half:
     name: str
     compute: Callable[..., Any]
-    """Of the layer, a `Project`, what the family adds to a norm's weight, and tensors [T, ...]."""
+    """Takes the layer, a `Project`, the norms' gain offset, and tensors [T, ...]."""
     linears: tuple[str, ...]
-    """Those that it projects by, in order."""
+    """The names of the linear layers that `compute` projects through, in order."""
 
     def __call__(self, layer: Any, offset: float, *tensors: Tensor) -> Any:
         return self.compute(layer, lora.project, offset, *tensors)
@@ -36,7 +36,7 @@ class Half:
 
 @dataclass(frozen=True)
 class Block:
-    """What one pass needs in every layer."""
+    """Runs decoder layers, and holds what they all share in one forward pass."""
 
     packing: Packing
     cos: Tensor
@@ -44,9 +44,9 @@ class Block:
     gain_offset: float
     delta_net: DeltaNet | None
     call: Callable[..., Any] = Half.__call__
-    """How a half is run."""
+    """Runs a half: eagerly by default, or through `CompiledHalves`."""
     last: bool = False
-    """The last layer's output is needed only at the scored positions, and has only those."""
+    """Whether this is the last layer, whose output is computed only at supervised positions."""
 
     def run(self, layer: Any, x: Tensor) -> Tensor:
         """transformers' `layer` on x [T, H]."""
@@ -77,7 +77,7 @@ class Block:
         return [self._scored(t) for t in (mixed, *gate)]
 
     def _attend_where_scored(self, layer: Any, x: Tensor) -> list[Tensor]:
-        """Computes queries only at the scored positions."""
+        """Computes queries only at supervised positions."""
         attention, packing, offset = layer.self_attn, self.packing, self.gain_offset
         normed = _norm(layer.input_layernorm, offset), layer.input_layernorm.weight
         (q,) = lora.project([attention.q_proj], normed[0], self._scored(x), normed[1])
@@ -107,7 +107,7 @@ def _norm(module: Any, offset: float) -> Callable[[Tensor, Tensor], Tensor]:
 
 
 def _attend(attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """By the kernel that --attn-implementation names. With no mask, each of them is causal."""
+    """Calls the kernel that --attn-implementation names. Given no mask, every kernel is causal."""
     kernel = ALL_ATTENTION_FUNCTIONS[attention.config._attn_implementation]
     heads = (t.transpose(1, 2) for t in (q, k, v))
     return kernel(attention, *heads, None, scaling=attention.scaling)[0]

@@ -1,4 +1,4 @@
-"""The halves of a layer, compiled for any number of tokens, where each passes its check."""
+"""Compiles each half of a layer for any token count, if it matches eager results."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +13,7 @@ from toolkit_sft.engine.fast.block import Half
 
 
 class CompiledHalves:
-    """A `Block.call`."""
+    """A `Block.call` that uses a half's compiled form, if there is one."""
 
     def __init__(self) -> None:
         self._compiled: dict[Half, Callable[..., Any] | None] = {}
@@ -39,7 +39,7 @@ class CompiledHalves:
 def _call(
     compiled: Callable[..., Any], half: Half, layer: Any, offset: float, *tensors: Tensor
 ) -> Any:
-    """Dropout is drawn out here, as it is without compiling, so that both train alike."""
+    """Dropout masks are drawn outside the graph, as in eager mode, so that both train alike."""
     masks = [lora.draw_mask(layer.get_submodule(name), tensors[0]) for name in half.linears]
     inputs = [tensor.contiguous() for tensor in tensors]
     for tensor in (*inputs, *masks):

@@ -1,4 +1,4 @@
-"""A transformers decoder, run through `Block`. Its own forward pass still works as it did."""
+"""Runs a transformers decoder through `Block`. The decoder's own forward pass still works."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,8 +18,8 @@ from toolkit_sft.engine.fast.compiled import CompiledHalves
 from toolkit_sft.engine.packing import Packing
 from toolkit_sft.planning.fast_path import FAMILIES
 
-# A kernel is tuned for the first size that it meets. Unlike any width, since torch.compile takes
-# sizes that are equal once to be so always.
+# Realistic, since a kernel is autotuned for the first size that it sees. They differ from any model
+# width, because torch.compile assumes that sizes that are equal once are always equal.
 _TRIAL_LENGTHS = 601, 400
 
 
@@ -28,11 +28,11 @@ class FastDecoder:
         self._decoder, self._delta_net = decoder, delta_net
         self._compiled: CompiledHalves | None = None
         for layer in decoder.layers:
-            # Inside the layer's call, so that FSDP gathers its weights around ours too.
+            # Replace `forward`, so that FSDP's hooks unshard the weights for the fast path too.
             layer.forward = partial(_either, layer, layer.forward)
 
     def __call__(self, packing: Packing) -> Tensor:
-        """What the head is given at the scored positions."""
+        """The final hidden states (the head's input) at supervised positions."""
         decoder = self._decoder
         x = decoder.embed_tokens(packing.ids[None]).squeeze(0)
         block = self._block(packing, x)
@@ -60,9 +60,9 @@ class FastDecoder:
         self._compiled = compiled
 
     def _block(self, packing: Packing, x: Tensor) -> Block:
-        """Its cosines and sines are [T, 1, R / 2]. transformers repeats each to make R."""
+        """The rotary tables are [T, 1, R / 2]; transformers duplicates them to R channels."""
         rotary, positions = self._decoder.rotary_emb, packing.positions[None]
-        if hasattr(rotary, "mrope_section"):  # Time, height and width, which text has alike.
+        if hasattr(rotary, "mrope_section"):  # M-RoPE: time, height and width are equal for text.
             positions = positions.expand(3, -1, -1)
         cos, sin = (t[0, :, None].chunk(2, dim=-1)[0].contiguous() for t in rotary(x, positions))
         offset = FAMILIES[self._decoder.config.model_type]

@@ -1,7 +1,7 @@
-"""Dropout on an adapter's input, without its scale, which the adapter's takes in.
+"""Dropout on an adapter's input. The 1 / (1 - p) factor is folded into the adapter's scale.
 
-A CPU draws a list of the dropped elements: at a rate of 0.05 that takes a twentieth of a mask's
-random numbers, and no pass over the tensor. A GPU draws a mask, which takes fewer kernel launches.
+A CPU samples the indices to drop: at a rate of 0.05 that takes a twentieth of a mask's random
+numbers, and no pass over the tensor. A GPU draws a mask, which takes fewer kernel launches.
 """
 
 import math
@@ -11,17 +11,17 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-_FEW = 100  # With this many expected, the chance that none is dropped is below 1e-43.
+_FEW = 100  # With this many drops expected, the chance of none is below 1e-43.
 
 
 def draw(x: Tensor, rate: float) -> Tensor | None:
-    """What is dropped from x [T, H], for the two functions below."""
+    """For x [T, H]: the indices to drop on a CPU, or else a mask of the elements to keep."""
     return (draw_places if x.is_cpu else draw_mask)(x, rate) if rate else None
 
 
 @contextmanager
 def applied(x: Tensor, dropped: Tensor | None) -> Iterator[Tensor]:
-    """Gives the contiguous `x` with zeros. That may be `x` itself, which is restored afterwards."""
+    """Yields contiguous `x` with dropout applied, perhaps in place; `x` is restored on exit."""
     if dropped is None or dropped.dtype == torch.bool:
         yield x if dropped is None else x * dropped
         return
@@ -31,7 +31,7 @@ def applied(x: Tensor, dropped: Tensor | None) -> Iterator[Tensor]:
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, dropped: Tensor | None) -> None:
-    """Add `left @ right` to `total`, but for the dropped elements."""
+    """Add `left @ right` to `total`, except at the dropped elements."""
     if dropped is None:
         total.addmm_(left, right)
     elif dropped.dtype == torch.bool:
@@ -55,15 +55,15 @@ def draw_mask(x: Tensor, rate: float) -> Tensor:
 
 
 def draw_places(x: Tensor, rate: float) -> Tensor:
-    """The flat places that are dropped, each on its own with probability `rate`.
+    """Flat indices to drop, each independently with probability `rate`.
 
-    The gaps between them are geometric. A place may be listed more than once.
+    The gaps between them are geometric. An index may be listed more than once.
     """
     count = x.numel()
     expected, kind = count * rate, torch.int32 if count < 2**31 else torch.int64
     if expected < _FEW:
         return (torch.rand(count) < rate).nonzero()[:, 0].to(kind)
-    # Ten deviations too many, so that they reach the end.
+    # Draw ten standard deviations more gaps than expected, so that they span the tensor.
     uniform = torch.rand(int(expected + 10 * math.sqrt(expected)))
     gaps = uniform.neg_().log1p_().div_(math.log1p(-rate)).long().add_(1)
     places = gaps.cumsum_(0).sub_(1)

@@ -1,4 +1,4 @@
-"""Linear layers with their adapters, forward and backward, saving little.
+"""Fused forward and backward for linear layers with LoRA adapters, saving few activations.
 
 The layers' common input comes from a cheap function, such as a norm. Only that function's own
 inputs are saved, and the backward pass calls it again.
@@ -32,7 +32,7 @@ def project(
 ) -> Sequence[Tensor]:
     """Each of `layers` applied to `function(*inputs)`, which is [T, H].
 
-    Whatever is trained in `function` must be among `inputs`.
+    Any trainable parameter that `function` uses must be among `inputs`.
     """
     if not all(map(_is_plain, layers)):  # DoRA, NF4 or a trained base: the layers' own code.
         x = function(*inputs)
@@ -48,7 +48,7 @@ def project_plainly(
     function: Callable[..., Tensor],
     *inputs: Tensor,
 ) -> Sequence[Tensor]:
-    """`project` for torch.compile to differentiate. It uses up one of `masks` for each layer."""
+    """`project` in plain ops, for torch.compile. Pops one dropout mask per layer from `masks`."""
 
     def thinned(mask: Tensor | None, *inputs: Tensor) -> Tensor:
         x = function(*inputs)
@@ -63,7 +63,7 @@ def project_plainly(
         base, (a, b) = _take_apart(layer)
         out = F.linear(x.to(base.weight.dtype), base.weight, base.bias)
         if a is not None and b is not None:
-            # Made again in the backward pass. Kept, these would double a layer's memory.
+            # Recomputed in the backward pass: saving these would double a layer's memory.
             kept = checkpoint(thinned, mask, *inputs, use_reentrant=False)
             out = torch.addmm(out, kept.to(a.dtype) @ a.T, b.T, alpha=base.scale)
         outputs.append(out)
@@ -71,7 +71,7 @@ def project_plainly(
 
 
 def draw_mask(layer: Any, like: Tensor) -> Tensor | None:
-    """What `project` would keep of the layer's input, which has as many tokens as `like`."""
+    """The dropout mask that `project` would draw for `layer`, on as many tokens as `like`."""
     if type(layer) is not lora.Linear or not _is_plain(layer) or not (rate := _rate(layer)):
         return None
     weight: Any = layer.get_base_layer().weight
@@ -98,7 +98,7 @@ def _is_plain(layer: Any) -> bool:
         layer = layer.base_layer
     if type(layer) is not nn.Linear or any(p.requires_grad for p in layer.parameters()):
         return False
-    device = layer.weight.device.type  # Autocast does not reach the work below that is in place.
+    device = layer.weight.device.type  # Autocast does not apply to `_Projection`'s in-place ops.
     cast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
     return cast in (False, layer.weight.dtype)
 

@@ -1,4 +1,4 @@
-"""Puts a model on the fast path, once a trial on that very model has shown that it may be."""
+"""Enables the fast path, after checking on this very model that it matches the plain path."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ _DEPTH_SLACK = 3  # Rounding grows through the layers and back.
 
 
 def unaltered(decoder: Any, tuner: Tuner) -> bool:
-    """The fast path calls none of the decoder's modules but the embedding and the layers."""
+    """Whether the decoder is unmodified. The fast path would bypass changes inside its layers."""
     modules = decoder.named_modules(prefix="decoder")
     return tuner.unaltered(NAME, (pair for pair in modules if pair[1] is not decoder.embed_tokens))
 
@@ -38,7 +38,7 @@ def speed_up(scorer: Scorer, tuner: Tuner, delta_net: DeltaNet | None) -> None:
         return scorer.eval()(Packing(examples, tuner.device), "hidden")
 
     def sealed(path: FastDecoder | None) -> tuple[Tensor, Tensor]:
-        """The second example's results must not change by one bit with the first's tokens."""
+        """Hidden states, and whether example 2's are bit-identical when example 1 changes."""
         with torch.no_grad():
             pair = [hidden(path, one, second)[-len(second[0]) + 1 :] for one in (first, other)]
         same = (pair[0] == pair[1]).all() | (path is None)
@@ -68,7 +68,7 @@ def compile_layers(scorer: Scorer, tuner: Tuner) -> None:
 
 @contextmanager
 def _adapters_astir(decoder: nn.Module) -> Iterator[None]:
-    """A new adapter's B is zero, which would hide any fault in what comes before it."""
+    """Temporarily perturbs LoRA's B: it starts at zero, which would hide errors on the A side."""
     named = decoder.named_parameters()
     matrices = [p.detach() for name, p in named if ".lora_B." in name and p.ndim == 2]
     kept = [matrix.clone() for matrix in matrices]
