@@ -1,5 +1,6 @@
 """Rules about the source that ruff, mypy and import-linter cannot see."""
 
+import ast
 import dataclasses
 import pkgutil
 import pydoc
@@ -21,7 +22,11 @@ SOURCE = {
 
 @pytest.mark.slow
 def test_every_module_and_function_that_a_string_names_exists():
-    named = {n for text in SOURCE.values() for n in re.findall(r'"(toolkit\w*\.[\w.:]+)"', text)}
+    nodes = [node for text in SOURCE.values() for node in ast.walk(ast.parse(text))]
+    texts = [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
+    named = {
+        name for text in texts for name in re.findall(r"(?<![\w.-])toolkit\w*(?:[.:]\w+)+", text)
+    }
     named -= {"toolkit.plugins", "toolkit.recipe", "toolkit.folder"}  # A group, and MLflow's tags.
     assert {"toolkit.machine.cuda_probe:accelerators", "toolkit.training.worker"} <= named
     for name in named:

@@ -4,6 +4,7 @@ It reads the request from standard input, and replies in JSON lines until the la
 writes to `logs/driver-N.log`, and no longer depends on its caller.
 """
 
+import atexit
 import json
 import os
 import signal
@@ -19,15 +20,21 @@ from toolkit.planning import plan as planning
 from toolkit.plugins.registry import Registry
 from toolkit.runs.events import Event
 from toolkit.runs.folder import RunFolder
-from toolkit.runs.run import Run
 from toolkit.settings import spellings
-from toolkit.settings.common import Settings
 from toolkit.settings.resolve import Value
 from toolkit.slurm.submission import submit
 from toolkit.support.findings import Finding, UserError, bad_path
-from toolkit.support.redaction import redact
+from toolkit.support.redaction import LogMask, redact
 
-_NOT_SETTINGS = ("profile", "config", "extra_args", "hardware", "fit", "rehearse", "force")
+_TEXT, _SWITCH = (str, "text"), (bool, "True or False")
+# The keywords that are not settings, and what each takes.
+_OWN = {
+    "profile": _TEXT,
+    "config": _TEXT,
+    "hardware": _TEXT,
+    "extra_args": (list, "a list of words"),
+}
+_OWN |= dict.fromkeys(("fit", "rehearse", "force"), _SWITCH)
 
 
 def plan(asked: dict[str, Any]) -> dict[str, Any]:
@@ -42,15 +49,13 @@ def _plan(asked: dict[str, Any], dry_run: bool) -> planning.Plan:
         recipe, warnings, values = run.recipe, run.warnings, run.values | values
         own = {"profile": run.profile, "extra_args": run.extra_args}
     else:
-        recipe = registry.find_or_read(asked["recipe"])
-    fields = recipe.settings.model_fields
-    own |= {
-        name: values.pop(name) for name in _NOT_SETTINGS if name in values and name not in fields
-    }
-    extra_args = own.pop("extra_args", [])
-    if not isinstance(extra_args, list):
-        raise UserError("extra_args must be a list of words.", "Use shlex.split.", code="setting")
+        recipe = registry.find_or_read(str(asked["recipe"]))
+    own |= {n: values.pop(n) for n in _OWN if n in values and n not in recipe.settings.model_fields}
     own = {name: value for name, value in own.items() if value not in (None, False)}
+    for name, value in own.items():
+        if not isinstance(value, _OWN[name][0]):
+            raise UserError(f"{name} is {value!r}, but must be {_OWN[name][1]}.", code="setting")
+    extra_args = own.pop("extra_args", [])
     flags = tuple(Value(name, value, "flag") for name, value in values.items())
     words = tuple(spellings.as_flags(own | values))
     request = planning.Request(flags=flags, extra_args=(*map(str, extra_args),), words=words, **own)
@@ -69,15 +74,16 @@ def _plan(asked: dict[str, Any], dry_run: bool) -> planning.Plan:
 class _Relay:
     """The driver's display: it reports to the caller until the launch, and then to a log."""
 
-    run: Run[Settings]
+    log: Path | None = None
 
     def __init__(self) -> None:
         self._caller: Any = os.fdopen(os.dup(1), "wb", buffering=0)
         os.dup2(2, 1)  # What plugins print must not land among the replies.
+        sys.stdout = sys.stderr  # Line-buffered, so that the log is masked as it is written.
 
     def reply(self, kind: str, content: object) -> None:
         if self._caller is None:
-            return print(content, flush=True)
+            return print(content)
         with suppress(BrokenPipeError):
             self._caller.write(json.dumps([kind, content]).encode() + b"\n")
 
@@ -92,12 +98,11 @@ class _Relay:
         pass
 
     def launched(self) -> None:
-        if self._caller:
-            log = RunFolder(self.run.folder).logs / f"driver-{self.run.settings.node_rank}.log"
-            with log.open("ab") as stream:
+        if self._caller and self.log:
+            with self.log.open("ab") as stream:
                 os.dup2(stream.fileno(), 1)
                 os.dup2(stream.fileno(), 2)
-            self.reply("started", str(self.run.folder))
+            self.reply("started", str(self.log.parent.parent))
             self._caller.close()
             self._caller = None
 
@@ -112,7 +117,9 @@ def _drive(asked: dict[str, Any], relay: _Relay) -> None:
         if not made.complete:
             submit(made)
         return relay.reply("started", str(made.run.folder))
-    relay.run = made.run
+    relay.log = RunFolder(made.run.folder).logs / f"driver-{made.run.settings.node_rank}.log"
+    # At exit, since observers, their libraries and a traceback all write after the launch ends.
+    atexit.register(LogMask(made.launch.env if made.launch else {}).apply, [relay.log])
     for error in launch(made, relay).errors:
         relay.finding(error)
 

@@ -12,7 +12,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -83,7 +83,7 @@ class Job:
     def resume(self, **changes: Any) -> "Job":
         """Start again from the last good checkpoint, with the stored settings and `changes`."""
         found = self.status()
-        refuse_if_live(found, joining=any(name.startswith(("node", "nnodes")) for name in changes))
+        refuse_if_live(found, changes)
         if found.state == "completed" and not changes:
             return self
         return _start({"resume": str(self.folder), "keywords": changes})
@@ -150,8 +150,9 @@ def stop_run(folder: Path, wait: bool, say: Callable[[str], None]) -> None:
         _pause(found)
 
 
-def refuse_if_live(run: Status, joining: bool) -> None:
+def refuse_if_live(run: Status, changes: Iterable[str]) -> None:
     """Refuse a live run, unless this node may be joining others. The plan checks this node."""
+    joining = any(name.lstrip("-").startswith(("node", "nnodes")) for name in changes)
     joins = len(node_controls(Path(run.folder))) > 1 or (run.state == "starting" and joining)
     if run.live and not joins:
         fix = f"Wait for it, or run: toolkit stop {shlex.quote(run.folder)}"

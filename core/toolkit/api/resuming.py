@@ -20,7 +20,7 @@ from toolkit.support.findings import Finding, UserError
 
 # Settings that apply to one launch only.
 _NOT_KEPT = ("output_dir", "resume_from_checkpoint", "resume_with_changes", "stop_at_step")
-_PLACING = ("node_rank", "master_addr", "master_port")  # These may come from the new shell.
+PLACING = ("node_rank", "master_addr", "master_port")  # These may come from the new shell.
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def enter_run(registry: Registry, folder: Path, changed: Iterable[str]) -> Conti
         raise UserError(message, "Give what is to change as flags.", code="setting")
     named = {names[key] for key in keys if key in names}
     for variable, name in spellings.variables(recipe.settings).items():
-        if name not in _PLACING:
+        if name not in PLACING:
             os.environ.pop(variable, None)
         elif os.environ.get(variable):
             named.add(name)

@@ -13,7 +13,7 @@ from typer.core import TyperGroup
 
 from toolkit.cli.output import show_findings, terminal
 from toolkit.runs.run import library_versions
-from toolkit.support.findings import UserError, bad_path
+from toolkit.support.findings import Finding, UserError, bad_path, summarize
 
 # In the order of --help. Each is a function with Typer's annotations, or a group of them.
 _COMMANDS = {
@@ -53,13 +53,22 @@ class _Commands(TyperGroup):
             # Typer takes its "did you mean" suggestions from `commands`.
             self.commands = dict.fromkeys(self.list_commands(ctx), self)
             return None
-        holder = typer.Typer(add_completion=False, rich_markup_mode=None)
-        if isinstance(found, typer.Typer):
-            holder.add_typer(found, name=cmd_name)
-        else:
-            parsing = getattr(found, "context_settings", None)
-            holder.command(cmd_name, context_settings=parsing)(found)
-        return typer.main.get_group(holder).commands[cmd_name]
+        try:
+            return as_command(cmd_name, found)
+        except Exception as error:  # Typer rejects an annotation. The other commands still work.
+            message = f"A plugin's command {cmd_name} is broken: {summarize(error)}"
+            show_findings(terminal(stderr=True), [Finding("warning", "plugin", message)])
+            return None
+
+
+def as_command(name: str, function_or_group: Any) -> Any:
+    holder = typer.Typer(add_completion=False, rich_markup_mode=None)
+    if isinstance(function_or_group, typer.Typer):
+        holder.add_typer(function_or_group, name=name)
+    else:
+        parsing = getattr(function_or_group, "context_settings", None)
+        holder.command(name, context_settings=parsing)(function_or_group)
+    return typer.main.get_group(holder).commands[name]
 
 
 app = typer.Typer(

@@ -1,11 +1,13 @@
 """`toolkit data`."""
 
+from collections import ChainMap
 from functools import cached_property
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
+from toolkit.cli.app import as_command
 from toolkit.cli.output import show_findings, terminal
 from toolkit.plugins.registry import Registry
 from toolkit.support.files import user_path
@@ -17,13 +19,8 @@ class _WithPlugins(TyperGroup):
 
     @cached_property
     def _added(self) -> dict[str, Any]:
-        added: dict[str, Any] = {}
-        for plugin in Registry.discover().usable:
-            for name, function in plugin.data_commands.items():
-                single = typer.Typer(add_completion=False, rich_markup_mode=None)
-                single.command(name)(function)
-                added.setdefault(name, typer.main.get_command(single))
-        return added
+        added = ChainMap(*(dict(plugin.data_commands) for plugin in Registry.discover().usable))
+        return {name: as_command(name, function) for name, function in added.items()}
 
     def list_commands(self, ctx: Any) -> list[str]:
         return sorted({*super().list_commands(ctx), *self._added})

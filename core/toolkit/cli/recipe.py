@@ -51,6 +51,7 @@ def run_recipe(
         return REFUSED
     if plan.complete:
         console.print(f"{short_path(run.folder)} is complete, so there is nothing to do.")
+        console.print("Its data was not compared. To train on new data, use a new --output-dir.")
     elif job and not as_json:
         console.print()
         show_rows(console, _submitted(run, job))

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from pydantic_core import to_jsonable_python
 
+from toolkit.api.resuming import PLACING
 from toolkit.planning.plan import Request
 from toolkit.plugins.installed import InstalledRecipe
 from toolkit.settings import resolve, spellings
@@ -30,7 +31,6 @@ format_version: {version}
 # name: my-recipe  # Default: the file's name.
 # summary: One line for --help.
 """
-_PLACING = ("node_rank", "master_addr", "master_port")
 _NO_PROFILES = """\
 # Sets of values for --profile, beside the inherited ones. A profile ranks above the values.
 # profiles:
@@ -44,7 +44,7 @@ def config_text(recipe: InstalledRecipe, request: Request) -> str:
         raise UserError("A recipe file cannot hold the arguments after `--`.", "Drop them.")
     settings, base = recipe.settings, recipe.base or recipe
     # Skip rank and address variables: they describe one node of one job.
-    given = (v for v in request.given(settings) if not (v.source[0] == "$" and v.key in _PLACING))
+    given = (v for v in request.given(settings) if not (v.source[0] == "$" and v.key in PLACING))
     layers = [*recipe.layers(request.profile), *given]
     findings = list(request.mistakes)
     named = list(resolve.under_field_names(settings, layers, findings))

@@ -89,7 +89,7 @@ def resume(
     """
     found, flags = read_status(index.find_run(run)), flags or []
     if "--dry-run" not in flags:
-        refuse_if_live(found, joining=any(flag.startswith("--node") for flag in flags))
+        refuse_if_live(found, flags)
     if found.state == "completed" and not flags:
         print("The run is complete. To train it further, add --max-steps N.")
         return _show(found)

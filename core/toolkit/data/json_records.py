@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,7 +21,7 @@ _FIRST_TRY_CHARS = 1 << 12
 
 
 class _Decimal(float):
-    """A float that keeps its source text, so that an answer of 1.50 does not become 1.5."""
+    """A number that prints as the file has it, so that an answer of 1.50 does not become 1.5."""
 
     written: str
 
@@ -34,7 +35,7 @@ class _Decimal(float):
 
 
 class _Refused(Exception):
-    """Valid JSON that is not a usable record."""
+    """Valid JSON that is no usable record."""
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -56,7 +57,7 @@ def read(path: Path, head: str, blocks: Iterable[str], max_chars: int) -> Iterat
         return
     for number, line in split_lines(blocks, max_chars):
         if line is None:
-            yield Record(path, number, None, _too_long(max_chars), _CORRECT)
+            yield _too_long(path, number, max_chars)
         elif _NOT_SPACE.search(line):
             yield _decode(path, number, line.removeprefix("\ufeff").strip())
 
@@ -90,7 +91,7 @@ def _decode(path: Path, line: int, text: str) -> Record:
 
 
 def _refuse_if_too_deep(text: str) -> None:
-    """Check the first value's depth before parsing: libraries may raise the recursion limit."""
+    """Check the first value's depth before parsing, since libraries raise the recursion limit."""
     if text.count("[") + text.count("{") <= MAX_DEPTH:
         return
     depth = 0
@@ -111,16 +112,17 @@ def _reason(error: Exception, line: int) -> str:
     return str(error) if isinstance(error, _Refused) else "a number is too long"
 
 
-def _too_long(max_chars: int) -> str:
-    return f"the record is over {max_chars:,} characters"
+def _too_long(path: Path, line: int, max_chars: int) -> Record:
+    return Record(path, line, None, f"the record is over {max_chars:,} characters", _CORRECT)
 
 
 class _Stream:
-    """Parses array items, or concatenated values, from a buffer of about one record."""
+    """The items of arrays, or bare values, through a window that holds about one of them."""
 
     def __init__(self, path: Path, blocks: Iterator[str], max_chars: int) -> None:
         self._path, self._blocks, self._max_chars = path, blocks, max_chars
         self._text, self._at, self._line = "", 0, 1
+        self._indent: int | None = 0  # None once the line has had any text.
 
     def records(self) -> Iterator[Record]:
         opened_at = 0
@@ -143,13 +145,53 @@ class _Stream:
                 end = _SCANNER.raw_decode(text)[1]
             except (json.JSONDecodeError, RecursionError) as error:
                 if len(text) < size or not _needs_more(error, size):
-                    raise self._unreadable(line, _reason(error, line)) from None
+                    return self._skip(
+                        Record(self._path, line, None, _reason(error, line), _CORRECT)
+                    )
                 if size == self._max_chars:
-                    raise self._unreadable(line, _too_long(size)) from None
+                    return self._skip(_too_long(self._path, line, size))
                 size = min(4 * size, self._max_chars)
             else:
                 self._advance(end)
                 return _decode(self._path, line, text[:end])
+
+    def _skip(self, bad: Record) -> Record:
+        """Skip a bad record, up to the line that closes the array or starts the next record."""
+        hidden = UserError.of(
+            [bad.error(bad.problem, "Correct it: it hides the records beside it.")]
+        )
+        if self._indent is None:
+            raise hidden
+        indent, depth = self._indent, 0
+        while text := self._rest_of_line():
+            stripped = text.lstrip()
+            if self._line > bad.line and self._indent == 0:
+                level = len(text) - len(stripped)
+                if stripped.startswith("{") and (depth <= 0 or level <= indent):
+                    break
+                if stripped.startswith("]") and (
+                    depth <= 0 or not self._peek(4096).strip("] \n\t")
+                ):
+                    break
+            closed = False
+            for mark in _BRACKET.findall(text) if len(text) < self._max_chars else ():
+                if mark == "{" and closed:
+                    raise hidden
+                depth += {"{": 1, "}": -1}.get(mark, 0)
+                closed = closed or (mark == "}" and depth == 0)
+            self._advance(len(text))
+        if self._line > bad.line + 1:
+            return replace(
+                bad, problem=f"{bad.problem}; it is taken to end at line {self._line - 1}"
+            )
+        return bad
+
+    def _rest_of_line(self) -> str:
+        """With its line end, or as much of it as a record may have."""
+        size = 256
+        while "\n" not in (text := self._peek(size)) and len(text) == size < self._max_chars:
+            size = min(4 * size, self._max_chars)
+        return "".join(text.partition("\n")[:2])
 
     def _next_mark(self) -> str:
         while text := self._peek(256):
@@ -170,16 +212,15 @@ class _Stream:
         return self._text[self._at : self._at + size]
 
     def _advance(self, count: int) -> None:
-        self._line += self._text.count("\n", self._at, self._at + count)
-        self._at += count
-
-    def _unreadable(self, line: int, problem: str) -> UserError:
-        fix = "Correct it. Outside JSONL, there is no telling where the next record starts."
-        return UserError.of([Record(self._path, line).error(problem, fix)])
+        passed = self._text[self._at : self._at + count]
+        self._at, self._line = self._at + count, self._line + passed.count("\n")
+        _, newline, last = passed.rpartition("\n")
+        before = 0 if newline else self._indent
+        self._indent = None if before is None or last.strip() else before + len(last)
 
 
 def _needs_more(error: Exception, size: int) -> bool:
-    """Whether the parse may have failed only because the buffer ends mid-record."""
+    """Whether the error may only mean that the window ends inside the value."""
     return isinstance(error, json.JSONDecodeError) and (
         error.msg.startswith("Unterminated") or error.pos > size - 16
     )

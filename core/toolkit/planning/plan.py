@@ -24,9 +24,11 @@ from toolkit.plugins.installed import InstalledRecipe
 from toolkit.plugins.recipe import RecipeFile
 from toolkit.plugins.registry import CORE
 from toolkit.plugins.values import Description, Launch
+from toolkit.runs.changes import changed_settings
 from toolkit.runs.checkpoints import Checkpoint, find_checkpoint, list_checkpoints
 from toolkit.runs.events import last_finish
-from toolkit.runs.run import Run
+from toolkit.runs.folder import RUN_FILE
+from toolkit.runs.run import Run, read_run_file
 from toolkit.runs.slurm_job import own_job
 from toolkit.settings import resolve
 from toolkit.settings.common import Settings, redefines
@@ -160,6 +162,10 @@ def build_plan(recipe: InstalledRecipe, hooks: Hooks, request: Request, machine:
     if automatic and _is_complete(plan.run):
         plan.complete = True
         plan.drop_findings("folder", "disk")
+        if not plan.run.resume:  # Its checkpoints were deleted, so nothing has compared settings.
+            with _guarded(plan, "preflight", CORE):
+                stored = read_run_file(plan.run.folder / RUN_FILE)
+                plan.findings += changed_settings(plan.run, stored["settings"])
     return plan
 
 

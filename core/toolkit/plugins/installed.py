@@ -42,6 +42,12 @@ class Plugin:
         """The fields that its `register_settings` declares."""
         return _declared(self.settings, Settings) if self.settings else []
 
+    @property
+    def spellings(self) -> list[str]:
+        """The keys of those fields and of their aliases."""
+        aliases = self.settings.aliases if self.settings else {}
+        return [*map(spellings.key, (*self.setting_names, *aliases))]
+
 
 @dataclass(frozen=True)
 class InstalledRecipe:
@@ -83,8 +89,10 @@ class InstalledRecipe:
 
     def clashes(self, add_on: Plugin) -> list[str]:
         """The add-on's settings whose names this recipe has taken."""
-        taken = spellings.by_key(self._own_settings) if add_on.settings else {}
-        return [name for name in add_on.setting_names if spellings.key(name) in taken]
+        if not add_on.settings:
+            return []
+        own = *self._own_settings.model_fields, *spellings.aliases(self._own_settings)
+        return [name for name in add_on.spellings if name in map(spellings.key, own)]
 
     @cached_property
     def _own_settings(self) -> type[Settings]:

@@ -16,7 +16,7 @@ from toolkit.plugins.hooks import Hooks
 from toolkit.plugins.installed import InstalledRecipe, Plugin
 from toolkit.plugins.recipe import COMMAND_FLAGS, FILE_SUFFIXES, Recipe, RecipeFile
 from toolkit.settings.common import Settings
-from toolkit.settings.spellings import flag
+from toolkit.settings.spellings import by_key, flag
 from toolkit.support.files import user_path
 from toolkit.support.findings import Finding, UserError, did_you_mean, summarize
 from toolkit.support.redaction import redact
@@ -24,6 +24,16 @@ from toolkit.support.redaction import redact
 GROUP = "toolkit.plugins"
 DISABLE_VARIABLE = "TOOLKIT_DISABLE_PLUGINS"
 CORE = "core"
+# A recipe's own setting may replace one of these flags. An add-on's would do so for every recipe.
+_PLANNING_FLAGS = (
+    "hardware",
+    "fit",
+    "rehearse",
+    "force",
+    "print_config",
+    "print_schema",
+    "help_all",
+)
 
 
 class Registry:
@@ -178,15 +188,12 @@ def _add_on_fault(plugin: Plugin, earlier: list[Plugin]) -> str | None:
         return None
     if not (isinstance(plugin.settings, type) and issubclass(plugin.settings, Settings)):
         return "register_settings must return a subclass of toolkit.Settings"
-    owners = dict.fromkeys((*Settings.model_fields, *COMMAND_FLAGS), CORE)
-    owners |= {
-        name: other.name for other in earlier if other.usable for name in other.setting_names
-    }
-    for name in plugin.setting_names:
-        if name in owners:
-            return f"its setting {name} already belongs to {owners[name]}"
-        if plugin.settings.model_fields[name].is_required():
-            return f"its setting {name} needs a default"
+    owners = dict.fromkeys((*by_key(Settings), *COMMAND_FLAGS, *_PLANNING_FLAGS), CORE)
+    owners |= {name: other.name for other in earlier if other.usable for name in other.spellings}
+    if taken := [name for name in plugin.spellings if name in owners]:
+        return f"its setting {taken[0]} already belongs to {owners[taken[0]]}"
+    if needy := [n for n in plugin.setting_names if plugin.settings.model_fields[n].is_required()]:
+        return f"its setting {needy[0]} needs a default"
     return None
 
 

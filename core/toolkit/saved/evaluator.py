@@ -1,10 +1,8 @@
 """The process of `toolkit eval`: one worker that loads a saved model as a resume would."""
 
 import gc
-import os
 import sys
 import time
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +16,7 @@ from toolkit.support.findings import UserError
 from toolkit.support.redaction import redact
 from toolkit.training.loop import split_batch
 from toolkit.training.task import Task, Worker
+from toolkit.training.worker import engine_context
 
 _PROGRESS_SECONDS = 10
 
@@ -26,14 +25,13 @@ def evaluate(
     name: str, data: str | None, answers: int, changes: dict[str, Any], scratch: str
 ) -> dict[str, Any]:
     """Returns the metrics by name. The plugins are given `scratch` as the run folder."""
-    os.environ.pop("MASTER_PORT", None)  # Else it would wait for peers, inside a scheduler's job.
     opened = open_saved(name)
     alone = {"nproc": 1, "nnodes": 1, "node_rank": 0, "output_dir": scratch}
     if opened.saved.run and compiles(opened.saved.run.settings):
         alone["torch_compile"] = False  # Only training runs the compiled layers.
     run = _prepare(opened, data, {**alone, **changes})
     worker = Worker(0, 1, 0, "cpu" if run.settings.device == "cpu" else f"{run.settings.device}:0")
-    with _engine(run, worker):
+    with engine_context(run, worker):
         figures = _held_out(opened, run, worker)
     gc.collect()  # A plugin may load the model again.
     scores = answers and opened.call(
@@ -67,14 +65,6 @@ def _prepare(opened: Opened, data: str | None, changes: dict[str, Any]) -> Run[S
     if not data and trained_on.get("data_fingerprint") != run.prepared.get("data_fingerprint"):
         _say("The data has changed since this model was saved, so the loss may not be the run's.")
     return run
-
-
-def _engine(run: Run[Settings], worker: Worker) -> AbstractContextManager[None]:
-    if run.settings.engine != "torch":
-        return nullcontext()
-    from toolkit.training.torch.distributed import process_group
-
-    return process_group(worker, run.settings.seed)
 
 
 def _held_out(opened: Opened, run: Run[Settings], worker: Worker) -> dict[str, float]:

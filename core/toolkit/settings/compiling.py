@@ -1,5 +1,6 @@
 """`--torch-compile`, for the recipes that compile their layers."""
 
+import math
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
@@ -28,7 +29,7 @@ class CompileSettings(Settings):
     ) -> dict[str, tuple[Any, str]]:
         """For `derive_settings`: turns `torch_compile` on if it is unset and the run is long."""
         tokens = self.max_steps * self.global_batch_size * tokens_per_sample
-        long = tokens * parameters / self.world_size >= _REPAYS_COMPILING[self.device]
+        long = tokens * parameters / self.world_size >= _REPAYS_COMPILING.get(self.device, math.inf)
         if self.torch_compile is not None or not long:
             return {}
         if needed := machine.compiling_needs.get(self.device):

@@ -31,8 +31,14 @@ class Role(Enum):
 
 
 MEMORY_SAVERS = (Role.RESHARDING, Role.RECOMPUTATION)  # The cheapest first.
-# Plugin API 1 promises that `--fit` finds fields with these names, with no role declared.
+# Under plugin API 1, a field with one of these names has its role without declaring it.
 _IMPLIED = {
+    "data_path": Role.DATA,
+    "seq_length": Role.SEQUENCE_LENGTH,
+    "max_length": Role.SEQUENCE_LENGTH,
+    "num_train_epochs": Role.EPOCHS,
+    "gpu_count": Role.WORKERS,
+    "workers": Role.WORLD_SIZE,
     "gradient_accumulation_steps": Role.ACCUMULATION,
     "activation_checkpointing": Role.RECOMPUTATION,
     "gradient_checkpointing": Role.RECOMPUTATION,

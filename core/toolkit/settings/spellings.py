@@ -103,7 +103,9 @@ def main_fields(settings: type[Settings]) -> list[str]:
     covered = {n for base in listing for c in base.__mro__ for n in inspect.get_annotations(c)}
     others = [n for n in settings.model_fields if n not in (*covered, *settings._add_on_fields)]
     listed = (name for base in listing for name in vars(base)["main_settings"])
-    return [*dict.fromkeys([*others[:_MOST_UNLISTED], *listed])]
+    return [
+        n for n in dict.fromkeys([*others[:_MOST_UNLISTED], *listed]) if n in settings.model_fields
+    ]
 
 
 def by_heading(settings: type[Settings]) -> dict[str, list[str]]:

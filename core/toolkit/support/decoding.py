@@ -3,12 +3,12 @@
 import codecs
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
-from toolkit.support.findings import Finding, UserError
+from toolkit.support.findings import Finding, UserError, unreadable
 
 Notify = Callable[[Finding], None]
 
@@ -93,24 +93,25 @@ def _read_bytes(path: Path) -> Iterator[bytes]:
             f"{path} is a damaged gzip file ({error}).", "Copy or download it again.", code="gzip"
         ) from None
     except OSError as error:
-        raise UserError(
-            f"Cannot read {path}: {error.strerror}.",
-            "Check the path and its permissions.",
-            code="unreadable",
-        ) from None
+        error.filename = path
+        raise unreadable(error) from None
     yield b""
 
 
 def _other_encoding(path: Path, block: bytes, notify: Notify) -> str | None:
     """Detect the encoding. None for UTF-8, or if none fits: UTF-8 then reports the bad line."""
-    wide = block.count(0) > len(block) // 4 or block[:2] in (codecs.BOM_LE, codecs.BOM_BE)
-    with suppress(UnicodeDecodeError):  # The library may prefer Windows-1252 even to valid UTF-8.
-        if not wide and codecs.utf_8_decode(block):
-            return None
-    from charset_normalizer import from_bytes
+    if block.count(0) > len(block) // 4 or block[:2] in (codecs.BOM_LE, codecs.BOM_BE):
+        from charset_normalizer import from_bytes
 
-    match = from_bytes(block, cp_isolation=_WIDE if wide else ["cp1252"]).best()
-    if match and not wide:
-        message = f"{path} is not UTF-8, and is read as Windows-1252."
-        notify(Finding("warning", "encoding", message, "If that is wrong, save it as UTF-8."))
-    return match.encoding if match else None
+        match = from_bytes(block, cp_isolation=_WIDE).best()
+        return match.encoding if match else None
+    # That library is not asked about Windows-1252. It takes damaged UTF-8 and short Chinese values
+    # for it, and refuses Finnish and price lists. Western text has lone accents among ASCII.
+    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", block)]
+    in_words = len(re.findall(rb"(?<=[A-Za-z])[\xc0-\xff]{2}(?![\x80-\xff])", block))  # Größe
+    well_formed = len(block.decode(errors="ignore")) - len(block.decode("ascii", "ignore"))
+    if 0 in block or well_formed > len(runs) / 50 or runs.count(1) + in_words < 0.7 * len(runs):
+        return None
+    message = f"{path} is not UTF-8, and is read as Windows-1252."
+    notify(Finding("warning", "encoding", message, "If that is wrong, save it as UTF-8."))
+    return "cp1252"

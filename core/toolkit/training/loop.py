@@ -30,6 +30,9 @@ def learning_rate(settings: Settings, step: int) -> float:
         return settings.learning_rate
     decay = {**_DECAYS, **settings._schedules}.get(settings.lr_decay_style, _DECAYS["cosine"])
     remaining = decay((step - warmup) / (settings.max_steps - warmup))
+    if not 0 <= remaining < math.inf:
+        message = f"The schedule {settings.lr_decay_style} gives {remaining} at step {step}."
+        raise UserError(message, "It must give a finite number, at least 0.", code="schedule")
     return settings.min_lr + remaining * (settings.learning_rate - settings.min_lr)
 
 

@@ -45,7 +45,7 @@ def main(run_file: Path) -> None:
         worker = _identify(run.settings, rank)
         thresholds = gc.get_threshold()
         gc.set_threshold(IMPORT_THRESHOLD)
-        with _engine(run, worker):
+        with engine_context(run, worker):
             model = hooks.call.build_model(run=run, worker=worker)
             # Freeze, or each full GC walks the libraries' objects while the other ranks wait.
             gc.collect()
@@ -85,7 +85,7 @@ def _identify(settings: Settings, rank: int) -> Worker:
     return Worker(rank, world_size, local_rank, device)
 
 
-def _engine(run: Run[Settings], worker: Worker) -> AbstractContextManager[None]:
+def engine_context(run: Run[Settings], worker: Worker) -> AbstractContextManager[None]:
     if run.settings.engine != "torch":
         return nullcontext()
     from toolkit.training.torch.distributed import process_group, set_numerics

@@ -27,10 +27,10 @@ def interpreter(settings: Gemma2Settings) -> str:
     return str(path.absolute())
 
 
-def check_installed(settings: Gemma2Settings, *more_modules: str) -> list[Finding]:
+def check_installed(settings: Gemma2Settings) -> list[Finding]:
     python = interpreter(settings)
     try:
-        argv = [python, "-c", _MISSING, "mindspore", *more_modules]
+        argv = [python, "-c", _MISSING, "mindspore"]
         done = subprocess.run(argv, capture_output=True, text=True, check=True, timeout=60, cwd="/")
     except (OSError, subprocess.SubprocessError) as error:
         reason = getattr(error, "strerror", None) or "it does not run as Python"

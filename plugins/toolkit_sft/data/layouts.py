@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolkit.data import Record
-from toolkit_sft.data.conversation import BadRow, Conversation, Message
+from toolkit_sft.data.conversation import BadRow, Conversation, Message, fields_of, list_of, text_of
 from toolkit_sft.data.messages import read_messages, read_tools
-from toolkit_sft.data.values import fields_of, list_of, text_of
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question", "query", "problem")

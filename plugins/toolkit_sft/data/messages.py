@@ -4,8 +4,16 @@ from dataclasses import replace
 from typing import Any
 
 from toolkit.data import Record
-from toolkit_sft.data.conversation import BadRow, Message, ToolCall
-from toolkit_sft.data.values import fields_of, json_object, list_of, shown, text_of
+from toolkit_sft.data.conversation import (
+    BadRow,
+    Message,
+    ToolCall,
+    fields_of,
+    json_object,
+    list_of,
+    shown,
+    text_of,
+)
 
 MAX_MESSAGES = 1000
 _CALL = "function_call"  # ShareGPT's role for an assistant's turn that is a call.

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import pytest
 
 import toolkit
 from tests import support
+from tests.core.launch.support import SECRET, files_holding
 from tests.support import events, processes_of, wait_until
 
 pytestmark = pytest.mark.slow
@@ -62,6 +64,8 @@ def test_a_plan_is_the_command_s_and_writes_nothing():
         ("counter", {"data": "absent"}, "absent"),
         ("counter", {"hardware": "4xL4"}, "only make a plan"),
         ("counter", {"extra_args": "-x 1"}, "a list of words"),
+        ("counter", {"force": "false"}, "must be True or False"),
+        ("counter", {"config": 3}, "must be text"),
         ("countre", {}, "No recipe is named countre"),
     ],
 )
@@ -101,6 +105,17 @@ def test_a_failure_is_an_outcome_and_its_repeated_steps_appear_once(caplog):
     assert len(events(job.folder, "metrics")) - 1 == len(job.metrics()) == 7
 
 
+def test_a_secret_that_an_observer_prints_last_does_not_stay_in_the_log(plugin, monkeypatch):
+    monkeypatch.setenv("MY_API_TOKEN", SECRET)
+    plugin(
+        "leaky", "import os\n@hookimpl\ndef on_finish(): print('url', os.environ['MY_API_TOKEN'])"
+    )
+    job = toolkit.start("counter")
+    job.wait()
+    assert "url" in (job.folder / "logs/driver-0.log").read_text()
+    assert files_holding(SECRET, job.folder) == []
+
+
 def test_a_run_outlives_its_caller_and_any_process_can_open_it():
     code = f"import toolkit; toolkit.start('counter', output_dir='run', **{ENDLESS})"
     subprocess.run([sys.executable, "-c", code], capture_output=True, check=True, timeout=60)
@@ -131,5 +146,9 @@ def test_auto_starts_and_then_resumes_and_then_has_nothing_to_do(folder):
     assert "is complete, so there is nothing to do" in support.toolkit(*job).stdout
     assert "--seed was 0" in support.toolkit(*job, "--seed", 1, expect=2).output
     assert toolkit.start("counter", resume_from_checkpoint="auto").wait().step == 6
+    if folder:
+        shutil.rmtree("outputs/counter/checkpoints")
+        assert "nothing to do" in support.toolkit(*job).stdout
+        assert "--seed was 0" in support.toolkit(*job, "--seed", 1, expect=2).output
     assert events("outputs/counter") == history
     assert [path.name for path in Path("outputs").iterdir()] == ["counter"]

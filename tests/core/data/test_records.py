@@ -112,33 +112,34 @@ def test_a_fault_that_could_hide_rows_ends_the_reading(name, data, message):
         read(name, data)
 
 
-BAD = {
-    '{"a": oops}': "not valid JSON (Expecting val",
-    '{"a": 1, "a": 2}': 'the key "a" appears twice, wi',
-    '{"a": ' + "[" * 64 + "]" * 64 + "}": "the record is nested more tha",
-    '{"a": ' + "[" * 5000: "the record is nested more tha",
-    '{"a": "' + "x" * 9000 + '"}': "the record is over 8,000 char",
-    '{"a": ' + "1" * 5000 + "}": "a number is too long",
-    '{"a": }': "not valid JSON (Expecting val",
-}
-GOOD = '{"a": "\u2028"}'
-
-
-def test_in_jsonl_every_bad_record_is_named_and_the_rest_are_read():
-    records = read("a.json", "\n".join([GOOD, *BAD, GOOD]), max_chars=8000)
-    found = {line: text[:29] for line, text in problems(records).items()}
-    assert found == dict(enumerate(BAD.values(), 2))
+@pytest.mark.parametrize("template", ["{}\n", "[\n{}\n]"], ids=["lines", "array"])
+def test_every_bad_record_is_named_and_the_rest_are_read(template):
+    good = '{"a": "\u2028"}'
+    lines = [
+        good,
+        '{"a": oops}',
+        '{"a": 1, "a": 2}',
+        '{"a": ' + "[" * 64 + "]" * 64 + "}",
+        '{"a": ' + "[" * 5000,
+        '{"a": "' + "x" * 9000 + '"}',
+        '{"a": ' + "1" * 5000 + "}",
+        good,
+        '{"a": }',
+    ]
+    is_array = template.startswith("[")
+    records = read(
+        "a.json", template.format((",\n" if is_array else "\n").join(lines)), max_chars=8000
+    )
+    assert {line - is_array: text[:29] for line, text in problems(records).items()} == {
+        2: "not valid JSON (Expecting val",
+        3: 'the key "a" appears twice, wi',
+        4: "the record is nested more tha",
+        5: "the record is nested more tha",
+        6: "the record is over 8,000 char",
+        7: "a number is too long",
+        9: "not valid JSON (Expecting val",
+    }
     assert [record.value for record in records if not record.problem] == [{"a": "\u2028"}] * 2
-
-
-@pytest.mark.parametrize("bad", BAD, ids=range(len(BAD)))
-def test_in_an_array_a_bad_record_is_named_by_its_line(bad):
-    try:
-        records = read("a.json", f"[\n{GOOD},\n{bad},\n{GOOD}\n]", max_chars=8000)
-        (said,) = (f"line {line}: {problem}" for line, problem in problems(records).items())
-    except UserError as error:
-        said = str(error)
-    assert f"line 3: {BAD[bad]}" in said
 
 
 def test_a_number_prints_as_the_file_has_it():
@@ -160,6 +161,14 @@ def test_an_array_reads_as_json_reads_it_wherever_the_blocks_end(rows, indent):
         patch.setattr(decoding, "_BLOCK_BYTES", 23)
         patch.setattr(json_records, "_FIRST_TRY_CHARS", 32)
         assert [record.value for record in read("a.json", json.dumps(rows, indent=indent))] == rows
+
+
+@pytest.mark.parametrize("indent", ["", "    "])
+def test_a_bad_record_that_is_out_of_line_hides_no_other(indent):
+    text = json.dumps([{"a": [{"b": n}]} for n in range(4)], indent=2)
+    records = read("a.json", text.replace("  {\n", indent + "{ oops\n", 1))
+    assert records[0].problem.endswith("it is taken to end at line 8")
+    assert [record.value["a"][0]["b"] for record in records[1:]] == [1, 2, 3]
 
 
 def test_parquet_adds_no_keys_and_no_digits():

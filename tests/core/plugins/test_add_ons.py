@@ -103,6 +103,29 @@ def test_its_command_is_listed_and_replaces_none_of_core_s(plugin):
     assert "gemma2-9b" in toolkit("list").stdout
 
 
+def test_its_mistakes_break_no_help_and_a_bad_schedule_trains_nothing(plugin):
+    source = (
+        DECLARING.format("main_settings = ('typo',)")
+        + """
+    @hookimpl
+    def register_commands():
+        def odd(value: complex): ...
+        return {"odd": odd}
+
+    @hookimpl
+    def register_schedules():
+        return {"down": lambda done: -1}
+    """
+    )
+    plugin("careless", source)
+    assert "command odd is broken" in toolkit("--help").stderr
+    assert "--max-steps" in toolkit("recipe", "counter", "--help").stdout
+    said = toolkit("recipe", "counter", "--lr-decay-style", "down", expect=1).output
+    assert "The schedule down gives -1 at step 1" in said
+    flags = ["--engine", "mindspeed", "--lr-decay-style", "down", "--dry-run"]
+    assert "an add-on's schedule" in toolkit("recipe", "gemma2-9b", *flags, expect=2).output
+
+
 def test_a_recipe_s_own_setting_of_the_same_name_wins(plugin):
     plugin("clashing", DECLARING.format("note: int = 1"))
     planned = plan("recipe", "counter", "--note", "text")
@@ -115,6 +138,12 @@ def test_a_recipe_s_own_setting_of_the_same_name_wins(plugin):
     ("name", "field", "reason"),
     [
         ("needy", "channel: str", "its setting channel needs a default"),
+        ("planner", "hardware: str = ''", "its setting hardware already belongs to core"),
+        (
+            "sly",
+            "tag: str = ''; aliases = {'--min-lr': 'tag'}",
+            "its setting min_lr already belongs to core",
+        ),
         ("greedy", "seed: int = 5", "its setting seed already belongs to core"),
     ],
 )

@@ -1,6 +1,8 @@
+from typing import Annotated
+
 import pytest
 
-from toolkit import Run, Settings
+from toolkit import Role, Run, Settings
 from toolkit.plugins.registry import Registry
 from toolkit.runs.changes import changed_settings, free_settings
 from toolkit.slurm.checks import check_job
@@ -36,6 +38,16 @@ def test_which_changes_a_resume_may_make(change, given, severities):
     run = Run("any", Older(**change), given=frozenset(change if given else ()))
     found = changed_settings(run, Older().model_dump(mode="json"))
     assert [finding.severity for finding in found] == severities
+
+
+def test_a_field_has_its_role_by_declaring_it_or_by_a_name_that_was_released():
+    class Own(Settings):
+        passes: Annotated[float, Role.EPOCHS] = 1
+        num_train_epochs: float = 1
+
+    for name in ("passes", "num_train_epochs"):
+        longer = Run("any", Own(max_steps=200), given=frozenset([name]))
+        assert [f.severity for f in changed_settings(longer, Own().model_dump())] == ["warning"]
 
 
 def test_a_recipes_own_setting_keeps_its_name():

@@ -38,6 +38,11 @@ def test_valid_utf_8_is_never_taken_for_another_encoding(text):
     assert read(text.encode()) == (text, [])
 
 
+@pytest.mark.parametrize("line", ["a1,€1", "5°C,±5µm", "Hyvää päivää, älä määrää"])
+def test_windows_1252_may_be_dense_with_symbols_and_accents(line):
+    assert read(f"{line}\n".encode("cp1252") * 40)[0] == f"{line}\n" * 40
+
+
 def test_a_character_of_utf_16_may_straddle_a_block():
     text = "a line\n" * 74898 + "🙂 and so on\n"
     assert text.encode("utf-16").index("🙂".encode("utf-16-le")) == 2**20 - 2
@@ -50,6 +55,10 @@ def test_a_character_of_utf_16_may_straddle_a_block():
         (b"fine\n" + "пишущий".encode("cp1251"), "line 2: byte 0xef is not UTF-8"),
         ("é\né\n".encode() + b"bad \xff here", "line 3: byte 0xff is not UTF-8"),
         (b"one\ntwo\0three", "line 2: a NUL byte"),
+        (b"plain text\n" * 300 + "Zürich\n".encode() + b"caf\xe9\n", "line 302: byte 0xe9"),
+        (b"\xef\xbb\xbfplain text\ncaf\xe9\n", "line 2: byte 0xe9"),
+        ('{"a": "こんにちは", "b": "元気です"}\n'.encode("shift_jis"), "line 1: byte 0x82"),
+        ('{"q": "Translate", "a": "你好世界"}\n'.encode("gbk") * 30, "line 1: byte 0x"),
         (b"one\ntwo\0three!", "line 2: a NUL byte"),
         (("Größe und Text.\n" * 3000).encode() + b"\xff", "line 3001: byte 0xff is not UTF-8"),
         (gzip.compress(b"text " * 999, mtime=0)[:-9], "damaged gzip"),

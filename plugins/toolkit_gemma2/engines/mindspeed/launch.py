@@ -62,6 +62,11 @@ def _limits(run: Run[Gemma2Settings]) -> Iterator[Finding]:
     refusals = [
         (s.device != "npu", f"runs only on NPUs, not on --device {s.device}", "--engine mindspore"),
         (s.precision != "bf16", "needs bf16 for its flash attention", "--precision bf16"),
+        (
+            s.lr_decay_style not in ("cosine", "linear", "constant"),
+            f"cannot run an add-on's schedule, {s.lr_decay_style}",
+            "--lr-decay-style cosine",
+        ),
         (s.attn_logit_softcapping, "cannot cap attention scores", "--attn-logit-softcapping 0"),
         (
             s.num_layers % stages,

@@ -14,7 +14,7 @@ from toolkit_gemma2.settings import Gemma2Settings
 # All that a worker imports beside MindSpore and the toolkit. torch is not among them.
 WORKER_PACKAGES = ("pluggy", "pydantic", "PyYAML", "tokenizers")
 _VERSION_PROBE = (
-    "import importlib.metadata as m, toolkit.training.worker, toolkit_gemma2.export; "
+    "import importlib.metadata as m, toolkit.training.worker, toolkit_gemma2.saved.export; "
     "print(m.version('training-toolkit'))"
 )
 # How long a collective waits for a slow peer: rank 0 may be writing a large checkpoint.

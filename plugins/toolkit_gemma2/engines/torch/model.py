@@ -4,13 +4,13 @@ Shapes: B batch, S sequence, H hidden, N heads, D head size, V vocabulary.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toolkit.training.torch.kernels import CappedAttention, ChunkedLoss, rms_norm, rotate, soft_cap
-from toolkit_gemma2.engines.torch.embedding import look_up
 from toolkit_gemma2.weights.architecture import Architecture
 
 Rotary = tuple[Tensor, Tensor]  # Cosines and sines, [S, 1, D / 2].
@@ -136,3 +136,28 @@ def _rotary(arch: Architecture, length: int, like: Tensor) -> Rotary:
     frequencies = 1 / arch.rotary_base ** (channels / arch.kv_channels)
     angles = torch.outer(torch.arange(length, device=like.device).float(), frequencies)[:, None]
     return angles.cos().to(like.dtype), angles.sin().to(like.dtype)
+
+
+def look_up(embedding: nn.Embedding, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows of `ids`, and the weight to use as the head."""
+    hooked = (
+        embedding._forward_hooks or embedding._forward_pre_hooks or "forward" in vars(embedding)
+    )
+    # CPU only: `index_add_` on a GPU is nondeterministic, so a resume would not be exact.
+    if hooked or type(embedding) is not nn.Embedding or not ids.is_cpu:
+        return embedding(ids), embedding.weight
+    return _Tied.apply(embedding.weight, ids)
+
+
+class _Tied(torch.autograd.Function):
+    """Its backward pass allocates one gradient of the embedding's size, and not three."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(ids)
+        return weight[ids], weight.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad_rows: Tensor, grad_head: Tensor) -> tuple[Tensor, None]:
+        (ids,) = ctx.saved_tensors
+        return grad_head.index_add_(0, ids.flatten(), grad_rows.flatten(0, -2)), None

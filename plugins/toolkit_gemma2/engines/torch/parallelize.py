@@ -104,7 +104,9 @@ def _look_up_own_rows(table: nn.Embedding, stream: Placement, ids: Tensor) -> Te
 
 def _replicate(norm: RMSNorm, mesh: DeviceMesh, stream: Placement) -> None:
     """Replicates the norm's weight. Under sequence parallelism, the ranks' gradients are summed."""
-    norm.weight = nn.Parameter(DTensor.from_local(norm.weight.data, mesh, [Replicate()]))
+    norm.weight = nn.Parameter(
+        DTensor.from_local(norm.weight.data, mesh, [Replicate()]), norm.weight.requires_grad
+    )
     norm.register_forward_pre_hook(lambda _, args: DTensor.from_local(args[0], mesh, [stream]))
     norm.register_forward_hook(lambda _, args, out: out.to_local())
 

@@ -61,7 +61,7 @@ class Pipeline:
         kwargs: dict[str, Any] = {"labels": labels, "target": labels} if self.last else {}
         run = self._schedule.step if training else self._schedule.eval
         run(*args, **kwargs, losses=losses, return_outputs=False)
-        if training and (self.first or self.last):
+        if training and (self.first or self.last) and self._model.embed_tokens.weight.requires_grad:
             # With the same gradient, the two copies of the embedding stay the same.
             gradient = self._model.embed_tokens.weight.grad
             assert isinstance(gradient, DTensor)
