@@ -38,7 +38,7 @@ def members(name, kind):
     names = {key for base in ours for key in (*vars(base), *inspect.get_annotations(base))}
     for key in sorted(key for key in names if not key.startswith("_")):
         yield f"{name}.{key}"
-        if inspect.isroutine(member := getattr(kind, key, None)):
+        if inspect.isfunction(member := getattr(kind, key, None)) or inspect.ismethod(member):
             yield from arguments(f"{name}.{key}", member)
     if dataclasses.is_dataclass(kind) or "__init__" in names:
         yield from arguments(name, kind)

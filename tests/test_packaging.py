@@ -24,6 +24,7 @@ def test_a_wheel_installed_outside_the_checkout_runs_the_local_profile(tmp_path)
     assert where.decode().startswith(str(tmp_path))
 
     flags = ["--profile", "local", "--max-steps", 2, "--output-dir", "run"]
+    flags += ["--eval-iters", 1, "--global-batch-size", 2]
     toolkit("recipe", "gemma2-9b", *flags, command=[tmp_path / "env/bin/toolkit"])
     assert events("run", "start")[0]["world_size"] == 2
     assert Path("run/final/model.safetensors").exists()

@@ -2,8 +2,11 @@ import math
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import Gemma2Config, Gemma2ForCausalLM
 
@@ -11,6 +14,8 @@ from tests.gemma2.reference import ours_like, reference_model
 from toolkit.plugins.registry import Registry
 from toolkit.training.torch.kernels import attention, loss
 from toolkit_gemma2.engines.torch.model import Gemma2
+from toolkit_gemma2.engines.torch.parallelize import build_mesh, parallelize
+from toolkit_gemma2.engines.torch.task import build_on_meta
 from toolkit_gemma2.weights.architecture import Architecture
 
 EXACT = {"rtol": 0, "atol": 1e-5}
@@ -152,3 +157,15 @@ def test_the_full_model_has_the_weights_of_transformers_gemma2_9b():
     ours, theirs = ([(n, tuple(p.shape)) for n, p in m.named_parameters()] for m in models)
     assert ours == theirs == list(arch.weight_shapes().items())
     assert sum(math.prod(shape) for _, shape in ours) == 9_241_705_984
+
+
+def test_what_a_plugin_froze_stays_frozen_under_tensor_parallelism():
+    recipe = Registry.discover().find("gemma2-9b")
+    settings = recipe.settings(**{**recipe.values, "num_layers": 1, "device": "cpu"})
+    model = build_on_meta(settings).requires_grad_(False)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+    try:
+        parallelize(model, settings, build_mesh(settings), MixedPrecisionPolicy())
+    finally:
+        dist.destroy_process_group()
+    assert [name for name, p in model.named_parameters() if p.requires_grad] == []

@@ -102,7 +102,7 @@ def test_after_ctrl_c_a_resume_is_the_unbroken_run_bit_for_bit(start, tmp_path):
     """In bf16 on TP2, stopped in a later epoch, with the token cache lost in between."""
     Path("text.txt").write_text(" ".join(f"item {n * n % 97}," for n in range(250)))
     run = [*TINY, "--data-path", "text.txt", "--max-steps", 30, "--learning-rate", 0.01]
-    run += ["--precision", "bf16", "--micro-batch-size", 4]
+    run += ["--precision", "bf16", "--micro-batch-size", 8]
     said = toolkit(*run, "--output-dir", "unbroken").stdout
     samples = int(said.partition(" samples to train on")[0].rpartition("\n")[2])
     losses = series("unbroken", "loss", "eval")

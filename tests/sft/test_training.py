@@ -20,6 +20,7 @@ from toolkit.data import shuffled
 pytestmark = pytest.mark.slow
 
 LOCAL = ["recipe", "qwen-lora-sft", "--profile", "local", "--train-file", "rows.jsonl"]
+LOCAL += ["--precision", "fp32"]
 
 
 @pytest.fixture(autouse=True)
@@ -89,7 +90,7 @@ def test_a_sharded_adapter_teaches_the_whole_qwen3_5_to_answer_and_stop(model_fo
     assert subprocess.check_output(command, text=True).endswith("</think>\n\nok<|im_end|>\n")
 
 
-@pytest.mark.parametrize("layout", [[], ["--nproc", 2, "--fsdp"]], ids=["one", "sharded"])
+@pytest.mark.parametrize("layout", [["--bf16"], ["--nproc", 2, "--fsdp"]], ids=["one", "sharded"])
 def test_resume_in_the_second_epoch_is_exact_with_dropout_and_8_bits(layout, model_folder, start):
     command = [*LOCAL, "--model-name", model_folder("llama"), *layout, "--lora-r", 32]
     command += ["--lora-dropout", 0.2, "--max-steps", 60, "--save-steps", 5]
@@ -116,7 +117,7 @@ def test_a_full_fine_tune_keeps_every_tensor_of_the_base(tmp_path):
     save_file({key: tensor.clone() for key, tensor in before.items()}, weights, {"format": "pt"})
     before = {key: tensor.clone() for key, tensor in load_file(weights).items()}
     flags = ["--lora-r", 0, "--max-steps", 2, "--dev-file", "rows.jsonl", "--output-dir", "run"]
-    toolkit(*LOCAL, "--model-name", "model", "--precision", "fp32", *flags)
+    toolkit(*LOCAL, "--model-name", "model", *flags)
 
     after = load_file("run/final/model.safetensors")
     assert after.keys() == before.keys()

@@ -37,7 +37,7 @@ def test_a_report_that_cannot_be_written_does_not_fail_the_run(plugin):
     plugin("counter")
     full_disk = """
         @hookimpl
-        def on_finish():
+        def on_checkpoint():
             import resource
             resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
     """

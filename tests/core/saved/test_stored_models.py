@@ -170,7 +170,7 @@ def test_a_fine_tune_learns_an_answer_that_its_base_lacks_and_llama_cpp_gives_it
     tiny.write_rows("rows.jsonl", [{**row, "completion": verdict} for row in tiny.ROWS])
     flags = ["--model-name", "model", "--train-file", "rows.jsonl", "--lora-r", 0]
     flags += ["--max-steps", 40, "--learning-rate", 0.01, "--output-dir", "run"]
-    toolkit("recipe", "qwen-lora-sft", "--profile", "local", *flags)
+    toolkit("recipe", "qwen-lora-sft", "--profile", "local", "--precision", "fp32", *flags)
 
     tiny.write_rows("other.jsonl", [{"prompt": "disk?", "completion": c} for c in (verdict, "{}")])
     figures = measure(data="other.jsonl", answers=9)
