@@ -43,7 +43,7 @@ format: $(VENV)/.installed-dev ## Fix what ruff can
 docs: install ## Regenerate the references of settings, hooks and the API
 	$(BIN)/python docs/reference/generate.py
 
-bench: $(VENV)/.installed-bench bytecode ## Speed and memory beside TRL and Trainer, in about 35 minutes
+bench: $(VENV)/.installed-bench bytecode ## Speed and memory beside TRL and Trainer, in 20 to 30 minutes
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 bench-trace: $(GPU_TOOLS)/.installed ## Kernels, traffic and collectives of the GPU path, with no GPU

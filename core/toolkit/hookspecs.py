@@ -90,8 +90,8 @@ def register_trackers() -> list[str] | None:
 def derive_settings(run: Run[Any], machine: Machine) -> Mapping[str, tuple[Any, str]] | None:
     """Settings that follow from others, as `{name: (value, reason)}`.
 
-    The plan shows each with its reason. A setting that the user gave is never replaced. For a
-    resume it is called again, from the same settings, once `run.resume` is known.
+    The plan shows each with its reason. A setting that the user gave is never replaced. On a
+    resume it runs twice: before the checkpoint is chosen, and again with `run.resume` set.
     """
 
 
@@ -137,8 +137,8 @@ def build_task(run: Run[Any], worker: Worker, model: Any) -> Task | None:
     """The task that trains `model`. The first result wins."""
 
 
-# Observers, on a thread of the driver. One that raises or is slow never stops training. What a dead
-# driver did not deliver, the resume delivers, so an observer may see an event twice.
+# Observers, on a thread of the driver. One that raises or is slow never stops training. If the
+# driver is killed, the resume replays the events, so some may arrive twice.
 
 
 @hookspec
@@ -186,11 +186,11 @@ def generate_text(saved: SavedModel, generation: Generation) -> bool | None:
 def prepare_evaluation(
     saved: SavedModel, run: Run[Any], data: str | None, say: Callable[[str], None]
 ) -> Run[Any] | None:
-    """For `toolkit eval`: `run`, changed to suit one worker and, if it is given, `--data`.
+    """For `toolkit eval`: return `dataclasses.replace(run, ...)`, set up for evaluating `data`.
 
-    `run` has one worker and an empty scratch folder. The result goes to `build_model` and
-    `build_task`, after `prepare` if its `prepared` has no `data_fingerprint`, and the task loads
-    its `resume` if it has one. With no result, `prepare` is called and `--data` is refused.
+    `run` has one worker and an empty scratch folder. `build_model` and `build_task` get the result.
+    `prepare` is skipped if its `prepared` has a `data_fingerprint`. Weights are loaded from its
+    `resume`, if that is set. If no plugin answers, `prepare` is called and `--data` is refused.
     """
 
 

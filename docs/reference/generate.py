@@ -2,15 +2,18 @@
 
 import ast
 import inspect
+import re
 from collections.abc import Iterator
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from toolkit import Settings, hookspecs
+from toolkit import Role, Settings, hookspecs
 from toolkit.plugins.installed import InstalledRecipe
 from toolkit.plugins.registry import Registry
 from toolkit.settings import spellings
+from toolkit.settings.roles import with_role
 
 PUBLIC_MODULES = (
     "toolkit",
@@ -81,6 +84,8 @@ def _row(recipe: InstalledRecipe, name: str) -> list[str | None] | None:
     default = "required"
     if name in recipe.values or not field.is_required():
         default = _code(recipe.values.get(name, field.get_default(call_default_factory=True)))
+    if name == "max_steps" and any(map(recipe.values.get, with_role(settings, Role.EPOCHS))):
+        default = "from the epochs"
     changes = [_code(values[name]) if name in values else "" for values in recipe.profiles.values()]
     common = Settings.model_fields.get(name)
     same = common and (common.annotation, _code(common.default)) == (field.annotation, default)
@@ -109,6 +114,27 @@ def _api() -> Iterator[str]:
         yield f"## `{module.__name__}`"
         rows = [[_code(name), _first_paragraph(getattr(module, name))] for name in module.__all__]
         yield _table(["name", "about"], rows)
+        for name in module.__all__:
+            value = getattr(module, name)
+            if (
+                inspect.isclass(value)
+                and not issubclass(value, Settings)
+                and (members := [*_members(value)])
+            ):
+                yield from (f"### `{name}`", _table(["member", "about"], members))
+
+
+def _members(kind: type) -> Iterator[list[str | None]]:
+    attributes = (inspect.getdoc(kind) or "").partition("Attributes:\n")[2]
+    for name, text in re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", attributes, re.M):
+        yield [_code(name), " ".join(text.split())]
+    for node in ast.walk(ast.parse(inspect.getsource(kind)).body[0]):
+        if isinstance(node, ast.FunctionDef) and node.name in vars(kind) and node.name[0] != "_":
+            arguments = re.sub(r"^(self|cls)(, )?", "", ast.unparse(node.args))
+            is_call = not isinstance(vars(kind)[node.name], property | cached_property)
+            result = ast.unparse(node.returns) if node.returns else ""
+            shown = f"{node.name}({arguments}) -> {result}" if is_call else f"{node.name}: {result}"
+            yield [_code(shown), " ".join((ast.get_docstring(node) or "").split())]
 
 
 def _first_paragraph(value: Any) -> str:

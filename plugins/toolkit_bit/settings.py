@@ -18,7 +18,7 @@ class Architecture(BaseModel):
     seq_length: Annotated[int, Role.SEQUENCE_LENGTH] = Field(
         ge=18, description="Bits of context. A byte takes 9."
     )
-    dropout: float = Field(0.0, ge=0, lt=1, description="Of what each branch adds to a stream.")
+    dropout: float = Field(0.0, ge=0, lt=1, description="On attention and MLP outputs.")
 
     @property
     def head_size(self) -> int:
@@ -42,7 +42,7 @@ class Limits(BaseModel):
     gate_c_floor: float = Field(0.3, ge=0, le=1, description="A lower C means collapse.")
     gate_s_floor: float = Field(0.25, ge=0, le=1, description="A lower S means noise.")
     gate_smoothing: float = Field(
-        0.7, ge=0, lt=1, description="The share of the average that outlasts each reading."
+        0.7, ge=0, lt=1, description="The decay of the moving averages of C and S."
     )
 
 
@@ -90,7 +90,7 @@ class _Telemetry(Settings):
     heading: ClassVar[str] = "Telemetry"
 
     telemetry_steps: int = Field(ge=1, description="Steps between readings of K, C and S.")
-    gate: Action = Field(description="What a trip does. 'stop' saves a checkpoint first.")
+    gate: Action = Field(description="What to do on collapse. 'stop' saves a checkpoint first.")
     gate_burn_in: int = Field(ge=0, description="Steps in which the gate cannot trip.")
 
 

@@ -49,7 +49,7 @@ class AlwaysSo(BaseModel):
     """MindSpeed flags that are accepted, but only with the value that we implement."""
 
     model_config = ConfigDict(defer_build=True)
-    heading: ClassVar[str] = "MindSpeed flags that are always so"
+    heading: ClassVar[str] = "MindSpeed flags with fixed values"
 
     gelu_tanh: Literal[True] = Field(True, description="GeGLU with the tanh approximation.")
     post_norm: Literal[True] = Field(True, description="A norm after attention and the MLP too.")
@@ -92,7 +92,7 @@ class NoEffectOnTorch(BaseModel):
     no_load_rng: Literal[True] = Field(True, description="--load reads weights alone.")
     initial_loss_scale: float = Field(4096, description="fp16 finds its own loss scale.")
     tokenizer_padding_side: Literal["left", "right"] = Field(
-        "left", description="Samples are packed, and the window always applies."
+        "left", description="No effect: samples are never padded."
     )
     log_dir: str = Field("msrun_log", description="Logs go to logs/ in the run folder.")
     join: str = Field("False", description="The command always waits for its workers.")
@@ -104,7 +104,7 @@ class _Engine(CompileSettings):
     heading: ClassVar[str] = "Engine"
 
     engine: Literal["torch", "mindspore", "mindspeed"] = Field(  # type: ignore[assignment]
-        "torch", description="Default: mindspeed where NPUs and its checkout are, else torch."
+        "torch", description="Default: torch, or mindspeed given NPUs and a MindSpeed checkout."
     )
     device: Literal["auto", "cpu", "cuda", "npu"] = Field(  # type: ignore[assignment]
         "auto", description="Where to train. npu is Ascend, for the MindSpore engines."

@@ -20,7 +20,7 @@ class Data(Settings):
     )
     dev_fraction: float = Field(0.05, ge=0, lt=1, description="The share that is then held out.")
     max_dev_rows: int | None = Field(
-        None, ge=1, description="Default: all of a dev file, or at most 500 held out."
+        None, ge=1, description="The most rows to evaluate on. Default: a dev file, or 500."
     )
     prompt_field: str | None = Field(
         None, min_length=1, description="The key or column of the prompt, if none is detected."
@@ -57,7 +57,7 @@ class Model(Settings):
         (), description="Names such as q_proj. Default: all nn.Linear layers but the head."
     )
     use_rslora: bool = Field(False, description="rsLoRA: scale by alpha / sqrt(rank).")
-    use_dora: bool = Field(False, description="DoRA: learn each row's magnitude apart.")
+    use_dora: bool = Field(False, description="DoRA: learn magnitude and direction separately.")
     load_in_4bit: bool = Field(False, description="QLoRA: hold the base in NF4.")
     fsdp: bool = Field(False, description="Shard the model over the workers, with FSDP2.")
     gradient_checkpointing: Annotated[bool, Role.RECOMPUTATION] = Field(
@@ -86,7 +86,7 @@ class _Training(CompileSettings):
         "adamw_torch",
         "adamw_torch_fused",
     ] = Field(description="The optimizer, as transformers names it.")
-    fast_path: bool = Field(True, description="Run known families packed, with fused LoRA.")
+    fast_path: bool = Field(True, description="Use the unpadded pass for Llama, Mistral, Qwen.")
 
 
 # pydantic orders fields from the last base to the first, and so does --help.

@@ -26,7 +26,7 @@ _REQUIRED = {
 
 
 class Metrics(dict[str, Any]):
-    """The fields of a `metrics` or an `eval` event."""
+    """A `metrics` or `eval` event as a dict, such as `metrics["lr"]`. Two are also attributes."""
 
     @property
     def step(self) -> int:

@@ -127,7 +127,7 @@ class Settings(RunOptions):
     )
     precision: Literal["auto", "bf16", "fp16", "fp32"] = Field(
         "fp32",
-        description="Of the computation; 'auto' is the device's fastest. Master weights are fp32.",
+        description="The compute dtype; 'auto' is the device's fastest. Master weights are fp32.",
     )
     nproc: int = Field(1, ge=1, description="Workers on each node, one for each device.")
     nnodes: int = Field(1, ge=1, description="Nodes. Run the same command on each.")

@@ -29,7 +29,7 @@ class Worker:
 
 @dataclass(frozen=True)
 class Tally:
-    """One worker's totals for a batch. If several ranks share samples, only one counts them.
+    """A worker's loss and counts for a batch. If several ranks share samples, only one counts them.
 
     Attributes:
         loss: Summed over the supervised tokens, in nats.

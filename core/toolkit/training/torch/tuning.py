@@ -26,7 +26,7 @@ _MOST_GRAPHS = 64  # Per function. Past torch's default of 8, a new shape would 
 
 
 class Tuner:
-    """Chooses a run's tuned kernels. Every rank must make the same calls, and gets one answer."""
+    """Chooses a run's tuned kernels. Every rank must make the same calls, and all decide alike."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, exchange: Exchange) -> None:
         self.device, self.dtype, self._exchange = device, dtype, exchange
