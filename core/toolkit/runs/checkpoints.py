@@ -44,6 +44,11 @@ class Checkpoint:
         """The settings of the run that saved it."""
         return read_manifest(self.path)["settings"]
 
+    @property
+    def data_fingerprint(self) -> Any:
+        """The `data_fingerprint` that `prepare` returned in the run that saved it."""
+        return read_manifest(self.path)["data_fingerprint"]
+
 
 def checkpoint_path(folder: Path, step: int) -> Path:
     return folder / "checkpoints" / f"step-{step:06}"
