@@ -28,7 +28,7 @@ from toolkit.support.redaction import LogMask, redact
 
 _TEXT, _SWITCH = (str, "text"), (bool, "True or False")
 # The keywords that are not settings, and what each takes.
-_OWN = {
+_OWN: dict[str, tuple[type, str]] = {
     "profile": _TEXT,
     "config": _TEXT,
     "hardware": _TEXT,
