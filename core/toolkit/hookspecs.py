@@ -120,7 +120,8 @@ def prepare(run: Run[Any], say: Callable[[str], None]) -> Mapping[str, Any] | No
     """Slow work that must happen once before launch, such as tokenizing. Dry runs skip it.
 
     `say` shows a line of progress. The result must be JSON values; workers find it in
-    `run.prepared`. A resume compares the key `data_fingerprint` with the checkpoint's.
+    `run.prepared`. A resume compares two keys with the checkpoint's: `data_fingerprint`, and
+    `input_digests`, which maps "data", or a setting's name, to the `content_digest` of its files.
     """
 
 
@@ -153,7 +154,7 @@ def on_eval(run: Run[Any], metrics: Metrics) -> None:
 
 @hookspec
 def on_checkpoint(run: Run[Any], checkpoint: Checkpoint) -> None:
-    """A checkpoint is complete on disk."""
+    """A checkpoint is complete on disk. If this raises, it is kept and delivered again later."""
 
 
 @hookspec

@@ -73,7 +73,7 @@ def build_launcher(run: Run[BitSettings]) -> Generator[None, Launch, Launch]:
 def prepare(run: Run[BitSettings], say: Callable[[str], None]) -> dict[str, Any]:
     from toolkit_bit.data.corpus import prepare_corpus
 
-    return prepare_corpus(run.settings, say)
+    return prepare_corpus(run, say)
 
 
 @hookimpl

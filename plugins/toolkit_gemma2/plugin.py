@@ -82,11 +82,14 @@ def build_launcher_environment(run: Run[Gemma2Settings]) -> Generator[None, Laun
 def prepare(run: Run[Gemma2Settings], say: Callable[[str], None]) -> dict[str, Any]:
     from toolkit_gemma2.data.corpus import prepare_corpus
     from toolkit_gemma2.weights.hugging_face import locate_weights
-    from toolkit_gemma2.weights.pretrained import prepare_weights
+    from toolkit_gemma2.weights.pretrained import hub_commit, prepare_weights
 
     settings, prepared = run.settings, prepare_corpus(run, say)
     if loads := settings.load and not run.resume:
         say(f"Reading the weights of {settings.load}")
+        prepared["model_revision"] = hub_commit(settings.load)
+    elif run.resume:
+        prepared["model_revision"] = run.resume.prepared.get("model_revision")
     if settings.engine == "mindspeed":
         from toolkit_gemma2.engines.mindspeed.launch import prepare_folders
 

@@ -8,11 +8,13 @@ import sys
 import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 
 from tests.chaos.faults import Deck
 from tests.chaos.ordeal import Ordeal
 from tests.support import TINY, install_plugin
+from toolkit.data.documents import python_reference
 
 BIT = shlex.split(
     "recipe bit-transformer --profile local --num-layers 1 --d-model 32 --dim-feedforward 32 "
@@ -24,7 +26,7 @@ GEMMA2 = TINY + shlex.split(
     "--logging-steps 1"
 )
 SFT = shlex.split(
-    "recipe qwen-lora-sft --profile local --model-name model --train-file rows.jsonl "
+    "recipe qwen-lora-sft --profile local "
     "--lora-r 32 --lora-dropout 0.2 --logging-steps 1 --global-batch-size 2 --eval-steps 30"
 )
 # Each with its workers and its share of the faults. The fine-tune is the slowest to start.
@@ -57,6 +59,7 @@ def main():
     for name in options.jobs:
         command, workers, share = JOBS[name]
         faults = -(-options.faults * share // shares)
+        command = [*command, *make_inputs(name, Path(f"inputs-{name}"))]
         ordeals.append(Ordeal(name, command, workers, faults, Deck(options.seed, dealt)))
         dealt += faults
     with ThreadPoolExecutor(options.parallel) as pool:
@@ -74,12 +77,21 @@ def set_the_stage(scratch, jobs):
     path = os.pathsep.join(filter(None, [str(scratch / "site"), os.environ.get("PYTHONPATH")]))
     os.environ.update(PYTHONPATH=path, XDG_CACHE_HOME=str(scratch), CUDA_VISIBLE_DEVICES="")
     os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
-    if "sft" in jobs:
+    os.chdir(scratch)
+
+
+def make_inputs(job, folder):
+    """Each job has its own, since they get swapped. Returns the flags that name them."""
+    folder.mkdir()
+    if job == "sft":
         from tests.sft import tiny
 
-        tiny.save_model("llama", scratch / "model")
-        tiny.write_rows(scratch / "rows.jsonl")
-    os.chdir(scratch)
+        tiny.save_model("llama", folder / "model")
+        tiny.write_rows(folder / "rows.jsonl")
+        return ["--model-name", folder / "model", "--train-file", folder / "rows.jsonl"]
+    for number, text in enumerate(islice(python_reference(), 12)):
+        (folder / f"{number}.txt").write_text(text)
+    return ["--data-path", folder]
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ FULL_DISK = "full disk"
 # These end no launch: they are done to the folder before one, or happen all through it.
 TRUNCATED, FLIPPED = "truncated shard", "flipped byte"
 TORN, OBSERVER = "torn last event", "raising observer"
+SWAPPED, CACHE, FOREIGN = "swapped input", "damaged cache", "foreign file"
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Deck:
         self._seed, self.random = seed, random.Random(f"{seed}/{dealt}")
         disk = [(FULL_DISK, "", moment) for moment in MOMENTS]
         self._blows = self._shuffled([*product(SIGNALS, TARGETS, MOMENTS), *disk, *disk])
-        self._others = self._shuffled([TRUNCATED, FLIPPED, TORN, OBSERVER])
+        self._others = self._shuffled([TRUNCATED, FLIPPED, TORN, OBSERVER, SWAPPED, CACHE, FOREIGN])
         for _ in range(dealt * 3 // 5):
             next(self._blows)
         for _ in range(dealt * 2 // 5):

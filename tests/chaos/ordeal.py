@@ -9,9 +9,18 @@ from pathlib import Path
 
 import psutil
 
-from tests.chaos.faults import FLIPPED, FULL_DISK, OBSERVER, TORN, TRUNCATED
+from tests.chaos.faults import (
+    CACHE,
+    FLIPPED,
+    FOREIGN,
+    FULL_DISK,
+    OBSERVER,
+    SWAPPED,
+    TORN,
+    TRUNCATED,
+)
 from tests.support import events, series, toolkit, wait_until
-from toolkit.runs.checkpoints import find_damage, list_checkpoints
+from toolkit.runs.checkpoints import checkpoint_path, find_damage, list_checkpoints
 
 STEPS_PER_FAULT = 14
 
@@ -24,7 +33,9 @@ class Ordeal:
         disk = Path(name).absolute()
         self.folder, self.filler = disk / "run", disk / "filler"
         self.command = [*command, "--nproc", workers, "--max-steps", 5 + STEPS_PER_FAULT * faults]
-        self.injected = []
+        self.inputs, self.cache = Path(f"inputs-{name}"), Path(f"cache-{name}").absolute()
+        self.env = {"XDG_CACHE_HOME": str(self.cache)}
+        self.injected, self.foreign = [], []
 
     def run(self):
         try:
@@ -38,7 +49,7 @@ class Ordeal:
 
     def break_and_compare(self):
         unbroken = Path(f"unbroken-{self.name}")
-        toolkit(*self.command, "--output-dir", unbroken)
+        toolkit(*self.command, "--output-dir", unbroken, env=self.env)
         command = [*self.command, "--output-dir", self.folder]
         command += ["--save-steps", 3, "--keep-checkpoints", 3]
         while True:
@@ -71,7 +82,7 @@ class Ordeal:
         orders = {"blow": blow and asdict(blow), "observer_raises": OBSERVER in others}
         orders = json.dumps({**orders, "receipt": str(receipt)})
 
-        done = toolkit(*command, expect=None, env={"CHAOS": orders})
+        done = toolkit(*command, expect=None, env={"CHAOS": orders, **self.env})
         if blow and (blow.kind, blow.target) == ("SIGKILL", "driver"):
             wait_until(lambda: not survivors(orders))  # They save first.
         assert not survivors(orders), survivors(orders)
@@ -80,6 +91,7 @@ class Ordeal:
         assert receipt.exists() == bool(blow), done.output
         assert done.returncode == exit_code(blow), f"exit {done.returncode}\n{done.output}"
         assert events(self.folder, "start")[-1]["step"] == start, done.output
+        assert sorted(p.read_text() for p in self.folder.rglob("notes-*")) == sorted(self.foreign)
         assert not any(find_damage(checkpoint.path) for checkpoint in self.saved())
         if (
             OBSERVER in others
@@ -101,6 +113,12 @@ class Ordeal:
     def harm_the_folder(self, faults):
         """Returns the step that the next launch must start from, and what it must say."""
         saved, said = self.saved(), []
+        if SWAPPED in faults:
+            self.try_a_swapped_input()
+        if CACHE in faults:
+            self.damage_the_cache()
+        if FOREIGN in faults:
+            self.leave_foreign_files(saved)
         if TORN in faults:
             line = (self.folder / "events.jsonl").read_bytes().splitlines()[-1]
             with (self.folder / "events.jsonl").open("ab") as stream:
@@ -116,6 +134,46 @@ class Ordeal:
                 shard.write_bytes(content)
             said.append(f"{shard.parent} is damaged: {shard.name}")
         return saved[-1].step if saved else 0, said
+
+    def try_a_swapped_input(self):
+        """One letter of the data, or one bit of the base model, with the same size and date."""
+        inputs = [
+            p for p in self.inputs.rglob("*") if p.suffix in (".txt", ".jsonl", ".safetensors")
+        ]
+        path = self.deck.random.choice(sorted(inputs))
+        content, dates, before = path.read_bytes(), path.stat(), self.contents()
+        swapped = bytearray(content)
+        swapped[-2 if path.suffix == ".safetensors" else len(content.rstrip(b'"}]\n.')) - 1] ^= 1
+        path.write_bytes(swapped)
+        os.utime(path, ns=(dates.st_atime_ns, dates.st_mtime_ns))
+        said = toolkit("resume", self.folder, expect=2, env=self.env).output
+        assert "--resume-with-changes" in said, said
+        assert self.contents() == before
+        path.write_bytes(content)
+
+    def contents(self):
+        found = (path for path in self.folder.rglob("*") if ".control" not in path.parts)
+        return {path: path.read_bytes() for path in found if path.is_file()}
+
+    def damage_the_cache(self):
+        """The fine-tune has no cache but its tokens in prepared/."""
+        entries = [*self.cache.rglob("*.bin"), *self.folder.glob("prepared/*.bin")]
+        assert entries
+        for path in entries:
+            size, flipped = path.stat().st_size, bytearray(path.read_bytes())
+            flipped[size // 4 * 2] ^= 1
+            path.write_bytes(
+                self.deck.random.choice([bytes(size), flipped, flipped[: size // 100]])
+            )
+
+    def leave_foreign_files(self, saved):
+        """Also in a checkpoint that will be pruned, and where later outputs will go."""
+        ahead = checkpoint_path(self.folder, saved[-1].step // 3 * 3 + 3)
+        inside = (self.folder / name for name in ("", "checkpoints", "final", "logs"))
+        for folder in (*inside, saved[0].path, ahead):
+            folder.mkdir(exist_ok=True)
+            self.foreign.append(name := f"notes-{len(self.foreign)}")
+            (folder / name).write_text(name)
 
     def saved(self):
         return list_checkpoints(self.folder)

@@ -22,6 +22,7 @@ from typing import Any
 from toolkit.runs import index, presence, slurm_job
 from toolkit.runs.control import Stop
 from toolkit.runs.events import EventReader, Metrics, Outcome
+from toolkit.runs.folder import lacks_final
 from toolkit.runs.status import Status, node_controls, read_status
 from toolkit.support.findings import Finding, UserError, has_errors
 from toolkit.support.probe import run_probe
@@ -84,7 +85,7 @@ class Job:
         """Start again from the last good checkpoint, with the stored settings and `changes`."""
         found = self.status()
         refuse_if_live(found, changes)
-        if found.state == "completed" and not changes:
+        if found.state == "completed" and not (changes or lacks_final(self.folder, found.step)):
             return self
         return _start({"resume": str(self.folder), "keywords": changes})
 

@@ -32,7 +32,8 @@ def make_plan(
     from toolkit.api import core_hooks
 
     machine, hooks = machine or detect_machine(), registry.hooks_for(recipe, core_hooks)
-    request = replace(request, flags=(*request.flags, *slurm_job.job_values(request.flags)))
+    flags = (*request.flags, *slurm_job.job_values(request.flags))
+    request = replace(request, flags=flags, dry_run=dry_run)
     while True:
         plan = plan_as_asked(recipe, hooks, request, machine)
         if plan.submits:

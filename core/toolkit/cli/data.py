@@ -37,7 +37,7 @@ def preprocess(
     inputs: Annotated[
         list[str],
         typer.Argument(
-            metavar="INPUT...", help="Text, JSONL or Parquet files, or folders of them."
+            metavar="INPUT...", help="Text, JSONL or Parquet files, folders, or hub datasets."
         ),
     ],
     tokenizer: Annotated[str, typer.Option(help="A Hugging Face folder or hub name.")],
@@ -49,8 +49,8 @@ def preprocess(
 ) -> None:
     """Tokenize text into Megatron's .bin and .idx files."""
     from toolkit.data import Text, Tokenizer
-    from toolkit.data.cache import tokenize
     from toolkit.data.indexed import SUFFIX
+    from toolkit.data.tokenizing import tokenize
 
     console = terminal()
     texts: list[Text] = []
@@ -75,5 +75,7 @@ def preprocess(
             console.print(line)
 
     prefix = user_path(output_prefix + SUFFIX)
+    if old := [name for end in (".bin", ".idx") if user_path(name := f"{prefix}{end}").exists()]:
+        console.print(f"This replaces {' and '.join(old)}, once the new files are complete.")
     tokenize(texts, loaded, prefix, say, append_eod)
     console.print(f"Wrote {prefix}.bin and {prefix}.idx")

@@ -34,7 +34,8 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Measure a run's newest model, or any checkpoint, on held-out data."""
-    saved, machine, say = open_saved(run).saved, detect_machine(), terminal(stderr=True).print
+    opened, machine, say = open_saved(run), detect_machine(), terminal(stderr=True).print
+    saved = opened.saved
     if saved.run is None:
         raise UserError(f"{run} belongs to no run.", "Give a run, its final/, or a checkpoint.")
     settings = saved.run.settings

@@ -4,6 +4,7 @@ import json
 import math
 from collections import deque
 from collections.abc import Iterable
+from itertools import islice
 from statistics import median
 from typing import Self, TextIO
 
@@ -11,7 +12,7 @@ from rich import progress
 from rich.console import Console
 
 from toolkit.cli.output import show_findings, show_row
-from toolkit.runs.events import Event, Metrics, finding_of
+from toolkit.runs.events import Event, Metrics, finding_of, milestones
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
 from toolkit.support import units
@@ -30,7 +31,8 @@ class Progress:
         shown: Iterable[Finding],
         json_out: TextIO | None,
     ) -> None:
-        self.held_out: list[float] = []
+        earlier = (e for e in milestones(run.folder) if e["event"] == "eval") if run.resume else ()
+        self.held_out = [Metrics(event).loss for event in islice(earlier, 1)]
         self._console, self._json_out = console, json_out
         self._shown = {finding.message for finding in shown}
         self._workers = units.counted(run.settings.world_size, "worker")

@@ -14,7 +14,7 @@ import typer
 from toolkit.api.jobs import refuse_if_live, stop_run
 from toolkit.cli.output import short_path, show_findings, show_rows, terminal
 from toolkit.runs import index
-from toolkit.runs.folder import RunFolder
+from toolkit.runs.folder import RunFolder, lacks_final
 from toolkit.runs.status import Status, read_status
 from toolkit.settings import spellings
 from toolkit.support import files, units
@@ -90,7 +90,7 @@ def resume(
     found, flags = read_status(index.find_run(run)), flags or []
     if "--dry-run" not in flags:
         refuse_if_live(found, flags)
-    if found.state == "completed" and not flags:
+    if found.state == "completed" and not (flags or lacks_final(Path(found.folder), found.step)):
         print("The run is complete. To train it further, add --max-steps N.")
         return _show(found)
     words = _resuming(Path(found.folder), flags)

@@ -1,6 +1,6 @@
 """Public: reading text, records and models, tokenizing, and the order of samples. No framework."""
 
-from toolkit.data.cache import cache_entry, cached_tokens, file_identity
+from toolkit.data.cache import cache_entry, cached_file, content_digest, file_identity
 from toolkit.data.documents import Text
 from toolkit.data.hub import HubDataset
 from toolkit.data.indexed import TokenFile
@@ -11,6 +11,7 @@ from toolkit.data.records import read_records
 from toolkit.data.safetensors_writer import StoredTensor, write_shards
 from toolkit.data.sources import find_blend, find_files, parse_blend
 from toolkit.data.tokenizer import Tokenizer
+from toolkit.data.tokenizing import cached_tokens
 from toolkit.support.files import default_cache, user_path
 
 __all__ = [
@@ -23,7 +24,9 @@ __all__ = [
     "TokenFile",
     "Tokenizer",
     "cache_entry",
+    "cached_file",
     "cached_tokens",
+    "content_digest",
     "default_cache",
     "file_identity",
     "find_blend",

@@ -1,23 +1,17 @@
-"""Tokenizes text in a stream, into Megatron's format, and keeps the result for the next run."""
+"""The cache: where an entry goes, whether it is intact, and whether a file has changed."""
 
 import hashlib
 import json
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from toolkit.data.documents import Piece, Text
-from toolkit.data.indexed import SUFFIX, TokenFile, write_tokens
-from toolkit.data.tokenizer import Tokenizer
+from toolkit.support import files
 from toolkit.support.files import default_cache, user_path
-from toolkit.support.findings import UserError
 
-FORMAT_VERSION = 1  # Raise it when the same text and tokenizer would give other tokens.
-_BATCH_CHARS, _BATCH_PIECES = 1 << 21, 4096
-_REPORT_SECONDS = 10
-
-Say = Callable[[str], None]
+# Checkpoints store these digests, so the part size can never change.
+_PART_BYTES = 1 << 24
+_READERS = 16
 
 
 def cache_entry(kind: str, identity: object, cache: str | Path | None = None) -> Path:
@@ -36,54 +30,69 @@ def file_identity(path: Path) -> tuple[str, int, int, int]:
     return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def cached_tokens(
-    text: Text, tokenizer: Tokenizer, say: Say, cache: str | Path | None = None
-) -> TokenFile:
-    """`text` as tokens, each document ending in EOS. Only new or changed text is tokenized."""
-    entry = cache_entry(f"tokens-v{FORMAT_VERSION}", _identity(text, tokenizer), cache)
-    prefix = entry.with_name(entry.name + SUFFIX)
-    with suppress(UserError):  # Absent or damaged: make it again.
-        return TokenFile(prefix)
-    say(f"Tokenizing {text.name}")
-    return tokenize([text], tokenizer, prefix, say, append_eod=True)
+def content_digest(paths: Iterable[Path], cache: str | Path | None = None) -> str:
+    """A hash of every byte of these files, in order, whatever their names and dates.
+
+    A large file's hash is kept in the cache until its `file_identity` changes.
+    """
+    return hashlib.sha256(b"".join(_remembered(path, cache) for path in paths)).hexdigest()
 
 
-def tokenize(
-    texts: Sequence[Text], tokenizer: Tokenizer, prefix: Path, say: Say, append_eod: bool
-) -> TokenFile:
-    ending, eos = tokenizer.suffix, tokenizer.special_id("eos")
-    if append_eod and eos is None:
-        fix = "Set eos_token in its tokenizer_config.json."
-        raise UserError("The tokenizer has no token to end documents with.", fix, code="tokenizer")
-    if append_eod and eos is not None and eos not in ending:
-        ending = [*ending, eos]
-    pieces = (piece for text in texts for piece in text.pieces(lambda found: say(found.message)))
-    reported = time.monotonic()
-    with write_tokens(prefix, tokenizer.vocab_size) as writer:
-        for batch in _batches(pieces):
-            for piece, ids in zip(batch, tokenizer.encode(p.text for p in batch), strict=True):
-                before, after = tokenizer.prefix * piece.first, ending * piece.last
-                writer.add(before + ids + after, ends_document=piece.last)
-            if time.monotonic() - reported > _REPORT_SECONDS:
-                say(f"  {writer.token_count:,} tokens so far")
-                reported = time.monotonic()
-    say(f"  documents: {writer.document_count:,}, tokens: {writer.token_count:,}")
-    return TokenFile(prefix)
+def cached_file(path: Path, blocks: Iterable[bytes]) -> Path:
+    """Write `blocks` to this `cache_entry`, unless it is there already and is intact."""
+    if not is_intact([path]):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with files.atomic_file(path) as stream:
+            stream.writelines(blocks)
+        seal([path])
+    return path
 
 
-def _identity(text: Text, tokenizer: Tokenizer) -> list[object]:
-    identity: list[object] = [tokenizer.fingerprint(), text.key]
-    if not text.files:  # The built-in text, which changes with the version of Python.
-        identity += [piece.text for piece in text.pieces(lambda finding: None)]
-    return [*identity, *map(file_identity, text.files)]
+def seal(entry: Sequence[Path]) -> None:
+    """Store the digest of an entry's files beside the first."""
+    with suppress(OSError):  # An entry with no seal is checked or made again.
+        files.write_text(_seal_of(entry), content_digest(entry, entry[0].parent.parent))
 
 
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    batch, chars = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        chars += len(piece.text)
-        if chars >= _BATCH_CHARS or len(batch) == _BATCH_PIECES:
-            yield batch
-            batch, chars = [], 0
-    yield batch
+def is_intact(entry: Sequence[Path]) -> bool | None:
+    """Whether an entry's files match their seal. None if they have none."""
+    if not _seal_of(entry).exists():
+        return None
+    try:
+        sealed = _seal_of(entry).read_bytes()
+        return sealed == content_digest(entry, entry[0].parent.parent).encode()
+    except OSError:
+        return False
+
+
+def _seal_of(entry: Sequence[Path]) -> Path:
+    return entry[0].with_suffix(".digest")
+
+
+def _remembered(path: Path, cache: str | Path | None) -> bytes:
+    identity = file_identity(path)
+    if (size := identity[1]) <= _PART_BYTES:
+        return _hash(path, size)
+    entry = cache_entry("digests-v1", identity, cache)
+    with suppress(OSError):
+        if len(known := entry.read_bytes()) == 32 and any(known):
+            return known
+    digest = _hash(path, size)
+    with suppress(OSError):  # A read-only cache costs only time.
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with files.atomic_file(entry) as stream:
+            stream.write(digest)
+    return digest
+
+
+def _hash(path: Path, size: int) -> bytes:
+    """The SHA-256 of its parts' SHA-256s, so that several threads can read one file."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def part(start: int) -> bytes:
+        with path.open("rb") as stream:
+            stream.seek(start)
+            return hashlib.sha256(stream.read(_PART_BYTES)).digest()
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        return hashlib.sha256(b"".join(pool.map(part, range(0, size, _PART_BYTES)))).digest()

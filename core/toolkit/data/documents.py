@@ -2,13 +2,14 @@
 
 import re
 import reprlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from toolkit.data import json_records
+from toolkit.data.hub import HubDataset
 from toolkit.data.record import Record
 from toolkit.data.records import JSON_SUFFIXES, data_suffix, parquet_rows
 from toolkit.data.sources import find_files
@@ -36,25 +37,30 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Text:
-    """A file, a folder of files, or the built-in text. A plain-text file is one document.
+    """A file, a folder, a hub dataset or the built-in text. A plain-text file is one document.
 
     Attributes:
         name: What the user called it.
         files: The files to read.
         key: In JSON and Parquet, the key that holds each record's document.
         skipped: Files in the folder that are not read as data.
+        hub: A hub dataset, whose files are not downloaded until they are read.
     """
 
     name: str
     files: tuple[Path, ...]
     key: str = "text"
     skipped: tuple[Path, ...] = ()
+    hub: HubDataset | None = None
 
     @classmethod
     def find(cls, name: str, key: str = "text") -> Self:
         if name == BUILTIN:
             return cls(name, ())
-        found = find_files(name)
+        if not user_path(name).exists() and (hub := HubDataset.parse(name)):
+            return cls(name, (), key, hub=hub)
+        pipes: list[Path] = []
+        found = find_files(name, pipes.append)
         if user_path(name).is_file():
             return cls(name, tuple(found), key)
         wanted = {
@@ -65,11 +71,21 @@ class Text:
         }
         if not wanted:
             raise UserError(f"{name} holds no data files.", f"Give {_FORMATS}.", code="data")
-        skipped = tuple(file for file in found if file not in wanted)
+        skipped = (*pipes, *(file for file in found if file not in wanted))
         return cls(name, tuple(sorted(wanted)), key, skipped)
+
+    def fetched(self, say: Callable[[str], None] = lambda line: None) -> Self:
+        """With a hub dataset's files downloaded."""
+        if not self.hub:
+            return self
+        self.hub.origin()  # Raises if there is no train split.
+        say(f"Fetching {self.name}")
+        return replace(self, files=tuple(self.hub.download()), hub=None)
 
     def check(self) -> list[Finding]:
         """Problems in the first few megabytes. `pieces` finds the rest."""
+        if self.hub:
+            return Finding.gather(self._check_hub(self.hub))
         findings: list[Finding] = []
         if self.skipped:
             names = ", ".join(file.name for file in self.skipped[:5])
@@ -86,7 +102,18 @@ class Text:
 
     def pieces(self, notify: Notify) -> Iterator[Piece]:
         """Every document. Bad records are collected, and raised together as a `UserError`."""
-        return self._read(self.files, notify)
+        text = self.fetched()
+        return text._read(text.files, notify)
+
+    def _check_hub(self, hub: HubDataset) -> Iterator[Finding]:
+        yield hub.origin()
+        if (suffix := data_suffix(hub.files()[0])) in _TABLES:
+            raise UserError(f"{self.name} is {suffix} tables.", f"Give {_FORMATS}.", code="format")
+        if suffix not in _PLAIN:
+            problems = [p for p in _texts(hub.sample(), self.key) if isinstance(p, Finding)]
+            yield from _alike_merged(
+                problems[:MOST_PROBLEMS], "at least " * bool(problems[MOST_PROBLEMS:])
+            )
 
     def _read(self, files: tuple[Path, ...], notify: Notify, chars: int = 0) -> Iterator[Piece]:
         if self.name == BUILTIN:

@@ -1,24 +1,29 @@
 """Datasets on the Hugging Face hub, as the files that hold a split.
 
-This avoids the `datasets` library. Where a card declares no files, that picks different ones (both
-`Train.csv` and `Test.csv` for training, for example), which would change stored runs' data.
+Splits follow the rules of `datasets`, except where those put a test file into training: it reads
+`Test.csv`, and `train_test/test.csv`, as training data.
 """
 
 import re
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from functools import cache
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
-from toolkit.data.records import data_suffix
+from toolkit.data import hub_client
+from toolkit.data.record import Record
+from toolkit.data.records import data_suffix, read_records
 from toolkit.support.files import user_path
-from toolkit.support.findings import UserError, did_you_mean
-from toolkit.support.redaction import redact
+from toolkit.support.findings import Finding, UserError, did_you_mean
 
 _NAME = re.compile(r"(hf:)?([\w][\w.-]*/[\w][\w.-]*)(?::([^:]*)(?::([^:]+))?)?")
 _FORMATS = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 _NOT_DATA = re.compile(r"(.*/)?(\..*|dataset_infos?\.json|dataset_dict\.json|config\.json)")
+_SHARDED = re.compile(r"data/([^/]+?)-\d{5}-of-\d{5}[^/]*")
+_QUICK_BYTES = 1 << 26
+_SAMPLE_RECORDS = 1000
 # The words by which the hub tells a file's split from its path.
 _SPLIT_WORDS = {
     "train": {"train", "training"},
@@ -63,36 +68,71 @@ class HubDataset:
             message = f"{self.name}: the dataset has no split {self.split}."
             raise UserError(message, f"Its splits: {', '.join(splits)}.", code="data")
         found = splits.get(self.split or split, [])
-        # Offline, the files are those in the cache, where a download may have been cut short.
         shards = [int(match[1]) for path in found if (match := re.search(r"\d-of-(\d+)", path))]
         if len(found) < max(shards, default=0):
             message = f"{self.name}: only {len(found)} of its {max(shards)} files can be found."
             raise UserError(message, "Run it once where the hub can be reached.", code="hub")
         return found
 
+    def origin(self, split: str = "train") -> Finding:
+        """Says which files the split is read from. Raises `UserError` if it has none."""
+        if not (paths := self.files(split)):
+            fix = f"Name one of {', '.join(self._splits())}, as "
+            fix += f"{self.repository}:{self.config or ''}:SPLIT."
+            raise UserError(f"{self.name} has no {split} split.", fix, code="data")
+        more = f" and {len(paths) - 3:,} more" if paths[3:] else ""
+        message = f"{self.name} is read from {', '.join(paths[:3])}{more}."
+        if hub_client.listing_of(self.repository).is_complete:
+            return Finding("info", "hub", message)
+        message += " The hub cannot be reached, so those are only the files in its cache."
+        return Finding("warning", "hub", message, "Check that their download was complete.")
+
     def download(self, split: str = "train") -> list[Path]:
         """The split's files in the hub's cache."""
-        return [_download(self.repository, path) for path in self.files(split)]
+        return [hub_client.download(self.repository, path) for path in self.files(split)]
+
+    def is_quick(self, split: str = "train") -> bool:
+        """Whether `download` has at most 64 MiB left to fetch."""
+        sizes = hub_client.listing_of(self.repository).sizes
+        absent = [
+            path for path in self.files(split) if not hub_client.cached(self.repository, path)
+        ]
+        return sum(sizes[path] for path in absent) <= _QUICK_BYTES
+
+    def sample(self, split: str = "train", columns: Collection[str] = ()) -> list[Record]:
+        """The split's first 1,000 records or fewer. It fetches only the start of one file."""
+        self.origin(split)
+        path, records = self.files(split)[0], list[Record]()
+        with hub_client.head_of(self.repository, path, _SAMPLE_RECORDS) as (head, is_cut):
+            try:
+                for record in islice(read_records(head, lambda _: None, columns), _SAMPLE_RECORDS):
+                    records.append(replace(record, path=Path(self.repository, path)))
+            except UserError:
+                if not (is_cut and records):
+                    raise
+        return records[:-1] if is_cut and 1 < len(records) < _SAMPLE_RECORDS else records
 
     def _splits(self) -> dict[str, list[str]]:
-        paths, configs = _listing(self.repository)
-        paths = [p for p in paths if data_suffix(p) in _FORMATS and not _NOT_DATA.fullmatch(p)]
+        from fsspec.utils import glob_translate
+
+        listing = hub_client.listing_of(self.repository)
+        paths = [path for path in listing.sizes if not _NOT_DATA.fullmatch(path)]
+        paths = [path for path in paths if data_suffix(path) in _FORMATS]
         if not paths:
             message = f"{self.name} has no Parquet, JSON, CSV or text files."
             raise UserError(message, "Save it as one of those, and give the path.", code="data")
-        config = self._choose(configs or {"default": {}})
+        config = self._choose(listing.configs or {"default": {}})
         prefix = f"{config['data_dir'].strip('/')}/" if config.get("data_dir") else ""
-        paths = [path for path in paths if path.startswith(prefix)]
-        declared = config.get("data_files")
-        if not declared:
-            return _by_name(paths)
-        splits: dict[str, list[str]] = {}
-        for entry in _listed(declared):
-            entry = entry if isinstance(entry, dict) else {"split": "train", "path": entry}
-            patterns = [prefix + p.replace("**/", "*") for p in _listed(entry["path"])]
-            found = [path for path in paths if any(fnmatchcase(path, p) for p in patterns)]
-            splits.setdefault(entry["split"], []).extend(found)
-        return splits
+        paths = sorted(path.removeprefix(prefix) for path in paths if path.startswith(prefix))
+        splits = {} if config.get("data_files") else _by_name(paths)
+        try:
+            for split, pattern in _declared(config.get("data_files") or []):
+                glob = re.compile(glob_translate(pattern.removeprefix("./")))
+                splits.setdefault(split, []).extend(filter(glob.match, paths))
+        except (KeyError, TypeError, AttributeError, ValueError):
+            message = f"{self.name}: the data_files of its card cannot be read."
+            raise UserError(message, "Download its files, and give a path.", code="data") from None
+        return {name: [prefix + p for p in dict.fromkeys(found)] for name, found in splits.items()}
 
     def _choose(self, configs: dict[str, Any]) -> dict[str, Any]:
         marked = [name for name, c in configs.items() if c.get("default") or name == "default"]
@@ -105,59 +145,39 @@ class HubDataset:
         raise UserError(f"{self.repository} has {problem}.", fix, code="data")
 
 
-def _by_name(paths: list[str]) -> dict[str, list[str]]:
-    """Infer splits from file names, else folder names. Uses one format: the rest are copies."""
-    kind = min(map(data_suffix, paths), key=_FORMATS.index, default="")
-    paths = [path for path in paths if data_suffix(path) == kind]
-    splits: dict[str, list[str]] = {}
-    for path in paths:
-        for part in reversed(path.lower().split("/")):
-            words = set(re.split(r"[^a-z]+", part))
-            if split := next((s for s, known in _SPLIT_WORDS.items() if words & known), None):
-                splits.setdefault(split, []).append(path)
-                break
-    return splits or {"train": paths}
+def _declared(data_files: Any) -> Iterator[tuple[str, str]]:
+    """Each split and glob of a card: a glob, a list of globs or of entries, or a mapping."""
+    if isinstance(data_files, dict) and "path" not in data_files:
+        data_files = [{"split": split, "path": path} for split, path in data_files.items()]
+    for entry in _listed(data_files):
+        entry = entry if isinstance(entry, dict) else {"split": "train", "path": entry}
+        yield from ((str(entry["split"]), pattern) for pattern in _listed(entry["path"]))
 
 
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-@cache
-def _listing(repository: str) -> tuple[list[str], dict[str, Any]]:
-    """The repository's files, and the configurations that its card declares."""
-    from huggingface_hub import HfApi, snapshot_download
-    from huggingface_hub.repocard import metadata_load
-
-    try:
-        info = HfApi().dataset_info(repository, timeout=20)
-        paths = [sibling.rfilename for sibling in info.siblings or ()]
-        card = info.card_data.to_dict() if info.card_data else {}
-    except Exception as error:  # The hub's client raises its own errors and its HTTP library's.
-        try:
-            folder = Path(snapshot_download(repository, repo_type="dataset", local_files_only=True))
-        except Exception:
-            raise _unreachable(repository, error) from None
-        paths = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
-        card = (metadata_load(folder / "README.md") if "README.md" in paths else None) or {}
-    return sorted(paths), {str(c["config_name"]): c for c in card.get("configs") or ()}
+def _by_name(paths: list[str]) -> dict[str, list[str]]:
+    """Infer splits from the names of shards, else of folders, else of files."""
+    splits: dict[str, list[str]] = {}
+    for path in paths:
+        if shard := _SHARDED.fullmatch(path):
+            splits.setdefault(shard[1], []).append(path)
+    for path in () if splits else paths:
+        *folders, name = (_splits_named(part) for part in path.split("/"))
+        if named := next((found for found in reversed(folders) if len(found) == 1), name):
+            splits.setdefault(named[0], []).append(path)
+    return {split: _of_one_format(found) for split, found in (splits or {"train": paths}).items()}
 
 
-def _download(repository: str, path: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        if "README.md" in _listing(repository)[0]:  # Offline, the card says which files are which.
-            hf_hub_download(repository, "README.md", repo_type="dataset")
-        return Path(hf_hub_download(repository, path, repo_type="dataset"))
-    except Exception as error:
-        raise _unreachable(repository, error) from None
+def _splits_named(name: str) -> list[str]:
+    words = set(re.split(r"[^a-z]+", name.lower()))
+    return [split for split, known in _SPLIT_WORDS.items() if words & known]
 
 
-def _unreachable(repository: str, error: Exception) -> UserError:
-    reason = redact(str(error).strip().partition("\n")[0])
-    return UserError(
-        f"{repository} is not a path here, and the hub did not give that dataset: {reason}",
-        "Check the name, the network and HF_TOKEN, or give the path of a local copy.",
-        code="hub",
-    )
+def _of_one_format(paths: list[str]) -> list[str]:
+    """The files of the commonest format. The others are copies, or describe the data."""
+    counts = Counter(map(data_suffix, paths))
+    kind = min(counts, key=lambda suffix: (-counts[suffix], _FORMATS.index(suffix)), default="")
+    return [path for path in paths if data_suffix(path) == kind]

@@ -5,6 +5,7 @@ the number of the sequence at which each document starts, with one past the last
 """
 
 import hashlib
+import os
 import struct
 from array import array
 from collections.abc import Iterator, Sequence
@@ -32,11 +33,11 @@ def _part(prefix: Path | str, extension: str) -> Path:
 
 
 class TokenFile:
-    """A memory-mapped pair of files. `tokens` is every sequence, end to end."""
+    """A memory-mapped pair of `files`. `tokens` is every sequence, end to end."""
 
     def __init__(self, prefix: Path) -> None:
         self.prefix = prefix
-        index, data = _part(prefix, ".idx"), _part(prefix, ".bin")
+        index, data = self.files = _part(prefix, ".idx"), _part(prefix, ".bin")
         try:
             with index.open("rb") as stream:
                 header = stream.read(_HEADER.size).ljust(_HEADER.size, b"\xff")
@@ -66,10 +67,12 @@ class TokenFile:
     @staticmethod
     def find(path: Path) -> Path | None:
         """The prefix that `path` means: with or without `.bin` or `.idx`, or `_text_document`."""
-        candidates = [] if path.exists() else [path]
+        # Megatron makes the folder PREFIX/cache/ beside the pair.
+        taken = path.exists() and not (path.is_dir() and [*path.iterdir()] == [path / "cache"])
+        candidates = [] if taken else [path]
         if path.suffix in (".bin", ".idx"):
             candidates.append(path.with_suffix(""))
-        if not path.exists():
+        if not taken:
             candidates += [_part(prefix, SUFFIX) for prefix in candidates]
         for prefix in candidates:
             if _part(prefix, ".idx").exists() or _part(prefix, ".bin").exists():
@@ -139,14 +142,19 @@ def encode_index(code: int, lengths: Sequence[int], boundaries: Sequence[int]) -
 @contextmanager
 def write_tokens(prefix: Path, vocab_size: int) -> Iterator[TokenWriter]:
     """Writes atomically: the files are renamed into place on success, the index last."""
-    tokens = _part(prefix, ".bin")
+    tokens, listing = _part(prefix, ".bin"), _part(prefix, ".idx")
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
-        with files.atomic_file(_part(prefix, ".idx")) as index, files.atomic_file(tokens) as data:
+        with files.atomic_file(listing) as index, files.atomic_file(tokens) as data:
             writer = TokenWriter(data, vocab_size)
             yield writer
-            index.write(writer.index())
-            index.flush()  # A full disk must show before the tokens are renamed.
+            index.write(content := writer.index())
+            for stream in (data, index):  # A full disk must show before the old pair is touched.
+                stream.flush()
+                os.fsync(stream.fileno())
+            # A crash between the renames must not leave new tokens beside another index.
+            if listing.exists() and listing.read_bytes() != content:
+                listing.unlink()
     except OSError as error:
         raise UserError(
             f"Cannot write {tokens}: {error.strerror}.",

@@ -19,7 +19,7 @@ class ModelSource:
 
     Attributes:
         flag: The setting's flag, for error messages.
-        name: Its value.
+        name: Its value. A hub name may end in `@REVISION`: a branch, a tag or a commit.
         fix: What the flag takes, for error messages.
         code: The code of those errors.
     """
@@ -32,24 +32,35 @@ class ModelSource:
     def local_folder(self) -> Path | None:
         """None for a hub name. A mistyped path is an error here, and is not sent to the hub."""
         name, path = self.name, user_path(self.name)
+        repository = name.partition("@")[0]
         if path.is_dir():
             return path.absolute()
-        if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1 or " " in name:
+        is_path = name.startswith((".", "/", "~")) or repository.count("/") > 1 or " " in name
+        if path.exists() or is_path:
             problem = "is not a folder" if path.exists() else "does not exist"
             raise UserError(f"{self.flag} {name} {problem}.", self.fix, code=self.code)
         return None
 
+    def location(self) -> tuple[str, str | None]:
+        """What `from_pretrained` takes: an absolute path or a repository, and its revision."""
+        if folder := self.local_folder():
+            return str(folder), None
+        repository, _, revision = self.name.partition("@")
+        return repository, revision or None
+
     def download_file(self, file: str) -> Path:
         from huggingface_hub import hf_hub_download
 
-        return self._from_hub(lambda: hf_hub_download(self.name, file))
+        repository, revision = self.location()
+        return self._from_hub(lambda: hf_hub_download(repository, file, revision=revision))
 
     def download(self, *patterns: str) -> Path:
         """A folder with the repository's top-level files that match."""
         from huggingface_hub import snapshot_download
 
         wanted: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": "*/*"}
-        return self._from_hub(lambda: snapshot_download(self.name, **wanted))
+        repository, revision = self.location()
+        return self._from_hub(lambda: snapshot_download(repository, revision=revision, **wanted))
 
     def _from_hub(self, download: Callable[[], Any]) -> Path:
         try:

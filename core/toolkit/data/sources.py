@@ -1,6 +1,7 @@
 """What a data setting names: files, folders, and blends of them with weights."""
 
 import math
+import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -9,20 +10,24 @@ from typing import TypeVar
 from toolkit.data.indexed import TokenFile
 from toolkit.support.files import user_path
 from toolkit.support.findings import Finding, UserError, did_you_mean, unreadable
+from toolkit.support.ownership import RUN_ENTRIES, is_run_folder
 
 T = TypeVar("T")
 
+_CACHE_ENTRY = re.compile(r"(tokens|bytes|digests|listings)-v\d+/[0-9a-f]{32}")
 
-def find_files(name: str) -> list[Path]:
+
+def find_files(name: str, skip: Callable[[Path], None] = lambda path: None) -> list[Path]:
     """The file of this name, or every file in this folder that is not hidden, in order.
 
-    Follows symlinks, except in cycles. Raises `UserError` if `name` is not a file or a folder.
+    Follows symlinks, except in cycles. Runs and caches are left out. So are pipes and devices,
+    which are given to `skip`. Raises `UserError` if `name` is not a file or a folder.
     """
     path = user_path(name)
     if path.is_file():
         return [path]
     if path.is_dir():
-        return sorted(_walk(path, set()))
+        return sorted(_walk(path, set(), skip))
     if path.exists():
         raise UserError(f"{name} is a pipe or a device.", "Save it as a file.", code="data")
     beside = [str(other) for other in path.parent.glob("*")]
@@ -60,17 +65,22 @@ def parse_blend(data_path: Sequence[str]) -> list[tuple[float | None, str]]:
     return list(zip(weights[::2], words[1::2], strict=True))
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+def _walk(folder: Path, seen: set[Path], skip: Callable[[Path], None]) -> Iterator[Path]:
     seen.add(folder.resolve())
     try:
         entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+        if is_run_folder(folder):  # The user may keep data there too.
+            entries = [path for path in entries if path.name not in RUN_ENTRIES]
     except OSError as error:
         raise unreadable(error) from None
     for path in entries:
-        if path.is_dir() and path.resolve() not in seen:
-            yield from _walk(path, seen)
-        elif path.is_file() or not path.exists():  # A broken link is reported, not skipped.
-            yield path
+        if path.is_dir():
+            if path.resolve() not in seen:
+                yield from _walk(path, seen, skip)
+        elif path.exists() and not path.is_file():
+            skip(path)
+        elif not _CACHE_ENTRY.match(f"{folder.name}/{path.name}"):
+            yield path  # A broken link too, so that it is reported.
 
 
 def _words(item: str) -> list[str]:

@@ -4,23 +4,24 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import datetime
 from pathlib import Path
 
 from toolkit.runs.checkpoints import list_checkpoints
 from toolkit.runs.control import Control
-from toolkit.runs.events import EventReader, append_event, drop_torn_event
-from toolkit.runs.folder import EVENTS_FILE, FINAL, SUPERSEDED, RunFolder
+from toolkit.runs.events import append_event, drop_torn_event, milestones
+from toolkit.runs.folder import EVENTS_FILE, FINAL, RunFolder
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
+from toolkit.support import ownership
 
 _COPIED_BYTES = 2**26  # A larger file is hard-linked instead.
 
 
 def tidy(run: Run[Settings], control: Control) -> None:
     for partial in (
-        *run.folder.glob(".final*.partial"),
-        *run.folder.glob("checkpoints/.*.partial"),
+        *run.folder.glob(".final.partial"),
+        *run.folder.glob(".final.????????.partial"),
+        *run.folder.glob("checkpoints/.step-*.partial"),
     ):
         shutil.rmtree(partial, ignore_errors=True)
     # Move outputs from after the starting step to superseded/, so `latest` cannot find them.
@@ -31,17 +32,19 @@ def tidy(run: Run[Settings], control: Control) -> None:
     if run.resume is None:
         abandoned.append(run.folder / EVENTS_FILE)
         (control.path / "delivered").unlink(missing_ok=True)
-    attic = run.folder / SUPERSEDED / datetime.now().strftime("%Y%m%d-%H%M%S-%f")
-    for path in filter(Path.exists, abandoned):
-        os.renames(path, attic / path.relative_to(run.folder))
+    ownership.set_aside(run.folder, abandoned)
     _announce_checkpoints(run.folder)
 
 
 def _announce_checkpoints(folder: Path) -> None:
     """Log any checkpoint whose event a crash lost, so that observers still see it."""
     drop_torn_event(folder)
-    events = (event for event, _ in EventReader(folder).read())
-    announced = {event["step"] for event in events if event["event"] == "checkpoint"}
+    announced: set[int] = set()
+    for event in milestones(folder):
+        if event["event"] == "start":  # Later checkpoints were set aside then.
+            announced = {step for step in announced if step <= event["step"]}
+        elif event["event"] == "checkpoint":
+            announced.add(event["step"])
     for saved in list_checkpoints(folder):
         if saved.step not in announced:
             path = str(saved.path.relative_to(folder))

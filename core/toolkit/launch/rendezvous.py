@@ -109,6 +109,7 @@ def _card(run: Run[Settings]) -> dict[str, Any]:
         "the run folder's path": str(run.folder),
         "the wish to resume": "yes" if run.resume else "no",
         "the data's fingerprint": run.prepared.get("data_fingerprint"),
+        "the inputs' digests": run.prepared.get("input_digests"),
         "what follows --": list(run.extra_args),
         **shown,
     }

@@ -9,13 +9,14 @@ from toolkit.plugins.registry import DISABLE_VARIABLE, Registry
 from toolkit.runs.changes import changed_settings
 from toolkit.runs.checkpoints import find_damage, list_checkpoints, read_manifest
 from toolkit.runs.control import Control
-from toolkit.runs.folder import FINAL, SUPERSEDED
+from toolkit.runs.folder import FINAL, RUN_FILE
 from toolkit.runs.presence import is_beating
 from toolkit.runs.run import Run
+from toolkit.runs.slurm_job import SCRIPT
 from toolkit.settings.common import RunOptions, Settings
 from toolkit.settings.compiling import CompileSettings
 from toolkit.settings.spellings import flag
-from toolkit.support import files, units
+from toolkit.support import files, ownership, units
 from toolkit.support.files import user_path
 from toolkit.support.findings import Finding, did_you_mean
 from toolkit.support.redaction import redact
@@ -49,12 +50,19 @@ def check_folder(run: Run[Settings]) -> Iterator[Finding]:
         yield from control.in_use().findings
         return
     saved = list_checkpoints(run.folder)
-    if run.resume and run.resume.path.resolve().parent.parent == run.folder.resolve():
+    foreign = ownership.in_the_way(run.folder, [SCRIPT] * run.options.slurm)
+    if saved:  # Checkpoints may have been copied here, with prepared/, and without run.json.
+        foreign = [path for path in foreign if path.name in (RUN_FILE, SCRIPT)]
+    if foreign:
+        more = f" and {len(foreign) - 1:,} more" if foreign[1:] else ""
+        message = f"A run would overwrite {foreign[0]}{more}, which the toolkit did not make."
+        yield Finding("error", "output-dir", message, "Choose another --output-dir.")
+    elif run.resume and run.resume.path.resolve() in [each.path.resolve() for each in saved]:
         named = user_path(run.settings.resume_from_checkpoint or "").absolute() == run.resume.path
         if named and saved and saved[-1].step > run.resume.step:
             message = (
                 f"Going back to step {run.resume.step} moves the later checkpoints, up to step "
-                f"{saved[-1].step}, and any final/ to {run.folder / SUPERSEDED}."
+                f"{saved[-1].step}, and any final/ to {run.folder / ownership.SUPERSEDED}."
             )
             yield Finding("warning", "rewind", message, "To leave them, give a new --output-dir.")
     elif run.settings.resume_from_checkpoint and not run.resume:

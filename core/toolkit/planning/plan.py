@@ -27,7 +27,7 @@ from toolkit.plugins.values import Description, Launch
 from toolkit.runs.changes import changed_settings
 from toolkit.runs.checkpoints import Checkpoint, find_checkpoint, list_checkpoints
 from toolkit.runs.events import last_finish
-from toolkit.runs.folder import RUN_FILE
+from toolkit.runs.folder import RUN_FILE, lacks_final
 from toolkit.runs.run import Run, read_run_file
 from toolkit.runs.slurm_job import own_job
 from toolkit.settings import resolve
@@ -61,6 +61,7 @@ class Request:
     fit: bool = False
     rehearse: bool = False
     force: bool = False
+    dry_run: bool = False
 
     @property
     def only_plans(self) -> bool:
@@ -202,7 +203,14 @@ def _resolve(plan: Plan) -> Run[Settings]:
     # Store the run under the recipe that the file extends, so it resumes without the file.
     name = (recipe.base or recipe).name
     profile = recipe.profile_for_hooks(plan.profile)
-    return Run(name, resolved.settings, profile, resolved.given, request.extra_args)
+    return Run(
+        name,
+        resolved.settings,
+        profile,
+        resolved.given,
+        request.extra_args,
+        dry_run=request.dry_run,
+    )
 
 
 def _derive(plan: Plan, run: Run[Settings]) -> Run[Settings]:
@@ -265,7 +273,8 @@ def _decide_auto(plan: Plan, run: Run[Settings], folder: Path) -> Run[Settings]:
 
 def _is_complete(run: Run[Settings]) -> bool:
     finish = last_finish(run.folder) or {}
-    return (finish.get("status"), finish.get("step")) == ("completed", run.settings.max_steps)
+    ended = (finish.get("status"), finish.get("step")) == ("completed", run.settings.max_steps)
+    return ended and not lacks_final(run.folder, run.settings.max_steps)
 
 
 def _find_resume(plan: Plan, run: Run[Settings]) -> Checkpoint | None:

@@ -42,11 +42,17 @@ def changed_settings(run: Run[Settings], then: Mapping[str, Any]) -> Iterator[Fi
 
 
 def changed_data(run: Run[Settings]) -> Iterator[Finding]:
-    """Compare the data fingerprint with the checkpoint's. Call it after `prepare`."""
+    """Compare the data and the other inputs with the checkpoint's. Call it after `prepare`."""
     if run.resume is None:
         return
     manifest = read_manifest(run.resume.path)
-    if manifest["data_fingerprint"] == run.prepared.get("data_fingerprint"):
+    inputs = changed_inputs(manifest.get("prepared", {}), run.prepared)
+    for name in sorted(inputs - {"data"}):
+        named = f"{flag(name)} {as_typed(getattr(run.settings, name, None))}"
+        message = f"The files of {named} differ from those that the checkpoint was trained with."
+        yield _objection(run, message, "Restore them")
+    is_same = manifest["data_fingerprint"] == run.prepared.get("data_fingerprint")
+    if is_same and "data" not in inputs:
         return
     then, now = manifest["settings"], run.settings.model_dump(mode="json")
     own = [name for name in now if name not in Settings.model_fields]
@@ -56,6 +62,12 @@ def changed_data(run: Run[Settings]) -> Iterator[Finding]:
         how = "The recipe's settings are the same, so what they name has changed."
     message = f"The data differs from what the checkpoint was trained on. {how}"
     yield _objection(run, message, "Restore the data and the tokenizer")
+
+
+def changed_inputs(then: Mapping[str, Any], now: Mapping[str, Any]) -> set[str]:
+    """The keys of `input_digests` that two results of `prepare` both have, and differ in."""
+    before, after = then.get("input_digests", {}), now.get("input_digests", {})
+    return {name for name in before.keys() & after.keys() if before[name] != after[name]}
 
 
 def _objection(run: Run[Settings], message: str, fix: str) -> Finding:

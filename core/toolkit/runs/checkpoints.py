@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -48,6 +49,15 @@ class Checkpoint:
     def data_fingerprint(self) -> Any:
         """The `data_fingerprint` that `prepare` returned in the run that saved it."""
         return read_manifest(self.path)["data_fingerprint"]
+
+    @property
+    def prepared(self) -> Mapping[str, Any]:
+        """All that `prepare` returned then. An old checkpoint has only its run's last, if any."""
+        if "prepared" in (manifest := read_manifest(self.path)):
+            return manifest["prepared"]
+        with suppress(UserError), files.read_versioned(self.path.parents[1] / "run.json", 1) as run:
+            return run["prepared"]
+        return {}
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:

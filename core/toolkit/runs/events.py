@@ -4,7 +4,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -73,18 +73,22 @@ def append_event(folder: Path, event: str, **fields: Any) -> None:
         stream.write(line + "\n")
 
 
+def milestones(folder: Path) -> Iterator[Event]:
+    """Every event but `metrics`, of which a run may have millions."""
+    return (event for event, _ in EventReader(folder).read(with_metrics=False))
+
+
 def last_finish(folder: Path) -> Event | None:
-    finishes = [event for event, _ in EventReader(folder).read() if event["event"] == "finish"]
+    finishes = [event for event in milestones(folder) if event["event"] == "finish"]
     return finishes[-1] if finishes else None
 
 
 def drop_torn_event(folder: Path) -> int:
     """Cut off a last line that a crash left unfinished. Returns the size of what remains."""
-    reader = EventReader(folder)
-    reader.read()
-    if reader.path.exists():
-        os.truncate(reader.path, reader.offset)
-    return reader.offset
+    if not (path := folder / EVENTS_FILE).exists():
+        return 0
+    with path.open("r+b") as stream:
+        return stream.truncate(sum(len(line) for line in stream if line.endswith(b"\n")))
 
 
 class EventReader:
@@ -94,21 +98,22 @@ class EventReader:
         self.path = folder / EVENTS_FILE
         self.offset = offset
 
-    def read(self) -> list[tuple[Event, int]]:
+    def read(self, with_metrics: bool = True) -> Iterator[tuple[Event, int]]:
         """The complete lines since the last call, each with the offset at which it ends."""
-        events: list[tuple[Event, int]] = []
         if not self.path.exists():
-            return events
+            return
         with self.path.open("rb") as stream:
+            size = stream.seek(0, os.SEEK_END)  # A quick writer must not keep the caller here.
             stream.seek(self.offset)
             for line in stream:
-                if not line.endswith(b"\n"):
-                    break
+                if self.offset >= size or not line.endswith(b"\n"):
+                    return
                 self.offset += len(line)
+                if not with_metrics and line.startswith(b'{"event": "metrics"'):
+                    continue
                 try:
                     event = json.loads(line)
-                except ValueError:
+                except (ValueError, RecursionError):
                     continue
                 if isinstance(event, dict) and "event" in event:
-                    events.append((event, self.offset))
-        return events
+                    yield event, self.offset

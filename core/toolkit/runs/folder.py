@@ -6,7 +6,7 @@ from pathlib import Path
 from toolkit.runs.checkpoints import Checkpoint, list_checkpoints
 
 RUN_FILE, EVENTS_FILE, REPORT_FILE = "run.json", "events.jsonl", "report.html"
-FINAL, SUPERSEDED = "final", "superseded"
+FINAL = "final"
 
 
 @dataclass(frozen=True)
@@ -49,3 +49,8 @@ class RunFolder:
     def checkpoints(self) -> list[Checkpoint]:
         """The complete ones, oldest first."""
         return list_checkpoints(self.path)
+
+
+def lacks_final(folder: Path, last_step: int | None) -> bool:
+    """Whether a completed run's `final/` is gone, and a resume can make it again."""
+    return not (folder / FINAL).exists() and last_step in [c.step for c in list_checkpoints(folder)]

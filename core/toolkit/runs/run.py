@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from toolkit.runs.checkpoints import Checkpoint, checkpoint_path, write_manifest
 from toolkit.runs.folder import RUN_FILE
 from toolkit.settings.common import RunOptions, Settings
-from toolkit.support import files
+from toolkit.support import files, ownership
 from toolkit.support.files import user_path
 from toolkit.support.redaction import redact_values
 
@@ -43,6 +43,7 @@ class Run(Generic[SettingsT]):
             trainer.
         resume: The checkpoint that this launch starts from.
         prepared: What the `prepare` hooks returned.
+        dry_run: Whether it is only being planned, so that a hook should download little.
     """
 
     recipe: str
@@ -52,6 +53,7 @@ class Run(Generic[SettingsT]):
     extra_args: tuple[str, ...] = ()
     resume: Checkpoint | None = None
     prepared: Mapping[str, Any] = field(default_factory=dict)
+    dry_run: bool = False
 
     @property
     def folder(self) -> Path:
@@ -83,7 +85,7 @@ class Run(Generic[SettingsT]):
         seal_checkpoint(self, step, written)
         path = checkpoint_path(self.folder, step)
         path.parent.mkdir(exist_ok=True)
-        files.publish_folder(written, path)
+        ownership.publish(self.folder, written, path)
         return Checkpoint(step, path)
 
 
@@ -94,6 +96,7 @@ def seal_checkpoint(run: Run[Settings], step: int, folder: Path) -> None:
         "settings": run.settings.model_dump(mode="json"),
         "add_on_settings": _add_on_settings(run.settings),
         "data_fingerprint": run.prepared.get("data_fingerprint"),
+        "prepared": dict(run.prepared),
     }
     write_manifest(folder, step, facts)
 

@@ -57,7 +57,7 @@ class Status:
 
 def node_controls(folder: Path) -> list[Control]:
     numbers = (path.name.removeprefix("node-") for path in folder.glob(".control/node-*"))
-    return [Control(folder, int(number)) for number in sorted(numbers) if number.isdecimal()]
+    return [Control(folder, node) for node in sorted(int(n) for n in numbers if n.isdecimal())]
 
 
 def read_status(folder: Path) -> Status:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from toolkit.runs.checkpoints import read_manifest
+from toolkit.runs.changes import changed_inputs
 from toolkit.runs.run import Run
 from toolkit.saved.opening import Opened, open_saved, refuse_if_damaged
 from toolkit.settings.common import Settings
@@ -59,10 +59,11 @@ def _prepare(opened: Opened, data: str | None, changes: dict[str, Any]) -> Run[S
             with opened.blaming(hooks, "prepare"):
                 for result in prepare(run=run, say=_say):
                     run = replace(run, prepared={**run.prepared, **result})
-    trained_on = saved.run.prepared
-    if saved.run.resume:
-        trained_on = read_manifest(saved.run.resume.path)
-    if not data and trained_on.get("data_fingerprint") != run.prepared.get("data_fingerprint"):
+    then = saved.run.prepared
+    if checkpoint := saved.run.resume:
+        then = {**checkpoint.prepared, "data_fingerprint": checkpoint.data_fingerprint}
+    is_same = then.get("data_fingerprint") == run.prepared.get("data_fingerprint")
+    if not data and ("data" in changed_inputs(then, run.prepared) or not is_same):
         _say("The data has changed since this model was saved, so the loss may not be the run's.")
     return run
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from toolkit.plugins.registry import Registry
 from toolkit.saved.model import Export, SavedModel
 from toolkit.saved.model_card import write_card
-from toolkit.saved.opening import Opened, open_saved, refuse_if_damaged
+from toolkit.saved.opening import Opened, find_saved, open_saved, refuse_if_damaged
 from toolkit.support import files
 from toolkit.support.findings import UserError, bad_path, did_you_mean
 from toolkit.support.probe import run_probe
@@ -27,16 +27,13 @@ def export_saved(
     say: Callable[[str], None],
 ) -> SavedModel:
     """Returns the saved model that was exported."""
-    source, target = files.user_path(run).absolute(), files.user_path(output).resolve()
+    target = files.user_path(output).resolve()
     added = [name for plugin in Registry.discover().usable for name in plugin.export_formats]
     if format not in (known := [*dict.fromkeys([*_FORMATS, *added])]):
         fix = did_you_mean(format, known, f"Choose from {', '.join(known)}.")
         raise UserError(f"There is no --format {format}.", fix)
     opened = open_saved(run, newest=format in ("merged", "gguf"))
-    if format == "gguf" and target.exists():
-        raise UserError(f"--output {output} exists.", "Name a new file, such as model.gguf.")
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"--output {output} exists, and is not an empty folder.", "Name a new one.")
+    _refuse_if_taken(target, format)
     if format in _FORMATS and layout != (1, 1):
         raise UserError(f"--format {format} has no parallel layout.", "Drop the sizes.")
     if dtype == "q8_0" and format != "gguf":
@@ -45,7 +42,7 @@ def export_saved(
         refuse_if_damaged(opened.saved.path)
     partial = files.partial_path(target)
     asked = Export(
-        source, format, partial, *layout, opened.saved, dtype and _TORCH_NAMES[dtype], say
+        find_saved(run), format, partial, *layout, opened.saved, dtype and _TORCH_NAMES[dtype], say
     )
     try:
         partial.mkdir(parents=True)
@@ -53,6 +50,7 @@ def export_saved(
             _write_gguf(opened, asked, dtype, target)
         else:
             _write_folder(opened, asked)
+            _refuse_if_taken(target, format)  # Something may have appeared meanwhile.
             files.publish_folder(partial, target)
     except OSError as error:
         if error.filename and Path(error.filename).is_relative_to(opened.saved.path):
@@ -62,6 +60,13 @@ def export_saved(
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return opened.saved
+
+
+def _refuse_if_taken(target: Path, format: str) -> None:
+    if format == "gguf" and target.exists():
+        raise UserError(f"--output {target} exists.", "Name a new file, such as model.gguf.")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"--output {target} exists, and is not an empty folder.", "Name a new one.")
 
 
 def _write_folder(opened: Opened, export: Export) -> None:
@@ -80,6 +85,7 @@ def _write_gguf(opened: Opened, export: Export, dtype: str | None, target: Path)
         model = export.folder
     run_probe("toolkit.saved.gguf.writer:convert", str(model), str(written), target.stem, dtype)
     files.sync(written)
+    _refuse_if_taken(target, "gguf")
     written.rename(target)
 
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path, PurePath
 from typing import Any
 
-from toolkit.runs.events import EventReader
+from toolkit.runs.events import milestones
 from toolkit.runs.run import Run
 from toolkit.saved.model import SavedModel
 from toolkit.support.redaction import redact
@@ -39,7 +39,7 @@ def _results(run: Run[Any], step: int | None) -> list[str]:
     """The first evaluation, and the last up to `step`. A replayed step uses its later result."""
     evals = {
         event["step"]: event
-        for event, _ in EventReader(run.folder).read()
+        for event in milestones(run.folder)
         if event["event"] == "eval" and (step is None or event["step"] <= step)
     }
     if not evals:

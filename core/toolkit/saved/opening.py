@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
@@ -22,8 +23,10 @@ from toolkit.runs.checkpoints import (
     read_manifest,
 )
 from toolkit.runs.control import Control
-from toolkit.runs.events import EventReader
+from toolkit.runs.events import milestones
 from toolkit.runs.folder import FINAL, RUN_FILE
+from toolkit.runs.index import find_run
+from toolkit.runs.retention import hold
 from toolkit.runs.run import Run, known_settings, read_run_file, restore_run
 from toolkit.saved.model import SavedModel
 from toolkit.support.files import user_path
@@ -62,19 +65,37 @@ class Opened:
 def open_saved(name: str, newest: bool = True) -> Opened:
     """A run folder stands for its newest model: `final/`, unless a checkpoint is later.
 
-    Without `newest`: `final/`, else the last checkpoint, else the run folder itself.
+    Without `newest`: `final/`, else the last checkpoint, else the run folder itself. While the
+    result exists, a live run does not prune the checkpoint that it stands for.
     """
-    typed, registry = user_path(name).absolute(), Registry.discover()
-    if not name or not typed.is_dir():
-        raise UserError(f"{name} is not a folder.", "Give a run, a checkpoint or a model's folder.")
+    typed, registry = find_saved(name), Registry.discover()
     for path in (typed, typed.resolve()):  # As typed first: checkpoints/ may link to another disk.
         if folder := _run_folder(path):
             choose = _newest if newest else _finished
-            return _open_run(registry, folder, choose(folder) if path == folder else path)
+            while True:
+                chosen = choose(folder) if path == folder else path
+                held = hold(chosen)
+                if chosen.exists() or chosen == path:  # Else it was pruned in this instant.
+                    break
+            opened = _open_run(registry, folder, chosen)
+            twin = opened.saved.run and opened.saved.run.resume
+            for descriptor in filter(None, (held, twin and hold(twin.path))):
+                weakref.finalize(opened, os.close, descriptor)
+            return opened
     if (path / MANIFEST).is_file():
         return _open_lone_checkpoint(registry, path)
     everyone = [registry.hooks_for(recipe) for recipe in registry.recipes]
     return Opened(SavedModel(path), everyone, Path.cwd())
+
+
+def find_saved(name: str) -> Path:
+    """A folder, or else the run that `toolkit status` knows by this name."""
+    path = user_path(name).absolute()
+    if name and path.is_dir():
+        return path
+    if not name or "/" in name or path.exists():
+        raise UserError(f"{name} is not a folder.", "Give a run, a checkpoint or a model's folder.")
+    return find_run(name)
 
 
 def refuse_if_damaged(path: Path) -> None:
@@ -111,8 +132,9 @@ def _finished(folder: Path) -> Path:
 
 
 def _final_step(folder: Path) -> int | None:
-    events = (event for event, _ in EventReader(folder).read())
-    steps = [event.get("step") for event in events if event.get("status") == "completed"]
+    steps = [
+        event.get("step") for event in milestones(folder) if event.get("status") == "completed"
+    ]
     return steps[-1] if steps else None
 
 

@@ -1,4 +1,4 @@
-"""Users' files as text: gzip, byte-order marks, UTF-16, Windows-1252 and CRLF, in a stream."""
+"""Users' files as text: gzip, zstd, UTF-16, Windows-1252 and CRLF, in a stream."""
 
 import codecs
 import gzip
@@ -16,10 +16,10 @@ _BLOCK_BYTES = 1 << 20
 _WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _ARCHIVES = {
     b"PK\x03\x04": "zip",
-    b"\x28\xb5\x2f\xfd": "zstd",
     b"\xfd7zXZ": "xz",
     b"BZh91AY": "bzip2",
 }
+_NOT_ASCII = re.compile(rb"[\x80-\xff]+")
 _CONVERT = "Save it as UTF-8, for example with: iconv -f ITS_ENCODING -t utf-8"
 
 
@@ -28,22 +28,28 @@ def read_blocks(path: Path, notify: Notify) -> Iterator[str]:
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     decoder: codecs.IncrementalDecoder = codecs.getincrementaldecoder("utf-8-sig")()
     line, undecided = 1, True
+    stray: UserError | None = None  # While it is read as Windows-1252: why it is not UTF-8.
+    accents = 0
     for block in _read_bytes(path):
         # ASCII reads the same in UTF-8 and Windows-1252, so the choice waits for another byte.
         if undecided and (0 in block or not block.isascii()):
             undecided = False
             if encoding := _other_encoding(path, block, notify):
                 decoder = codecs.getincrementaldecoder(encoding)()
+            if encoding == "cp1252":
+                try:
+                    block.decode()
+                except UnicodeDecodeError as error:
+                    stray = _undecodable(path, line, error)
+        if stray:  # UTF-8 further on shows that the guess was wrong.
+            runs = len(_NOT_ASCII.findall(block))
+            accents += runs
+            if _well_formed(block) > max(runs / 2, accents / 50):
+                raise stray
         try:
             text = decoder.decode(block, final=not block)
         except UnicodeDecodeError as error:
-            line += error.object[: error.start].count(b"\n")
-            encoding = "Windows-1252" if error.encoding == "charmap" else error.encoding.upper()
-            raise UserError(
-                f"{path}, line {line}: byte 0x{error.object[error.start]:02x} is not {encoding}.",
-                _CONVERT,
-                code="encoding",
-            ) from None
+            raise _undecodable(path, line, error) from None
         text = newlines.decode(text, final=not block)
         if "\0" in text:
             line += text[: text.index("\0")].count("\n")
@@ -74,11 +80,31 @@ def split_lines(blocks: Iterable[str], max_chars: int) -> Iterator[tuple[int, st
         yield number, "".join(pending) if chars <= max_chars else None
 
 
+def _undecodable(path: Path, line: int, error: UnicodeDecodeError) -> UserError:
+    line += error.object[: error.start].count(b"\n")
+    encoding = "Windows-1252" if error.encoding == "charmap" else error.encoding.upper()
+    message = f"{path}, line {line}: byte 0x{error.object[error.start]:02x} is not {encoding}."
+    return UserError(message, _CONVERT, code="encoding")
+
+
+def _well_formed(block: bytes) -> int:
+    """The count of UTF-8 characters that are not ASCII."""
+    return len(block.decode(errors="ignore")) - len(block.decode("ascii", "ignore"))
+
+
+def _unpacked(raw: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile:
+    if raw.peek(4).startswith(b"\x28\xb5\x2f\xfd"):
+        import pyarrow
+
+        return io.BufferedReader(pyarrow.input_stream(raw, compression="zstd"))
+    return gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+
+
 def _read_bytes(path: Path) -> Iterator[bytes]:
-    """Blocks of the file, unpacked if it is gzip, and then one empty block."""
+    """Blocks of the file, unpacked if it is gzip or zstd, and then one empty block."""
     try:
         with path.open("rb") as raw:
-            stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            stream = _unpacked(raw)
             head = stream.peek(8)
             if kind := next((k for magic, k in _ARCHIVES.items() if head.startswith(magic)), None):
                 fix = "Unpack it, or compress it with gzip."
@@ -93,6 +119,9 @@ def _read_bytes(path: Path) -> Iterator[bytes]:
             f"{path} is a damaged gzip file ({error}).", "Copy or download it again.", code="gzip"
         ) from None
     except OSError as error:
+        if not error.errno:  # From pyarrow.
+            message = f"{path} is a damaged zstd file ({error})."
+            raise UserError(message, "Copy or download it again.", code="format") from None
         error.filename = path
         raise unreadable(error) from None
     yield b""
@@ -107,10 +136,10 @@ def _other_encoding(path: Path, block: bytes, notify: Notify) -> str | None:
         return match.encoding if match else None
     # That library is not asked about Windows-1252. It takes damaged UTF-8 and short Chinese values
     # for it, and refuses Finnish and price lists. Western text has lone accents among ASCII.
-    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", block)]
+    runs = [len(run) for run in _NOT_ASCII.findall(block)]
     in_words = len(re.findall(rb"(?<=[A-Za-z])[\xc0-\xff]{2}(?![\x80-\xff])", block))  # Größe
-    well_formed = len(block.decode(errors="ignore")) - len(block.decode("ascii", "ignore"))
-    if 0 in block or well_formed > len(runs) / 50 or runs.count(1) + in_words < 0.7 * len(runs):
+    is_western = runs.count(1) + in_words >= 0.7 * len(runs)
+    if 0 in block or _well_formed(block) > len(runs) / 50 or not is_western:
         return None
     message = f"{path} is not UTF-8, and is read as Windows-1252."
     notify(Finding("warning", "encoding", message, "If that is wrong, save it as UTF-8."))

@@ -88,20 +88,11 @@ def read_versioned(path: Path, newest: int, *keys: str) -> Iterator[dict[str, An
 
 
 def publish_folder(partial: Path, target: Path) -> None:
-    """Sync `partial` to disk and give it the name `target`, replacing any folder of that name."""
+    """Sync `partial` to disk and name it `target`. Only an empty folder is ever replaced."""
     for path in (*partial.rglob("*"), partial):
         sync(path)
-    replaced = partial_path(target)
-    if target.exists():
-        target.rename(replaced)
     partial.rename(target)
     sync(target.parent)
-    shutil.rmtree(replaced, ignore_errors=True)
-
-
-def remove_folder(path: Path) -> None:
-    """Rename the folder before deleting it, so that no reader sees it half deleted."""
-    shutil.rmtree(path.rename(partial_path(path)), ignore_errors=True)
 
 
 def is_disk_full(path: Path) -> bool:

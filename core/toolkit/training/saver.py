@@ -12,7 +12,7 @@ from toolkit.runs.events import append_event
 from toolkit.runs.folder import FINAL
 from toolkit.runs.run import Run, seal_checkpoint
 from toolkit.settings.common import Settings
-from toolkit.support import files
+from toolkit.support import ownership
 from toolkit.support.findings import UserError
 from toolkit.training.diagnosis import means_disk_full
 from toolkit.training.task import Task, Worker
@@ -51,7 +51,7 @@ class Saver:
             self._task.export(partial)
             self._task.exchange([0])
             if self._leads:
-                files.publish_folder(partial, self._run.folder / FINAL)
+                ownership.publish(self._run.folder, partial, self._run.folder / FINAL)
 
     def wait(self) -> None:
         if self._thread:
@@ -79,7 +79,7 @@ class Saver:
         if self._leads:
             folder, path = self._run.folder, checkpoint_path(self._run.folder, step)
             seal_checkpoint(self._run, step, partial)
-            files.publish_folder(partial, path)
+            ownership.publish(folder, partial, path)
             append_event(folder, "checkpoint", step=step, path=str(path.relative_to(folder)))
 
     @contextmanager

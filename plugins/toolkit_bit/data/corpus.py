@@ -6,13 +6,14 @@ A single plain file is read in place. Anything else is concatenated into the cac
 import gzip
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from toolkit import UserError, atomic_file, size_text
-from toolkit.data import HubDataset, Text, cache_entry, file_identity
+from toolkit import Run, UserError, size_text
+from toolkit.data import HubDataset, Text, cache_entry, cached_file, content_digest, file_identity
 from toolkit_bit.data.samples import ByteFile, Samples
 from toolkit_bit.data.sources import DataSource, File, classify, find_sources, no_text
 from toolkit_bit.settings import BitSettings
@@ -23,14 +24,42 @@ _BLOCK_BYTES = 1 << 20
 Say = Callable[[str], None]
 
 
-def prepare_corpus(settings: BitSettings, say: Say) -> dict[str, Any]:
+def prepare_corpus(run: Run[BitSettings], say: Say) -> dict[str, Any]:
+    settings = run.settings
     corpus = [prepare_source(source, settings, say) for source in find_sources(settings)]
-    samples = Samples(corpus, settings)
+    if kept := _first_release_corpus(run, corpus):
+        say("--data-path gives other bytes than this run began with, so it keeps its own.")
+    samples = Samples(corpus := kept or corpus, settings)
     say(
         f"{size_text(samples.train_bytes)} to train on (epochs: {samples.epochs:.3g}), "
         f"{size_text(samples.eval_bytes)} held out"
     )
-    return {"corpus": list(map(asdict, corpus)), "data_fingerprint": samples.fingerprint()}
+    return {
+        "corpus": list(map(asdict, corpus)),
+        "keeps_corpus": bool(kept),
+        "data_fingerprint": samples.fingerprint(),
+        "input_digests": {"data": corpus_digest(corpus, settings)},
+    }
+
+
+def corpus_digest(corpus: Sequence[ByteFile], settings: BitSettings) -> str:
+    paths = [Path(path) for file in corpus for path in (file.path, file.held_out_path) if path]
+    return content_digest(paths, settings.data_cache_path)
+
+
+def _first_release_corpus(run: Run[BitSettings], found: list[ByteFile]) -> list[ByteFile] | None:
+    """That release chose other files in some sources. Its runs go on with their cached bytes."""
+    if run.resume is None or run.options.resume_with_changes:
+        return None
+    then, wanted = run.resume.prepared, run.resume.data_fingerprint
+    if "input_digests" not in then or then.get("keeps_corpus"):
+        with suppress(OSError, UserError, KeyError):
+            stored = [ByteFile(**entry) for entry in then["corpus"]]
+            now, before = (Samples(each, run.settings).fingerprint() for each in (found, stored))
+            same_names = run.resume.settings["data_path"] == list(run.settings.data_path)
+            if same_names and now != before == wanted:
+                return stored
+    return None
 
 
 def prepare_source(source: DataSource, settings: BitSettings, say: Say) -> ByteFile:
@@ -52,6 +81,9 @@ def prepare_source(source: DataSource, settings: BitSettings, say: Say) -> ByteF
 def _downloaded(dataset: HubDataset, split: str, settings: BitSettings) -> Sequence[File]:
     files = classify(dataset.download(split), settings)
     # Preflight could not see these files, and so gave no warning.
+    if not settings.raw_bytes and any(f.form == "raw" and f.path.suffix == ".zst" for f in files):
+        fix = "Unpack its files, and give their folder."
+        raise UserError(f"{dataset.name} is plain text under zstd.", fix, code="format")
     if lacking := [file.path for file in files if file.lacks_text]:
         raise UserError.of([no_text("error", lacking, settings)])
     return files
@@ -100,12 +132,8 @@ def _cached(identity: object, blocks: Iterable[bytes], settings: BitSettings) ->
     entry = cache_entry(f"bytes-v{FORMAT_VERSION}", identity, settings.data_cache_path)
     path = entry.with_suffix(".bin")
     try:
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_file(path) as stream:
-                stream.writelines(blocks)
+        return cached_file(path, blocks)
     except OSError as error:
         message = f"Cannot write to {path.parent}: {error.strerror}."
         fix = "Free some space, or choose another --data-cache-path."
         raise UserError(message, fix, code="cache") from None
-    return path

@@ -73,14 +73,11 @@ def _content(name: str, settings: BitSettings) -> tuple[File, ...] | HubDataset 
 
 def _check_reachable(dataset: HubDataset) -> None:
     try:
-        found = dataset.files()
+        dataset.origin()
     except UserError as error:
         if dataset.name != WIKITEXT:
             raise
         raise UserError.of(replace(f, fix=_LOCAL_WIKITEXT) for f in error.findings) from None
-    if not found:
-        fix = "Name another, as OWNER/NAME:CONFIG:SPLIT."
-        raise UserError(f"{dataset.name} has no train split.", fix, code="data")
 
 
 def _classify(path: Path, settings: BitSettings) -> File:
@@ -89,7 +86,7 @@ def _classify(path: Path, settings: BitSettings) -> File:
         plain = File(path, "gzip" if stream.read(3) == b"\x1f\x8b\x08" else "raw")
     if name.endswith(".parquet"):
         return File(path, "records")
-    if not name.removesuffix(".gz").endswith(_JSON):
+    if not name.removesuffix(".gz").removesuffix(".zst").endswith(_JSON):
         return plain
     # Any file is valid input, so JSON that holds no documents is bytes. Preflight says so.
     if _has_key(path, settings.json_key):

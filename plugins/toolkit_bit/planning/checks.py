@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from toolkit import Finding, Run
-from toolkit.data import HubDataset, Text, parse_blend
+from toolkit.data import HubDataset, Text, find_files, parse_blend
 from toolkit_bit.data.samples import check_size
 from toolkit_bit.data.sources import File, find_sources, listed, no_text
 from toolkit_bit.settings import WIKITEXT, BitSettings
@@ -70,6 +71,8 @@ def _data(run: Run[BitSettings]) -> Iterator[Finding]:
     for source in find_sources(run.settings):
         if isinstance(source.content, tuple):
             yield from _files(source.name, source.content, run)
+        elif isinstance(source.content, HubDataset):
+            yield source.content.origin()
 
 
 def _files(name: str, files: tuple[File, ...], run: Run[BitSettings]) -> Iterator[Finding]:
@@ -77,7 +80,12 @@ def _files(name: str, files: tuple[File, ...], run: Run[BitSettings]) -> Iterato
         yield from Text(name, records, run.settings.json_key).check()
     if lacking := [file.path for file in files if file.lacks_text]:
         yield no_text("error" if "json_key" in run.given else "warning", lacking, run.settings)
-    packed = [file.path for file in files if file.path.suffix.lower() in _COMPRESSED]
+    pipes: list[Path] = []
+    find_files(name, pipes.append)
+    if pipes:
+        yield Finding("warning", "skipped", f"In {name}, pipes are not read: {listed(pipes)}.")
+    raw = [file.path for file in files if file.form == "raw"]
+    packed = [path for path in raw if path.suffix.lower() in _COMPRESSED]
     if packed and not run.settings.raw_bytes:
         message = f"Compressed bytes are close to noise: {listed(packed)}."
         yield Finding("warning", "compressed", message, "Unpack them, or use gzip.")

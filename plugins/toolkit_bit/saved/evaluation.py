@@ -1,11 +1,11 @@
 """Adapts a saved run's settings and data for `toolkit eval`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 
 from toolkit import Run, SavedModel
-from toolkit_bit.data.corpus import prepare_source
+from toolkit_bit.data.corpus import corpus_digest, prepare_source
 from toolkit_bit.data.samples import ByteFile, Samples
 from toolkit_bit.data.sources import find_sources
 from toolkit_bit.settings import BitSettings
@@ -23,13 +23,20 @@ def prepare_evaluation(
         held_out = replace(file, held_out_path=file.held_out_path or file.path)
         prepared = {"corpus": [asdict(held_out)], "data_fingerprint": None}
         run = replace(run, settings=settings)
-    elif (files := [ByteFile(**entry) for entry in prepared.get("corpus", ())]) and all(
-        Path(path).is_file() for file in files for path in (file.path, file.held_out_path) if path
-    ):
-        # A plain file is read in place, so it may have changed since training.
+    elif files := _intact_corpus(run):
+        # A run of the first release has no digest, and its plain files are read in place.
         prepared["data_fingerprint"] = Samples(files, run.settings).fingerprint()
     else:
         prepared = {}
     if not run.resume:
         prepared["evaluated_weights"] = str(saved.path)
     return replace(run, prepared=prepared)
+
+
+def _intact_corpus(run: Run[BitSettings]) -> list[ByteFile] | None:
+    with suppress(OSError, KeyError):
+        files = [ByteFile(**entry) for entry in run.prepared["corpus"]]
+        digest = corpus_digest(files, run.settings)
+        if digest == run.prepared.get("input_digests", {}).get("data", digest):
+            return files
+    return None

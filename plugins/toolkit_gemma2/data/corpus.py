@@ -3,17 +3,29 @@
 import hashlib
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from toolkit import Run, UserError
-from toolkit.data import Text, TokenFile, Tokenizer, cached_tokens, find_blend, user_path
+from toolkit.data import (
+    Text,
+    TokenFile,
+    Tokenizer,
+    cached_tokens,
+    content_digest,
+    find_blend,
+    user_path,
+)
 from toolkit_gemma2.data.samples import Samples
 from toolkit_gemma2.settings import Gemma2Settings
 from toolkit_gemma2.weights.folder import TOKENIZER_FOLDER
 from toolkit_gemma2.weights.pretrained import load_tokenizer
+
+Corpus = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -26,7 +38,9 @@ class DataSource:
 def find_sources(settings: Gemma2Settings) -> list[DataSource]:
     """Raises one `UserError` for all the paths that are wrong."""
     if not settings.data_path:
-        fix = "Pass --data-path with text, JSONL, Parquet, a folder, or a .bin/.idx prefix."
+        fix = (
+            "Pass --data-path with text, JSONL, Parquet, a folder, a hub dataset or a .bin prefix."
+        )
         raise UserError("There is no data to train on.", fix, code="data")
     return [*chain(*find_blend(settings.data_path, partial(_sources_at, settings.json_key)))]
 
@@ -34,7 +48,7 @@ def find_sources(settings: Gemma2Settings) -> list[DataSource]:
 def prepare_corpus(run: Run[Gemma2Settings], say: Callable[[str], None]) -> dict[str, Any]:
     settings, sources = run.settings, find_sources(run.settings)
     tokenizer = _tokenizer(run, [s.data for s in sources if isinstance(s.data, Text)], say)
-    corpus, fingerprints = [], []
+    corpus = []
     for source in sources:
         tokens = source.data
         if isinstance(tokens, Text):
@@ -42,7 +56,9 @@ def prepare_corpus(run: Run[Gemma2Settings], say: Callable[[str], None]) -> dict
             tokens = cached_tokens(tokens, tokenizer, say, settings.data_cache_path)
         prefix = str(tokens.prefix.absolute())
         corpus.append({"name": source.name, "weight": source.weight, "prefix": prefix})
-        fingerprints.append((source.weight, tokens.fingerprint()))
+    if kept := _first_release_corpus(run, corpus):
+        say("--data-path gives other tokens than this run began with, so it keeps its own.")
+    corpus = kept or corpus
     samples = Samples(corpus, settings)
     epochs = settings.max_steps * settings.global_batch_size / samples.train_count
     say(
@@ -51,18 +67,54 @@ def prepare_corpus(run: Run[Gemma2Settings], say: Callable[[str], None]) -> dict
     )
     if tokenizer:
         tokenizer.save(run.folder / TOKENIZER_FOLDER)
-    fingerprint = hashlib.sha256(json.dumps(fingerprints).encode()).hexdigest()
-    return {"corpus": corpus, "has_tokenizer": bool(tokenizer), "data_fingerprint": fingerprint}
+    digests = {"data": corpus_digest(corpus, settings)}
+    digests |= {"tokenizer_name_or_path": tokenizer.fingerprint()} if tokenizer else {}
+    return {
+        "corpus": corpus,
+        "keeps_corpus": bool(kept),
+        "has_tokenizer": bool(tokenizer),
+        "data_fingerprint": _fingerprint(corpus),
+        "input_digests": digests,
+    }
+
+
+def corpus_digest(corpus: Corpus, settings: Gemma2Settings) -> str:
+    files = (path for source in corpus for path in TokenFile(Path(source["prefix"])).files)
+    return content_digest(files, settings.data_cache_path)
+
+
+def _fingerprint(corpus: Corpus) -> str:
+    samples = [(s["weight"], TokenFile(Path(s["prefix"])).fingerprint()) for s in corpus]
+    return hashlib.sha256(json.dumps(samples).encode()).hexdigest()
+
+
+def _first_release_corpus(run: Run[Gemma2Settings], found: Corpus) -> Corpus | None:
+    """That release chose other files in some folders. Its runs go on with their cached tokens."""
+    if run.resume is None or run.options.resume_with_changes:
+        return None
+    then, wanted = run.resume.prepared, run.resume.data_fingerprint
+    if ("input_digests" not in then or then.get("keeps_corpus")) and _fingerprint(found) != wanted:
+        with suppress(UserError, KeyError):
+            same_names = run.resume.settings["data_path"] == list(run.settings.data_path)
+            if same_names and _fingerprint(then["corpus"]) == wanted:
+                return then["corpus"]
+    return None
 
 
 def _tokenizer(
     run: Run[Gemma2Settings], texts: list[Text], say: Callable[[str], None]
 ) -> Tokenizer | None:
-    if run.settings.tokenizer_name_or_path:
-        return load_tokenizer(run.settings.tokenizer_name_or_path)
-    # A resume must reuse the run's tokenizer, even if the text has changed.
+    name, own = run.settings.tokenizer_name_or_path, None
     if run.resume and (stored := run.resume.path.parent.parent / TOKENIZER_FOLDER).is_dir():
-        return Tokenizer.read(stored)
+        own = Tokenizer.read(stored)
+    # A resume reuses the run's copy, even if the text or the published tokenizer has changed.
+    is_same = run.resume and run.resume.settings.get("tokenizer_name_or_path") == name
+    if name and (not (own and is_same) or run.options.resume_with_changes):
+        return load_tokenizer(name)
+    if own:
+        if name and load_tokenizer(name).fingerprint() != own.fingerprint():
+            say(f"The tokenizer {name} differs from the run's own copy, which is used.")
+        return own
     if not texts:
         return None
     say("Training a tokenizer")
@@ -71,7 +123,7 @@ def _tokenizer(
 
 def _sources_at(key: str, name: str, weight: float | None) -> list[DataSource]:
     path = user_path(name)
-    if path.is_dir() and (indexes := sorted(path.glob("*.idx"))):
+    if path.is_dir() and (indexes := sorted(filter(Path.is_file, path.glob("*.idx")))):
         files = [TokenFile(index.with_suffix("")) for index in indexes]
         total = sum(len(file.tokens) for file in files)
         return [

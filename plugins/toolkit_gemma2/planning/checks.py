@@ -114,7 +114,10 @@ def _weights(run: Run[Gemma2Settings]) -> Iterator[Finding]:
         yield Finding("error", "shape", f"{origin} has {sizes}.", fix)
     elif not run.resume and settings.load:
         source = pretrained.local_source(settings.load)
-        if source and source.kind != "torch":
+        if source and source.checkpoint and (damage := source.checkpoint.damage()):
+            message = f"--load {settings.load}: the checkpoint {source.home} is damaged: {damage}."
+            yield Finding("error", "damaged", message, "Copy it again, or name another.")
+        elif source and source.kind != "torch":
             source.open(settings)
 
 

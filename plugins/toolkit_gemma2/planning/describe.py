@@ -76,6 +76,7 @@ def _data(settings: Gemma2Settings, sources: list[DataSource]) -> str:
         if isinstance(source.data, Text):
             count = len(source.data.files)
             size = f"{count:,} files of text" if count > 1 else "text"
+            size += " from the hub" * bool(source.data.hub)
         else:
             size = f"{len(source.data.tokens):,} tokens"
         weight = f", weight {source.weight:g}" if source.weight else ""

@@ -1,13 +1,14 @@
 """`toolkit eval`: a run of any engine and layout, as one worker of the torch engine."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from toolkit import Run, SavedModel, UserError
-from toolkit.data import Text, TokenFile, Tokenizer, cached_tokens, user_path
-from toolkit_gemma2.data.corpus import find_sources, prepare_corpus
+from toolkit.data import Text, Tokenizer, cached_tokens
+from toolkit_gemma2.data.corpus import corpus_digest, find_sources, prepare_corpus
 from toolkit_gemma2.settings import Gemma2Settings
 from toolkit_gemma2.weights.conversion import convert
 from toolkit_gemma2.weights.folder import TOKENIZER_FOLDER, WeightsFolder
@@ -46,10 +47,9 @@ def prepare_evaluation(
 
     prepared = {key: value for key, value in run.prepared.items() if key != "weights"}
     prepared["evaluates_only"] = True
-    stored = prepared.get("corpus")
     if data:
         prepared |= {"corpus": _held_out(run.settings, tokenizer, say), "data_fingerprint": None}
-    elif not stored or not all(TokenFile.find(user_path(entry["prefix"])) for entry in stored):
+    elif not _is_intact(prepared, run.settings):
         prepared |= prepare_corpus(run, say)
     if engine != "torch" or not run.resume:
         run, folder = replace(run, resume=None), source.folder
@@ -57,6 +57,14 @@ def prepare_evaluation(
             convert(source, run.settings, folder := run.folder / "weights", None)
         prepared["weights"] = locate_weights(folder, run.settings)
     return replace(run, prepared=prepared)
+
+
+def _is_intact(prepared: dict[str, Any], settings: Gemma2Settings) -> bool:
+    """Whether the token files that the run read are still as they were."""
+    with suppress(UserError, KeyError):
+        digest = corpus_digest(prepared["corpus"], settings)
+        return digest == prepared.get("input_digests", {}).get("data", digest)
+    return False
 
 
 def _held_out(settings: Gemma2Settings, folder: Path | None, say: Say) -> list[dict[str, Any]]:

@@ -27,7 +27,7 @@ def pretrained_source(saved: SavedModel) -> WeightsFolder | None:
 
 def export_weights(export: Export) -> bool | None:
     """With no adapter, "merged" is the same as "hf"."""
-    source = WeightsFolder.find(export.source)
+    source = WeightsFolder.find(export.saved.path if export.saved else export.source)
     if export.format == "merged" and export.saved:
         source = pretrained_source(export.saved)
     if source is None or export.format not in ("hf", "merged", "megatron"):

@@ -69,9 +69,17 @@ def fetch_source(name: str) -> WeightsFolder:
     )
 
 
+def hub_commit(name: str) -> str | None:
+    """The commit that a hub name stands for. None for a folder."""
+    return None if local_source(name) else _hub_config(name).parent.name
+
+
 def converted_folder(run: Run[Gemma2Settings]) -> Path:
     """Where converted `--load` weights go, if the engine needs them. Each node has its own."""
-    return RunFolder(run.folder).prepared / f"weights-{run.settings.node_rank}"
+    folder = RunFolder(run.folder).prepared / f"weights-{run.settings.node_rank}"
+    # What an earlier launch converted may be this one's source, which must stay.
+    is_source = user_path(run.settings.load or "").resolve().is_relative_to(folder.resolve())
+    return folder.with_name(f"{folder.name}-again") if is_source else folder
 
 
 def prepare_weights(run: Run[Gemma2Settings], layout: Layout) -> Path:
@@ -81,7 +89,6 @@ def prepare_weights(run: Run[Gemma2Settings], layout: Layout) -> Path:
     if is_in_layout(source, layout):
         return source.folder
     folder = converted_folder(run)
-    # The source may be this very folder, as an earlier launch left it, or a part of it.
     new = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(new, ignore_errors=True)
     convert(source, run.settings, new, layout)

@@ -1,11 +1,12 @@
 """What `--model-name` names: a Hugging Face folder, or a repository on the hub."""
 
 import json
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
-from toolkit import Checkpoint, RunFolder, UserError
-from toolkit.data import ModelSource, safetensors_files
+from toolkit import Checkpoint, Run, RunFolder, UserError
+from toolkit.data import ModelSource, content_digest, safetensors_files
+from toolkit_sft.settings import SftSettings
 
 _GIVE = "Give a folder with config.json and the weights, or a hub name such as Qwen/Qwen3.5-2B."
 _SMALL_FILES = ["*.json", "*.py"]
@@ -17,8 +18,40 @@ def local_folder(name: str) -> Path | None:
 
 
 def location(name: str) -> str:
-    """The absolute path or hub name that transformers is given and the adapter records."""
-    return str(local_folder(name) or name)
+    """The absolute path or hub repository that transformers is given and the adapter records."""
+    return _source(name).location()[0]
+
+
+def revision(name: str) -> str | None:
+    return _source(name).location()[1]
+
+
+def pinned(run: Run[SftSettings]) -> str:
+    """`--model-name`, and for a hub model its commit: the checkpoint's, or else the newest."""
+    name = run.settings.model_name
+    if local_folder(name):
+        return name
+    is_same = run.resume and run.resume.settings.get("model_name") == name
+    commit = run.resume and is_same and commit_of(run.resume.prepared.get("weights", ""))
+    return f"{location(name)}@{commit or _newest_commit(name)}"
+
+
+def commit_of(folder: str | Path) -> str | None:
+    """The commit, if this folder is in the hub's cache."""
+    return Path(folder).name if Path(folder).parent.name == "snapshots" else None
+
+
+def digest(folder: Path) -> str:
+    """Of the weights and the config. The tokenizer is in the data's fingerprint."""
+    weights = sorted(folder.glob("pytorch_model*.bin"))
+    if any(folder.glob("model*.safetensors")) or not weights:
+        weights = safetensors_files(folder)
+    return content_digest([folder / "config.json", *weights])
+
+
+@cache
+def _newest_commit(name: str) -> str:
+    return _source(name).download_file("config.json").parent.name
 
 
 def context_length(name: str) -> int | None:

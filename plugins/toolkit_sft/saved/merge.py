@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from toolkit import Export, SavedModel, UserError
+from toolkit.data import user_path
 from toolkit.training.torch import read_safetensors, write_safetensors
 from toolkit_sft.engine.model import auto_class
 from toolkit_sft.planning.base_model import local_folder
@@ -155,6 +156,7 @@ def _copy(source: Path, patterns: tuple[str, ...], target: Path) -> None:
 def _introduction(saved: SavedModel) -> str:
     """The start of the model card. `base_model` is set only if the base is a hub name."""
     name = base_name(saved)
+    name = name if user_path(name).exists() else name.partition("@")[0]
     on_hub = (
         name.count("/") == 1 and not name.startswith((".", "/", "~")) and not local_folder(name)
     )

@@ -1,4 +1,6 @@
+import hashlib
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -7,7 +9,17 @@ from transformers import AutoTokenizer
 
 from tests.support import toolkit
 from toolkit import UserError
-from toolkit.data import Text, Tokenizer, cached_tokens
+from toolkit.data import (
+    Text,
+    TokenFile,
+    Tokenizer,
+    cache,
+    cache_entry,
+    cached_file,
+    cached_tokens,
+    content_digest,
+)
+from toolkit.data.indexed import write_tokens
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +63,67 @@ def test_text_is_tokenized_once_until_it_changes_or_the_cache_is_damaged(tokeniz
     assert tokenized()[0].fingerprint() != fingerprint
 
 
+@pytest.mark.parametrize("sealed", [True, False], ids=["sealed", "of the first release"])
+def test_a_cache_entry_that_was_zeroed_or_cut_is_made_again(tokenizer, sealed):
+    def tokens(said):
+        file = cached_tokens(Text.find("a.txt"), tokenizer, said.append, "cache")
+        if not sealed:
+            next(Path("cache").rglob("*.digest")).unlink()
+        return file.files[1], file.tokens.tolist()
+
+    Path("a.txt").write_text("A statement and an expression. " * 2000)
+    path, whole = tokens([])
+    content = path.read_bytes()
+    assert (tokens(said := []), said) == ((path, whole), [])
+    flipped = [bytes([content[0] ^ 1]) + content[1:]] * sealed
+    for damaged in (content[:99], content[:4096] + bytes(4096) + content[8192:], *flipped):
+        path.write_bytes(damaged)
+        assert tokens([])[1] == whole
+
+
+def test_a_cached_file_is_written_once_unless_it_is_damaged():
+    path = cache_entry("test-v1", "any", "cache")
+    assert cached_file(path, [b"one"]).read_bytes() == b"one"
+    assert cached_file(path, [b"two"]).read_bytes() == b"one"
+    path.write_bytes(b"on")
+    assert cached_file(path, [b"two"]).read_bytes() == b"two"
+
+
+def test_a_digest_sees_any_change_and_reads_an_unchanged_large_file_once(monkeypatch):
+    content = bytearray(20 << 20)
+    (path := Path("large")).write_bytes(content)
+    parts = (hashlib.sha256(part).digest() for part in (content[: 16 << 20], content[16 << 20 :]))
+    stored_format = hashlib.sha256(hashlib.sha256(b"".join(parts)).digest()).hexdigest()
+    assert content_digest([path]) == stored_format
+    with monkeypatch.context() as patch:
+        patch.delattr(cache, "_hash")
+        assert content_digest([path]) == stored_format
+    dates = path.stat()
+    content[17_000_001] = 1
+    path.write_bytes(content)
+    os.utime(path, ns=(dates.st_atime_ns, dates.st_mtime_ns))
+    assert content_digest([path]) != stored_format
+
+
+def test_a_crash_between_the_renames_leaves_no_mismatched_pair(monkeypatch):
+    def write(*documents):
+        with write_tokens(Path("p"), 9) as writer:
+            for ids in documents:
+                writer.add(ids, True)
+
+    write([1], [2, 3])
+    rename = Path.replace
+    monkeypatch.setattr(Path, "replace", lambda a, b: 1 / 0 if b.suffix == ".idx" else rename(a, b))
+    with pytest.raises(ZeroDivisionError):
+        write([4, 5], [6])
+    with pytest.raises(UserError, match=r"Cannot read p\.idx"):
+        TokenFile(Path("p"))
+    monkeypatch.setattr(Path, "replace", rename)
+    write([1])
+    Path("p/cache").mkdir(parents=True)  # As Megatron leaves it.
+    assert TokenFile.find(Path("p")) == Path("p")
+
+
 def test_a_bad_record_beyond_preflights_reach_is_named_and_caches_nothing(tokenizer):
     Path("a.jsonl").write_text((json.dumps({"text": "word " * 1000}) + "\n") * 900 + "oops\n")
     text = Text.find("a.jsonl")
@@ -72,7 +145,11 @@ def test_preprocess_writes_what_transformers_encodes_for_megatron_to_read(refere
         "out/p",
         *["--append-eod"] * len(ending),
     ]
-    toolkit("data", "preprocess", "a.jsonl", *flags)
+    Path("out").mkdir()
+    if ending:
+        Path("out/p_text_document.bin").write_text("older")
+    said = toolkit("data", "preprocess", "a.jsonl", *flags).output
+    assert ("This replaces out/p_text_document.bin" in said) == bool(ending)
     written = IndexedDataset("out/p_text_document")
     assert [ids.tolist() for ids in written[:]] == [reference(t).input_ids + ending for t in texts]
 

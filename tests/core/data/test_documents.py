@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 from pathlib import Path
 
 import pyarrow
@@ -7,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from toolkit import UserError
-from toolkit.data import Text
+from toolkit.data import Text, cache_entry, cached_file
 from toolkit.data.documents import PIECE_CHARS
 
 DOCUMENTS = ["First\u2028still first", "Second: é\nwith two lines"]
@@ -107,3 +108,15 @@ def test_the_built_in_text_has_no_paragraph_twice():
         p for document in read("builtin:python-reference") for p in document.split("\n\n")
     ]
     assert len(paragraphs) == len(set(paragraphs)) > 1000
+
+
+def test_a_folder_gives_no_pipe_no_run_and_no_cache():
+    for name in ("a.txt", "out/run.json", "out/final/README.txt", "out/b.txt", "tokens-v1/c.txt"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text('{"format_version": 1, "recipe": "any", "plugin": "any"}')
+    cached_file(cache_entry("bytes-v1", "any", "."), [b"cached"])
+    os.mkfifo("pipe.txt")
+    text = Text.find(".")
+    assert [*map(str, text.files)] == ["a.txt", "out/b.txt", "tokens-v1/c.txt"]
+    assert text.skipped == (Path("pipe.txt"),)
+    assert "pipe.txt" in text.check()[0].message

@@ -1,12 +1,16 @@
+import io
 import json
+import os
+import sys
 from pathlib import Path
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 
-from tests.support import toolkit
+from tests.support import TINY, errors, plan, toolkit
 from toolkit import UserError
-from toolkit.data import HubDataset
-from toolkit.data import hub as hub_module
+from toolkit.data import HubDataset, hub_client
 
 SHARDS = [f"en/train-0000{n}-of-00002.parquet" for n in range(2)]
 CONFIGS = {
@@ -17,7 +21,8 @@ CONFIGS = {
 
 def files(name, paths, configs=None, split="train"):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(hub_module, "_listing", lambda repository: (paths, configs or {}))
+        listing = hub_client.Listing(dict.fromkeys(paths, 0), configs or {})
+        patch.setattr(hub_client, "listing_of", lambda repository: listing)
         return HubDataset.parse(name).files(split)
 
 
@@ -37,6 +42,36 @@ def test_splits_come_from_the_card_or_else_from_the_names():
     copies = ["train_test/test.jsonl", "train_test/train.csv", "train_test/train.jsonl"]
     assert files("a/b", copies) == ["train_test/train.jsonl"]
     assert files("a/b", ["latest.jsonl", "loader.py"]) == ["latest.jsonl"]
+
+
+ONE = "-00000-of-00001.parquet"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("paths", "declared"),
+    [
+        (["data/a.jsonl", "data/test/b.jsonl"], "data/*"),
+        (["data/a.jsonl", "data/x/y/b.jsonl", "c.jsonl"], ["data/**"]),
+        (["a.jsonl", "x/b.jsonl", "c.csv"], {"train": "**/*.jsonl", "test": ["c.csv"]}),
+        ([f"data/train_sft{ONE}", f"data/train_gen{ONE}", f"data/test_sft{ONE}"], None),
+        (["train.jsonl.zst", "test.jsonl.zst"], None),
+        (["train/eval_set.jsonl", "test/train_like.jsonl"], None),
+        (["my-train.csv", "my-dev.csv", "stats.json"], None),
+    ],
+)
+def test_the_splits_are_those_that_datasets_chooses(paths, declared):
+    from datasets import data_files
+
+    for path in map(Path("hub").joinpath, paths):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    root = str(Path("hub").absolute())
+    patterns = data_files.sanitize_patterns(declared or data_files.get_data_patterns(root))
+    theirs = data_files.DataFilesDict.from_patterns(patterns, root)
+    for split in {*map(str, theirs), "train"}:
+        expected = sorted(path.removeprefix(f"{root}/") for path in theirs.get(split, ()))
+        assert files("a/b", paths, {"default": {"data_files": declared}}, split) == expected
 
 
 @pytest.mark.parametrize(
@@ -64,3 +99,35 @@ def test_a_dataset_is_fetched_and_then_works_offline(hub):
             json.loads(toolkit("data", "check", "acme/sums", "--json", env=env).stdout)["rows"] == 3
         )
     assert "the hub did not give" in toolkit("data", "check", "acme/other", expect=2).stderr
+
+
+@pytest.mark.slow
+def test_an_interrupted_download_is_finished_or_refused(hub):
+    row = b'{"question": "q", "answer": "a"}\n'
+    hub.add("acme/sums", {f"{name}.jsonl": row for name in "abcd"})
+    check = ["data", "check", "acme/sums", "--json"]
+    hub.failures = {"/c.jsonl": [403]}
+    toolkit(*check, expect=2)
+    offline = toolkit(*check, expect=2, env={"HF_HUB_OFFLINE": "1"})
+    assert "the hub did not give" in offline.output
+    hub.failures = {"/api/datasets/acme/sums": [429], "/d.jsonl": [429]}
+    assert json.loads(toolkit(*check).stdout)["rows"] == 4
+    assert not any(hub.failures.values())
+
+
+@pytest.mark.slow
+def test_a_plan_reads_only_the_start_of_a_large_dataset_and_a_run_reads_it_all(hub):
+    rows = [{"body": os.urandom(500).hex()} for _ in range(12_000)]
+    table = io.BytesIO()
+    parquet.write_table(pyarrow.Table.from_pylist(rows), table, row_group_size=500)
+    lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
+    for name, content in (("jsonl", lines), ("parquet", table.getvalue())):
+        hub.add(f"acme/{name}", {f"train.{name}": content})
+        hub.served = 0
+        (error,) = errors(plan(*TINY, "--data-path", f"hf:acme/{name}"))
+        assert f"acme/{name}/train.{name}" in error["message"]
+        assert 'no key "text"' in error["message"]
+        assert 0 < hub.served < 0.7 * len(content)
+    hub.add("acme/small", {"train.jsonl.zst": pyarrow.compress(lines[:101_300], "zstd", True)})
+    text = "from toolkit.data import Text; print(len([*Text.find('acme/small', 'body').pieces(0)]))"
+    assert toolkit("-c", text, command=[sys.executable]).stdout == "100\n"

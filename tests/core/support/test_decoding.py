@@ -1,6 +1,7 @@
 import gzip
 from pathlib import Path
 
+import pyarrow
 import pytest
 
 from toolkit import UserError
@@ -9,13 +10,17 @@ from toolkit.support.decoding import read_blocks, split_lines
 TEXT = "Café déjà vu, naïve “quotes”\nand a second line\n"
 
 
+def zstd(data):
+    return pyarrow.compress(data, "zstd", asbytes=True)
+
+
 def read(data):
     Path("file").write_bytes(data)
     notes = []
     return "".join(read_blocks(Path("file"), notes.append)), notes
 
 
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, zstd])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
@@ -62,12 +67,21 @@ def test_a_character_of_utf_16_may_straddle_a_block():
         (b"one\ntwo\0three!", "line 2: a NUL byte"),
         (("Größe und Text.\n" * 3000).encode() + b"\xff", "line 3001: byte 0xff is not UTF-8"),
         (gzip.compress(b"text " * 999, mtime=0)[:-9], "damaged gzip"),
+        (zstd(bytes(range(1, 128)) * 99)[:-9], "damaged zstd"),
         (b"PK\x03\x04rest", "zip archive"),
     ],
 )
 def test_what_cannot_be_read_for_certain_is_refused(data, message):
     with pytest.raises(UserError, match=message):
         read(data)
+
+
+def test_a_stray_byte_is_an_error_even_if_utf_8_first_appears_a_block_later():
+    data = b"one\ncaf\xe9\n" + b"plain\n" * 2**18 + "Größe\n".encode()
+    with pytest.raises(UserError, match="line 2: byte 0xe9 is not UTF-8"):
+        read(data)
+    text = "café\n" * 99 + "plain\n" * 2**18 + "„groß“\n"  # ß“ is well-formed UTF-8 too.
+    assert read(text.encode("cp1252"))[0] == text
 
 
 def test_lines_end_at_newlines_only_and_span_blocks():
