@@ -23,7 +23,7 @@ def compare(worker, precision):
     values = {"num_layers": 24, "seq_length": 40, "dropout": 0.2, "precision": precision}
     model = random_model(**values)
     shape, weights = model.shape, copy.deepcopy(model.state_dict())
-    run = Run("bit-transformer", shape, prepared=prepare_corpus(shape, print))
+    run = Run("bit-transformer", shape, prepared=prepare_corpus(Run("bit", shape), print))
     task = BitTask(run, worker, model)
 
     outputs, alive, gathered = [], [], []

@@ -23,7 +23,8 @@ LINES = "".join(f"línea {n}\n" for n in range(50)).encode()
 
 
 def prepare(*data_path, **values):
-    return prepare_corpus(settings(data_path=data_path, data_cache_path="cache", **values), print)
+    chosen = settings(data_path=data_path, data_cache_path="cache", **values)
+    return prepare_corpus(Run("bit-transformer", chosen), print)
 
 
 def bytes_of(name, **values):

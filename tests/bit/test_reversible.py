@@ -112,7 +112,7 @@ def test_compiled_it_rebuilds_every_input_bit_for_bit_and_has_eager_s_gradients(
     def step(compiled):
         values = {"seq_length": 40, "dropout": 0.2, "nproc": 1, "micro_batch_size": 2}
         model, seen = random_model(**values, torch_compile=compiled), []
-        prepared = prepare_corpus(model.shape, print)
+        prepared = prepare_corpus(Run("bit-transformer", model.shape), print)
         task = BitTask(Run("bit-transformer", model.shape, prepared=prepared), ALONE, model)
         assert [*task.tuner.trials.values()] == [None] * 3 * compiled
         for branch in (branch for layer in model.layers for branch in layer.children()):
