@@ -49,6 +49,8 @@ class _Handler(BaseHTTPRequestHandler):
     def dataset(self, path):
         match = re.match(r"(/api)?/datasets/([^/]+/[^/]+)(?:/resolve/[^/]+/(.+))?", path)
         files, card = self.server.datasets.get(match and match[2], ({}, None))
+        if files and "/tree/" in path:
+            return COMMIT, _tree(files)
         if files and match[1]:
             return COMMIT, _info(match[2], COMMIT, files, card)
         return COMMIT, files.get(match and match[3])
@@ -60,22 +62,21 @@ class _Handler(BaseHTTPRequestHandler):
         commit = match[4] if match[4] in commits else [*commits][-1]
         files = commits[commit]
         if match[3] == "tree":
-            entries = [
-                {
-                    "type": "file",
-                    "path": name,
-                    "size": len(data),
-                    "oid": hashlib.sha1(data).hexdigest(),
-                }
-                for name, data in files.items()
-            ]
-            return commit, json.dumps([] if match[5] else entries).encode()
+            return commit, _tree({} if match[5] else files)
         return commit, _info(match[2], commit, files) if match[1] else files.get(match[5])
 
     do_HEAD = do_GET
 
     def log_message(self, *_):
         pass
+
+
+def _tree(files):
+    entries = [
+        {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+        for name, data in files.items()
+    ]
+    return json.dumps(entries).encode()
 
 
 def _info(name, commit, files, card=None):

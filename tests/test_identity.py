@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 from tests.bit.support import settings as bit_settings
-from tests.support import ROOT, TINY, errors, plan, toolkit
+from tests.support import LOCAL, ROOT, errors, plan, toolkit
 from toolkit import Run, UserError
 from toolkit.data.indexed import write_tokens
 from toolkit.runs.changes import changed_data
+from toolkit.runs.checkpoints import read_manifest, write_manifest
 from toolkit.runs.run import write_run_file
 from toolkit.saved.opening import open_saved
 from toolkit_bit.data import corpus as bit
@@ -85,10 +86,11 @@ def test_only_a_run_of_the_first_release_keeps_its_corpus_when_other_files_are_c
 
 @pytest.mark.slow
 def test_load_refuses_a_checkpoint_with_one_bit_flipped():
-    shutil.copytree(ROOT / "tests" / "stored" / "v1" / "run", "run")
-    flip(next(Path("run").rglob("*.distcp")), -9)
-    flags = ["--config", ROOT / "tests" / "stored" / "v1" / "config.yaml", "--load", "run"]
-    found = errors(plan(*TINY[:4], *flags))
+    shutil.copytree(ROOT / "tests" / "stored" / "v1", ".", dirs_exist_ok=True)
+    checkpoint = Path("run/checkpoints/step-000002")
+    write_manifest(checkpoint, 2, read_manifest(checkpoint))  # It predates checksums.
+    flip(next(checkpoint.glob("*.distcp")), -9)
+    found = errors(plan(*LOCAL, "--config", "config.yaml", "--load", "run"))
     assert "does not match its checksum" in " ".join(error["message"] for error in found)
 
 

@@ -97,9 +97,7 @@ def head_of(repository: str, path: str, records: int) -> Iterator[tuple[Path, bo
     with TemporaryDirectory(prefix="toolkit-") as scratch:
         head, is_parquet = Path(scratch, Path(path).name), data_suffix(path) == ".parquet"
         try:
-            with HfFileSystem().open(
-                f"datasets/{repository}/{path}", size=size, cache_type="none"
-            ) as remote:
+            with HfFileSystem().open(f"datasets/{repository}/{path}", cache_type="none") as remote:
                 if is_parquet:
                     rows = next(parquet.ParquetFile(remote).iter_batches(records, [0]))
                     with parquet.ParquetWriter(head, rows.schema) as writer:
