@@ -78,8 +78,8 @@ def open_saved(name: str, newest: bool = True) -> Opened:
                 if chosen.exists() or chosen == path:  # Else it was pruned in this instant.
                     break
             opened = _open_run(registry, folder, chosen)
-            twin = opened.saved.run and opened.saved.run.resume
-            for descriptor in filter(None, (held, twin and hold(twin.path))):
+            twin = opened.saved.run.resume if opened.saved.run else None
+            for descriptor in filter(None, (held, hold(twin.path) if twin else None)):
                 weakref.finalize(opened, os.close, descriptor)
             return opened
     if (path / MANIFEST).is_file():
