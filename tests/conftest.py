@@ -58,6 +58,22 @@ def _own_environment(tmp_path_factory, request):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _warm_probes(_own_environment, request):
+    """Importing transformers takes most of a probe's time. See `tests/warm/`."""
+    if sys.platform != "linux" or request.config.getoption("--gpu"):
+        yield
+        return
+    with pytest.MonkeyPatch.context() as patch, TemporaryDirectory() as folder:
+        patch.setenv("PYTHONPATH", str(ROOT / "tests" / "warm"), prepend=os.pathsep)
+        patch.setenv("WARM_PROBES", address := f"{folder}/socket")
+        argv = [sys.executable, ROOT / "tests" / "warm" / "server.py", address]
+        with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+            server.stdout.readline()  # It listens, until its input is closed.
+            yield
+            server.kill()
+
+
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -93,7 +93,7 @@ def test_a_recipe_without_the_hooks_says_what_it_cannot_do():
         (["export", "run", "--format", "gguf", "--output", "out"], "does not export its model"),
         (["eval", "."], "belongs to no run"),
         (["generate", "."], "holds no model"),
-        (["generate", "absent"], "absent is not a folder"),
+        (["generate", "absent"], "'absent' is not a run folder"),
     ):
         assert said in toolkit(*command, expect=2).stderr
     assert not list(Path().glob("*out*"))
