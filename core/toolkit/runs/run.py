@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from toolkit.runs.checkpoints import Checkpoint, checkpoint_path, write_manifest
-from toolkit.runs.folder import RUN_FILE
+from toolkit.runs.folder import FINAL, RUN_FILE
 from toolkit.settings.common import RunOptions, Settings
 from toolkit.support import files
 from toolkit.support.files import user_path
@@ -85,6 +85,10 @@ class Run(Generic[SettingsT]):
         path.parent.mkdir(exist_ok=True)
         files.publish_folder(written, path)
         return Checkpoint(step, path)
+
+    def add_final(self, written: Path) -> None:
+        """For an external trainer: make the complete folder `written` the run's `final/`."""
+        files.publish_folder(written, self.folder / FINAL)
 
 
 def seal_checkpoint(run: Run[Settings], step: int, folder: Path) -> None:
