@@ -70,7 +70,7 @@ class _Job(CompileSettings):
     )
     json_key: str = Field("text", description="The key or column that holds a record's text.")
     raw_bytes: bool = Field(False, description="Take JSON, Parquet and gzip files as they are.")
-    data_cache_path: str | None = Field(
+    data_cache_path: Annotated[str | None, Role.PATH] = Field(
         None, description="Where gathered bytes are kept. Default: ~/.cache/training-toolkit."
     )
     eval_bytes: int = Field(ge=0, description="The most bytes to hold out; 0 is no evaluation.")

@@ -94,6 +94,7 @@ class NoEffectOnTorch(BaseModel):
     tokenizer_padding_side: Literal["left", "right"] = Field(
         "left", description="No effect: samples are never padded."
     )
+    ckpt_format: Literal["torch"] = Field("torch", description="MindSpeed's checkpoint format.")
     log_dir: str = Field("msrun_log", description="Logs go to logs/ in the run folder.")
     join: str = Field("False", description="The command always waits for its workers.")
     cluster_time_out: int = Field(300, description="How long msrun waits for its workers.")
@@ -109,10 +110,10 @@ class _Engine(CompileSettings):
     device: Literal["auto", "cpu", "cuda", "npu"] = Field(  # type: ignore[assignment]
         "auto", description="Where to train. npu is Ascend, for the MindSpore engines."
     )
-    engine_python: str | None = Field(
+    engine_python: Annotated[str | None, Role.PATH] = Field(
         None, min_length=1, description="The python of the environment that has MindSpore."
     )
-    mindspeed_dir: str | None = Field(
+    mindspeed_dir: Annotated[str | None, Role.PATH] = Field(
         None, min_length=1, description="The MindSpeed-LLM checkout. Default: this folder."
     )
 
@@ -126,7 +127,7 @@ class _Job(_Engine):
     )
     split: str = Field(description="Shares of the data for training, evaluation and neither.")
     json_key: str = Field("text", description="The key or column that holds the text.")
-    data_cache_path: str | None = Field(
+    data_cache_path: Annotated[str | None, Role.PATH] = Field(
         None, description="Where tokenized text is kept. Default: ~/.cache/training-toolkit."
     )
     tokenizer_name_or_path: str | None = Field(

@@ -6,13 +6,16 @@ import signal
 import sys
 from collections import ChainMap
 from functools import cached_property
+from itertools import pairwise
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from toolkit.cli.output import show_findings, terminal
+from toolkit.cli.words import dropped_values
 from toolkit.runs.run import library_versions
+from toolkit.settings.limits import value_problem
 from toolkit.support.findings import Finding, UserError, bad_path, summarize
 
 # In the order of --help. Each is a function with Typer's annotations, or a group of them.
@@ -61,13 +64,36 @@ class _Commands(TyperGroup):
             return None
 
 
+class _Command(TyperCommand):
+    """Applies a recipe's rules on repeated flags and on limits to any other command."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words = [part for w in args for part in (w.split("=", 1) if w.startswith("--") else [w])]
+        rest = super().parse_args(ctx, args)
+        if ctx.resilient_parsing:
+            return rest
+        for option in self.params:
+            if problem := value_problem(ctx.params.get(option.name)):
+                raise UserError(f"{option.opts[0]} is not usable: {problem}.", "Correct the value.")
+        single = {
+            spelling: option.opts[0]
+            for option in self.params
+            for spelling in option.opts
+            if spelling[0] == "-" and not (option.multiple or getattr(option, "is_flag", False))
+        }
+        given = ((single[flag], value) for flag, value in pairwise(words) if flag in single)
+        if warnings := list(dropped_values(given, ())):
+            show_findings(terminal(stderr=True), warnings)
+        return rest
+
+
 def as_command(name: str, function_or_group: Any) -> Any:
     holder = typer.Typer(add_completion=False, rich_markup_mode=None)
     if isinstance(function_or_group, typer.Typer):
         holder.add_typer(function_or_group, name=name)
     else:
         parsing = getattr(function_or_group, "context_settings", None)
-        holder.command(name, context_settings=parsing)(function_or_group)
+        holder.command(name, cls=_Command, context_settings=parsing)(function_or_group)
     return typer.main.get_group(holder).commands[name]
 
 

@@ -4,7 +4,6 @@ import inspect
 import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -17,7 +16,7 @@ from toolkit.settings import spellings
 from toolkit.settings.common import Settings
 from toolkit.settings.resolve import Value, under_field_names
 from toolkit.settings.roles import Role, with_role
-from toolkit.support.findings import Finding, did_you_mean
+from toolkit.support.findings import Finding
 
 _VARIABLES = re.compile(r"; \$\w+|  \[\$[^]]*\]")
 _PLACEHOLDERS = {int: "N", float: "X"}
@@ -151,7 +150,7 @@ def _strays(ctx: typer.Context) -> Iterator[Finding]:
     for word in ctx.args:
         if is_flag(word):
             flag = word.partition("=")[0]
-            fix = did_you_mean(flag.replace("_", "-"), known, "--help-all lists the flags.")
+            fix = spellings.suggestion(flag, known, "--help-all lists the flags.")
             yield Finding("error", "unknown-setting", f"There is no flag {flag}.", fix)
         elif not after_unknown:  # Else it is that flag's value.
             fix = "Put a flag before it, and quote a value that holds spaces."
@@ -177,9 +176,7 @@ def _own_options(recipe: InstalledRecipe) -> Iterator[inspect.Parameter]:
         help=f"A named set of values: {', '.join(profiles) or 'this recipe has none'}.",
         autocompletion=lambda: profiles,
     )
-    yield _option(
-        "config", Path | None, "--config", metavar="FILE", help="A YAML file of settings."
-    )
+    yield _option("config", str | None, "--config", metavar="FILE", help="A YAML file of settings.")
     yield _option("dry_run", bool, "--dry-run", help="Check and show the plan; start nothing.")
     yield _option("json", bool, "--json", help="Print the plan, and then each event, as JSON.")
     taken = {

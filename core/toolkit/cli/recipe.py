@@ -23,15 +23,26 @@ from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
 from toolkit.slurm.submission import submit
 from toolkit.support.findings import UserError
+from toolkit.support.redaction import redact, redact_texts
 
 REFUSED = 2
+
+
+class _Masked(Forgiving):
+    """Masks secrets in all that the command prints, including what a plugin does."""
+
+    def write(self, text: str) -> int:
+        super().write(redact(text))
+        return len(text)
 
 
 def run_recipe(
     registry: Registry, recipe: InstalledRecipe, request: Request, dry_run: bool, as_json: bool
 ) -> int:
     """Returns the exit code."""
-    sys.stdout, sys.stderr = (cast(TextIO, Forgiving(s)) for s in (sys.stdout, sys.stderr))
+    # JSON is masked before it is written, since a secret's digits may also occur in a number.
+    sys.stdout = cast(TextIO, (Forgiving if as_json else _Masked)(sys.stdout))
+    sys.stderr = cast(TextIO, _Masked(sys.stderr))
     plan = make_plan(registry, recipe, request, dry_run=dry_run)
     # With --json, standard output holds JSON alone and all else goes to standard error.
     console, run = terminal(stderr=as_json), plan.run
@@ -111,7 +122,6 @@ def _summary(
 
 
 def _resuming(plan: Plan, folder: str) -> list[str]:
-    if slurm_job.own_job():
-        return ["resume", folder]
     once = ("--resume-from-checkpoint", "--resume-with-changes", "--stop-at-step")
-    return command(plan, once, ["--output-dir", folder, "--resume-from-checkpoint", "latest"])
+    words = command(plan, once, ["--output-dir", folder, "--resume-from-checkpoint", "latest"])
+    return ["resume", folder] if slurm_job.own_job() or redact_texts(words) != words else words

@@ -11,12 +11,14 @@ import yaml
 from pydantic_core import to_jsonable_python
 
 from toolkit.api.resuming import PLACING
+from toolkit.cli.output import show_findings, terminal
 from toolkit.planning.plan import Request
 from toolkit.plugins.installed import InstalledRecipe
 from toolkit.settings import resolve, spellings
 from toolkit.settings.common import Settings
 from toolkit.settings.yaml_files import FORMAT_VERSION
-from toolkit.support.findings import UserError
+from toolkit.support.findings import Finding, UserError, has_errors
+from toolkit.support.redaction import MASK, redact_texts
 
 _WIDTH = 96
 _HEAD = """\
@@ -43,17 +45,23 @@ def config_text(recipe: InstalledRecipe, request: Request) -> str:
     if request.extra_args:
         raise UserError("A recipe file cannot hold the arguments after `--`.", "Drop them.")
     settings, base = recipe.settings, recipe.base or recipe
+    findings = [*request.mistakes, *recipe.warnings]
+    given = request.given(settings, findings.append)
     # Skip rank and address variables: they describe one node of one job.
-    given = (v for v in request.given(settings) if not (v.source[0] == "$" and v.key in PLACING))
+    given = [v for v in given if not (v.source[0] == "$" and v.key in PLACING)]
     layers = [*recipe.layers(request.profile), *given]
-    findings = list(request.mistakes)
     named = list(resolve.under_field_names(settings, layers, findings))
     values = _defaults(settings) | {value.key: value.value for value in named}
     if values.keys() == settings.model_fields.keys():  # Else required values are still missing.
         resolved = resolve.resolve(settings, named)
         findings, values = findings + resolved.findings, dict(resolved.settings)
-    if findings:
+    if has_errors(findings):
         raise UserError.of(findings)
+    for name, value in to_jsonable_python(values).items():
+        if redact_texts(value) != value:
+            message = f"{name} holds the value of a secret variable, which is printed as {MASK}."
+            findings.append(Finding("warning", "secret", message, "Leave it in the environment."))
+    show_findings(terminal(stderr=True), findings)
 
     # A file may build on one profile. Any other is written out.
     profile = recipe.profile_for_hooks(None) if recipe.base else None
@@ -128,12 +136,12 @@ def _settings_lines(
 
 
 def _block(value: object) -> str:
-    return _dump(to_jsonable_python(value), sort_keys=False)
+    return _dump(redact_texts(to_jsonable_python(value)), sort_keys=False)
 
 
 def _as_yaml(value: object) -> str:
     """On one line. In a flow sequence YAML quotes all that could be misread."""
-    plain = to_jsonable_python(value)
+    plain = redact_texts(to_jsonable_python(value))
     style = '"' if "\\n" in json.dumps(plain) else None  # Escapes newlines, to stay on one line.
     return _dump([plain], default_flow_style=True, default_style=style, width=math.inf)[1:-1]
 

@@ -1,10 +1,12 @@
 """Normalizes a recipe's command line, in any launcher's spelling, to one word per value."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from toolkit.settings import spellings
 from toolkit.settings.common import Settings
+from toolkit.settings.roles import data_fields
 from toolkit.support.findings import Finding
 
 # What transformers' argument parser takes.
@@ -14,6 +16,19 @@ _TRUTH |= dict.fromkeys(("false", "no", "f", "n", "0"), False)
 
 def is_flag(word: str) -> bool:
     return word.startswith("--") or word == "-h"
+
+
+def dropped_values(given: Iterable[tuple[str, str]], several: Container[str]) -> Iterator[Finding]:
+    """A repeated flag takes its last value. Warns for files, and for the flags in `several`."""
+    values: dict[str, list[str]] = {}
+    for flag, value in given:
+        values.setdefault(flag, []).append(value)
+    for flag, (*earlier, last) in values.items():
+        dropped = [value for value in dict.fromkeys(earlier) if value != last]
+        if dropped and (flag in several or any(map(os.path.isfile, dropped))):
+            message = f"{flag} takes one value, so {last} is used, and not {', '.join(dropped)}."
+            fix = "Give the flag once. To use several files, join them into one."
+            yield Finding("warning", "repeated-flag", message, fix, scope="settings")
 
 
 class Words:
@@ -32,7 +47,10 @@ class Words:
         self._names |= spellings.other_flags(settings)
         self._settings, self._switches = settings, spellings.switches(settings)
         self._declined: list[str] = []
+        self._single: list[tuple[str, str]] = []
         self.normal = list(self._read(words))
+        several = {"--config", "--profile", *map(spellings.flag, data_fields(settings))}
+        self.mistakes += dropped_values(self._single, several)
         given = {word.partition("=")[0] for word in self.normal}
         for switch in self._declined:  # `--bf16 False` must not train in the recipe's bf16.
             name, value = self._switches[switch]
@@ -62,7 +80,9 @@ class Words:
             values.append(words.pop(0))
         if not values:
             self._report(f"{flag} needs a value.", "Add one.")
-        yield from (f"{spellings.flag(name) if name else flag}={value}" for value in values)
+        flag = spellings.flag(name) if name else flag
+        self._single += [] if many else [(flag, value) for value in values]
+        yield from (f"{flag}={value}" for value in values)
 
     def _switch(self, flag: str, text: str) -> Iterator[str]:
         on, option = _TRUTH.get(text.lower()), self._options[flag]

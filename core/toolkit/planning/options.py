@@ -1,5 +1,6 @@
 """What `--hardware`, `--fit`, `--rehearse` and `--force` do to a plan."""
 
+import re
 import sys
 from contextlib import suppress
 from dataclasses import replace
@@ -12,13 +13,14 @@ from toolkit.planning.plan import Plan, Request, build_plan
 from toolkit.plugins.hooks import Hooks
 from toolkit.plugins.installed import InstalledRecipe
 from toolkit.settings.resolve import Value
-from toolkit.settings.roles import Role, with_role
-from toolkit.settings.spellings import as_flags
+from toolkit.settings.roles import data_fields
+from toolkit.settings.spellings import as_flags, flag
 from toolkit.support import units
 from toolkit.support.findings import Finding, UserError, has_errors
 
 # Errors in these scopes leave the model and its layout valid, so it can still be rehearsed.
 _NO_BAR_TO_REHEARSAL = ("devices", "memory", "disk", "folder", "host", "source", "data")
+_FLAG = re.compile(r"--[a-z][\w-]*")
 
 
 def plan_as_asked(recipe: InstalledRecipe, hooks: Hooks, request: Request, here: Machine) -> Plan:
@@ -26,6 +28,7 @@ def plan_as_asked(recipe: InstalledRecipe, hooks: Hooks, request: Request, here:
     if plan.run is None or plan.misread:
         if request.only_plans:  # This machine's size is beside the point.
             plan.drop_findings(*DOES_NOT_FIT, "disk")
+        _drop_follow_on_errors(plan)
         return plan
     # A login node's memory says nothing about the job's, which is fitted when it starts.
     if request.fit and (hardware or not plan.submits):
@@ -41,6 +44,32 @@ def plan_as_asked(recipe: InstalledRecipe, hooks: Hooks, request: Request, here:
     if request.force:
         plan.findings = [_forced(finding) for finding in plan.findings]
     return plan
+
+
+def _drop_follow_on_errors(plan: Plan) -> None:
+    """A misread setting leaves a default in its place, and the checks have then judged that.
+
+    Only the findings that name another of the user's flags or values are kept.
+    """
+    if plan.run is None:
+        return
+    settings, given = plan.run.settings, plan.run.given
+    mistakes = [finding for finding in plan.findings if has_errors([finding], ["settings"])]
+    misread = {word for f in mistakes for word in _FLAG.findall(f"{f.message} {f.fix}")}
+    values = (getattr(settings, name) for name in given)
+    items = (item for value in values for item in (value if isinstance(value, tuple) else [value]))
+    named = {*map(flag, given), *(item for item in items if isinstance(item, str) and item)}
+
+    def is_the_user_s(message: str) -> bool:
+        found = (name for name in named if name in message)
+        whole = any(re.search(rf"(?<![\w-]){re.escape(n)}(?![\w-])", message) for n in found)
+        return whole and misread.isdisjoint(_FLAG.findall(message))
+
+    plan.findings = [
+        f
+        for f in plan.findings
+        if f.scope == "settings" or f.code == "encoding" or is_the_user_s(f.message)
+    ]
 
 
 def _plan_for_hardware(
@@ -111,8 +140,8 @@ def _excuse_this_machine(plan: Plan, hardware: Hardware | None) -> None:
     """Downgrade errors about this machine to warnings, for a plan that will run elsewhere."""
     assert plan.run
     settings, excused = plan.run.settings, {"disk", "folder", "host"}
-    data = {*settings.data_settings, *with_role(type(settings), Role.DATA)}
-    if not plan.run.given & data:  # Missing data that the user named may be a typo.
+    # Missing data that the user named may be a typo.
+    if not plan.run.given & data_fields(type(settings)):
         excused.add("source")
     if hardware:
         if settings.nproc < hardware.count:

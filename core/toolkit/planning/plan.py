@@ -34,9 +34,10 @@ from toolkit.settings import resolve
 from toolkit.settings.common import Settings, redefines
 from toolkit.settings.roles import MEMORY_SAVERS, with_role
 from toolkit.settings.spellings import value_type
-from toolkit.support.files import user_path
+from toolkit.support.decoding import Notify
+from toolkit.support.files import is_url, user_path
 from toolkit.support.findings import Finding, Scope, UserError, has_errors
-from toolkit.support.redaction import redact, redact_env
+from toolkit.support.redaction import redact, redact_env, redact_texts
 
 if TYPE_CHECKING:
     from toolkit.planning.rehearsal import Rehearsal
@@ -51,7 +52,7 @@ class Request:
     """What the user asked for. Only its settings are stored with the run."""
 
     profile: str | None = None
-    config: Path | None = None
+    config: str | Path | None = None
     flags: tuple[resolve.Value, ...] = ()
     extra_args: tuple[str, ...] = ()
     mistakes: tuple[Finding, ...] = ()  # Command-line arguments that could not be parsed.
@@ -66,9 +67,9 @@ class Request:
     def only_plans(self) -> bool:
         return self.hardware is not None or self.rehearse
 
-    def given(self, settings: type[Settings]) -> list[resolve.Value]:
+    def given(self, settings: type[Settings], notify: Notify) -> list[resolve.Value]:
         """The values of --config, the environment and the flags, lowest precedence first."""
-        config = resolve.from_config(user_path(self.config)) if self.config else []
+        config = resolve.from_config(user_path(self.config), notify) if self.config else []
         return [*config, *resolve.from_environment(settings, os.environ), *self.flags]
 
 
@@ -122,7 +123,7 @@ class Plan:
             "recipe": self.recipe.lineage[0].name if self.recipe.base else self.recipe.name,
             "profile": self.profile or self.recipe.profile_for_hooks(None),
             "engine": settings and settings.engine,
-            "settings": settings and settings.model_dump(mode="json"),
+            "settings": settings and redact_texts(settings.model_dump(mode="json")),
             "parameters": {
                 "total": self.description.total_parameters,
                 "trainable": self.description.trainable_parameters,
@@ -176,7 +177,8 @@ def by_severity(findings: Iterable[Finding]) -> list[Finding]:
 
 def _resolve(plan: Plan) -> Run[Settings]:
     recipe, request = plan.recipe, plan.request
-    given = request.given(recipe.settings)
+    plan.findings += recipe.warnings
+    given = request.given(recipe.settings, plan.findings.append)
     profile = request.profile or recipe.profile_for_hooks(None)
     bare = not (profile or request.mistakes or request.extra_args) and all(
         value.key == "output_dir" for value in (*recipe.layers(None), *given) if value.given
@@ -184,7 +186,7 @@ def _resolve(plan: Plan) -> Run[Settings]:
     data_files = filter(None, map(recipe.values.get, recipe.settings.data_settings))
     if (
         bare
-        and not any(user_path(name).exists() for name in data_files)
+        and not any(user_path(name).exists() for name in data_files if not is_url(str(name)))
         and request.may_fall_back
         and not request.only_plans
         and not plan.machine.accelerators

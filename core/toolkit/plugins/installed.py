@@ -13,7 +13,7 @@ from toolkit.plugins.recipe import Recipe, RecipeFile
 from toolkit.settings import spellings
 from toolkit.settings.common import Settings
 from toolkit.settings.resolve import Value, from_recipe
-from toolkit.support.findings import UserError, did_you_mean
+from toolkit.support.findings import Finding, UserError, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,11 @@ class InstalledRecipe:
             if recipe.extra_settings:
                 settings = _combined(settings, recipe.extra_settings)
         return settings
+
+    @property
+    def warnings(self) -> list[Finding]:
+        """What reading its recipe files found, such as a guessed encoding."""
+        return [w for file in self.lineage if isinstance(file, RecipeFile) for w in file.warnings]
 
     @property
     def values(self) -> dict[str, Any]:

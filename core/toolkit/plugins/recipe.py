@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from toolkit.settings.common import Settings
 from toolkit.settings.yaml_files import Section, read_mapping
-from toolkit.support.findings import UserError, did_you_mean
+from toolkit.support.findings import Finding, UserError, did_you_mean
 
 FILE_SUFFIXES = (".yaml", ".yml")
 _FILE_KEYS = ("name", "summary", "values", "profiles", "extends")
@@ -66,6 +66,7 @@ class RecipeFile(Recipe):
     values: Section = field(kw_only=True)
     profile: str | None = None
     """A profile of the base, to apply below these values."""
+    warnings: tuple[Finding, ...] = ()
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -82,7 +83,8 @@ class RecipeFile(Recipe):
         profiles = _section(content, "profiles")
         fields["profiles"] = {name: _section(profiles, name) for name in profiles}
         try:
-            return cls(**{**fields, "values": _section(content, "values")})
+            fields["values"] = _section(content, "values")
+            return cls(**fields, warnings=tuple(content.warnings))
         except ValueError as error:
             message = f"{content.place('name')}: {error}."
             raise UserError(message, "Change the name.", code="recipe") from None

@@ -6,6 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+# Each worker lists a step's samples, and the driver keeps a record of each worker.
+_MAX_BATCH, _MAX_NPROC, _MAX_NODES = 2**22, 2**12, 2**17
+
 
 def _tracker_names(words: tuple[str, ...]) -> tuple[str, ...]:
     """Commas and a repeated flag mean the same, and `none` cancels the names before it."""
@@ -129,8 +132,10 @@ class Settings(RunOptions):
         "fp32",
         description="The compute dtype; 'auto' is the device's fastest. Master weights are fp32.",
     )
-    nproc: int = Field(1, ge=1, description="Workers on each node, one for each device.")
-    nnodes: int = Field(1, ge=1, description="Nodes. Run the same command on each.")
+    nproc: int = Field(
+        1, ge=1, le=_MAX_NPROC, description="Workers on each node, one for each device."
+    )
+    nnodes: int = Field(1, ge=1, le=_MAX_NODES, description="Nodes. Run the same command on each.")
     node_rank: int = Field(0, ge=0, description="Which node this is, from 0.")
     master_addr: str = Field("localhost", min_length=1, description="The address of node 0.")
     master_port: int | None = Field(
@@ -141,8 +146,12 @@ class Settings(RunOptions):
     stop_at_step: int | None = Field(
         None, ge=1, description="Save and stop after this step, leaving the schedule alone."
     )
-    micro_batch_size: int = Field(1, ge=1, description="Samples in one forward pass.")
-    global_batch_size: int = Field(8, ge=1, description="Samples in one step, over all workers.")
+    micro_batch_size: int = Field(
+        1, ge=1, le=_MAX_BATCH, description="Samples in one forward pass."
+    )
+    global_batch_size: int = Field(
+        8, ge=1, le=_MAX_BATCH, description="Samples in one step, over all workers."
+    )
     seed: int = Field(0, ge=0, lt=2**63, description="Fixes initial weights and the data order.")
 
     learning_rate: float = Field(1e-3, ge=0, description="The peak learning rate.")

@@ -3,7 +3,7 @@
 import reprlib
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -12,8 +12,12 @@ from pydantic_core import ErrorDetails
 
 from toolkit.settings import spellings
 from toolkit.settings.common import Settings
+from toolkit.settings.limits import setting_problem
+from toolkit.settings.roles import data_fields
 from toolkit.settings.yaml_files import Section, read_mapping
-from toolkit.support.findings import Finding, UserError, did_you_mean
+from toolkit.support.decoding import Notify
+from toolkit.support.findings import Finding, UserError
+from toolkit.support.redaction import redact_values
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Value:
     value: Any
     source: str
     given: bool = True  # By the user, not by the recipe or its profile.
+    mapping: object = field(default=None, compare=False)  # The same for keys of one YAML mapping.
 
 
 @dataclass(frozen=True)
@@ -41,14 +46,20 @@ def from_recipe(values: Mapping[str, Any], source: str) -> list[Value]:
 
 
 def _from_section(section: Section) -> list[Value]:
-    return [Value(name, value, section.place(name)) for name, value in section.items()]
+    own = object()
+    return [
+        Value(name, value, section.place(name), mapping=None if name in section.merged else own)
+        for name, value in section.items()
+    ]
 
 
-def from_config(path: Path) -> list[Value]:
+def from_config(path: Path, notify: Notify = lambda _: None) -> list[Value]:
     content = read_mapping(path)
     if {"extends", "values"} <= content.keys():
         fix = f"Give it in place of the recipe's name: toolkit recipe {shlex.quote(str(path))}"
         raise UserError(f"--config {path} is a recipe, not a list of settings.", fix, code="config")
+    for warning in content.warnings:
+        notify(warning)
     return _from_section(content)
 
 
@@ -75,13 +86,42 @@ def resolve(settings: type[Settings], values: list[Value]) -> Resolved:
             bad = {str(details["loc"][0]) if details["loc"] else "" for details in error.errors()}
             if not bad <= top.keys():
                 raise UserError.of(findings) from None
-            # Fall back to the value below, so that the other checks can still run.
-            for name in bad:
-                stacks[name].pop()
         else:
-            sources = {name: value.source for name, value in top.items()}
-            given = frozenset(name for name, value in top.items() if value.given)
-            return Resolved(valid, sources, given, findings)
+            # Not a validator: a stored run must open, and a recipe knows its own values.
+            outside = (name for name, value in top.items() if value.source != "recipe")
+            problems = {name: why for name in outside if (why := setting_problem(valid, name))}
+            findings += [_invalid(top[name], problem) for name, problem in problems.items()]
+            if not (bad := {*problems}):
+                break
+        # Fall back to the value below, so that the other checks can still run.
+        for name in bad:
+            stacks[name].pop()
+    sources = {name: value.source for name, value in top.items()}
+    given = frozenset(name for name, value in top.items() if value.given)
+    return Resolved(valid, sources, given, [*findings, *_replaced_by_profile(valid, stacks)])
+
+
+def _replaced_by_profile(settings: Settings, stacks: dict[str, list[Value]]) -> Iterator[Finding]:
+    """An installed profile ranks above a recipe file, and may bring its own data and model."""
+    lost: dict[str, tuple[Value, Value]] = {}
+    for name, stack in stacks.items():
+        if stack and stack[-1].source.startswith("profile ") and not stack[-1].given:
+            mine = next((value for value in reversed(stack) if value.given), None)
+            if mine and str(mine.value) != str(stack[-1].value):
+                lost[name] = mine, stack[-1]
+    if not lost:
+        return
+    profile = next(theirs.source for _, theirs in lost.values()).removeprefix("profile ")
+    lines = [
+        f"{name} is {_shown(theirs.value)}, not {_shown(mine.value)} ({mine.source})"
+        for name, (mine, theirs) in lost.items()
+    ]
+    data = {name: lost[name][0].value for name in lost if name in data_fields(type(settings))}
+    flags = shlex.join(spellings.as_flags({name: v for name, v in data.items() if v}))
+    fix = f"To try your data at this size, add {flags}" if flags else "A flag keeps a value."
+    fix += f"\nTo keep all of them, write `profile: {profile}` in the file, and drop --profile."
+    message = "\n".join([f"--profile {profile} replaces values of the recipe file:", *lines])
+    yield Finding("warning", "profile", message, fix, scope="settings")
 
 
 def under_field_names(
@@ -90,6 +130,7 @@ def under_field_names(
     """Each value under its field's name. One that belongs to no field adds to `findings`."""
     names = spellings.by_key(settings)
     switches = {spellings.key(s): target for s, target in spellings.switches(settings).items()}
+    written: dict[tuple[object, str], tuple[Value, Any]] = {}
     for value in values:
         key, content = spellings.key(value.key), value.value
         if key in switches and content is True:
@@ -100,7 +141,9 @@ def under_field_names(
                 message = f"{value.source}: {value.key} can only be true."
                 fix = f"Set {switches[key][0]} instead."
             else:
-                fix = did_you_mean(key, names, "The recipe's --help-all lists its settings.")
+                fix = spellings.suggestion(
+                    key, names, "The recipe's --help-all lists its settings."
+                )
             findings.append(Finding("error", "unknown-setting", message, fix))
             continue
         name = names[key]
@@ -111,6 +154,12 @@ def under_field_names(
             content = str(content)  # pydantic would read YAML's `yes` as 1.
         if get_origin(kind) is Literal:  # A flag gives "2" for the choice 2.
             content = next((c for c in get_args(kind) if str(c) == content), content)
+        first, earlier = written.setdefault((value.mapping, name), (value, content))
+        if value.mapping and first is not value and earlier != content:
+            message = (
+                f"{value.source}: {value.key} is already set, as {first.key} ({first.source})."
+            )
+            findings.append(Finding("error", "setting", message, "Keep one of the two."))
         yield Value(name, content, value.source, value.given)
 
 
@@ -125,12 +174,19 @@ def _explain(details: ErrorDetails, values: Mapping[str, Value]) -> Finding:
     if not details["loc"]:
         return Finding("error", "setting", f"{problem}.", "Change one of these settings.")
     name = str(details["loc"][0])
-    flag = spellings.flag(name)
-    if name not in values:
-        return missing(name)
-    value = values[name]
-    origin = "" if value.source == "flag" else f" (from {value.source})"
-    message = f"{flag} is {reprlib.repr(value.value)}{origin}, but {problem}."
+    return _invalid(values[name], problem) if name in values else missing(name)
+
+
+def _invalid(value: Value, problem: str) -> Finding:
+    origin = "" if value.source == "flag" else f" (from {value.source.removeprefix('from ')})"
+    message = f"{spellings.flag(value.key)} is {_shown(value.value)}{origin}, but {problem}."
     return Finding(
         "error", "setting", message, "Correct the value; --help-all describes the setting."
     )
+
+
+def _shown(value: object) -> str:
+    """Masked before it is shortened, or the ends of a secret would remain."""
+    short = reprlib.Repr()
+    short.maxstring, short.maxlevel = 100, 2
+    return short.repr(redact_values(value))

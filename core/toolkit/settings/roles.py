@@ -18,6 +18,7 @@ class Role(Enum):
         RESHARDING: A switch that saves memory for a little speed. Given a memory estimate, the
             plan turns it on only if the run needs it, unless the user or an extending recipe chose.
         RECOMPUTATION: The same, but it costs more speed and is tried second.
+        PATH: Names a file or a folder on this machine, so the plan refuses a URL.
     """
 
     DATA = auto()
@@ -28,6 +29,7 @@ class Role(Enum):
     ACCUMULATION = auto()
     RESHARDING = auto()
     RECOMPUTATION = auto()
+    PATH = auto()
 
 
 MEMORY_SAVERS = (Role.RESHARDING, Role.RECOMPUTATION)  # The cheapest first.
@@ -53,3 +55,8 @@ def with_role(settings: type[BaseModel], *roles: Role, implied: bool = True) -> 
         for name, field in settings.model_fields.items()
         if role in field.metadata or (implied and _IMPLIED.get(name) is role)
     ]
+
+
+def data_fields(settings: type[BaseModel]) -> set[str]:
+    """The fields that name data, whether by their role or in `data_settings`."""
+    return {*getattr(settings, "data_settings", ()), *with_role(settings, Role.DATA)}

@@ -1,7 +1,9 @@
 """What a settings class says about its flags and variables."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import SequenceMatcher, get_close_matches
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -42,6 +44,33 @@ def fits_a_flag(value: object) -> bool:
 def key(spelling: str) -> str:
     """A flag, or a key as someone wrote it in a file, in the form of a field's name."""
     return spelling.strip().lstrip("-").replace("-", "_").lower()
+
+
+def suggestion(spelling: str, known: Iterable[str], otherwise: str) -> str:
+    """Suggests the flag or key that `spelling` mistypes or shortens.
+
+    Names are compared word by word, since `max_samples` has most of the letters of `max_steps`.
+    """
+    typed, names = key(spelling)[:100], {key(name): name for name in known}
+    typed = "learning_rate" if typed == "lr" else typed
+    same = [n for n in names if n.replace("_", "") == typed.replace("_", "")]
+    close = get_close_matches(typed, [n for n in names if _same_words(typed, n)], cutoff=0)
+    longer = [n for n in names if n.startswith(f"{typed}_")]
+    found = same or close or longer * (len(longer) == 1)
+    return f"Did you mean {names[found[0]]}?" if found else otherwise
+
+
+def _same_words(typed: str, name: str) -> bool:
+    """Whether each word is the other name's, but for a slip or a shortening. Digits must agree."""
+    ours, theirs = typed.split("_"), name.split("_")
+    if len(ours) != len(theirs) or re.findall(r"\d+", typed) != re.findall(r"\d+", name):
+        return False
+    return all(
+        sorted(a) == sorted(b)
+        or SequenceMatcher(None, a, b).ratio() >= 0.75
+        or (len(ours) > 1 and (a.startswith(b) or b.startswith(a)))
+        for a, b in zip(ours, theirs, strict=True)
+    )
 
 
 def aliases(settings: type[Settings]) -> dict[str, str | tuple[str, Any]]:

@@ -6,7 +6,7 @@ from toolkit.runs import index, slurm_job
 from toolkit.slurm.checks import check_job
 from toolkit.slurm.script import batch_script
 from toolkit.support.findings import Finding, has_errors
-from toolkit.support.redaction import redact
+from toolkit.support.redaction import redact, redact_texts
 
 
 def adapt(plan: Plan, words: list[str], dry_run: bool) -> None:
@@ -27,7 +27,7 @@ def adapt(plan: Plan, words: list[str], dry_run: bool) -> None:
     if has_errors(check_job(plan.run)):
         return
     script = batch_script(plan.run, words)
-    if redact(script) == script:
+    if redact(script) == script and redact_texts(words) == words:  # Quoting can split a secret.
         plan.batch_script = script
     else:
         message = "The command holds the value of a secret variable, and would be stored."

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
@@ -10,11 +11,23 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from toolkit.support.findings import UserError
+from toolkit.support.redaction import redact_values
 
 
 def user_path(text: str | Path) -> Path:
-    """A path as a user wrote it, with `~` expanded. `~nobody` is a missing file, not a crash."""
-    return Path(os.path.expanduser(text))  # noqa: PTH111
+    """A path as a user wrote it, with `~` expanded. Raises `UserError` for a URL or a NUL."""
+    if is_url(str(text)):
+        fix = "Give a path on this machine. Mount remote storage, or copy the files."
+        raise UserError(f"{redact_values(str(text))} is a URL, and not a path.", fix, code="path")
+    if "\0" in str(text):
+        raise UserError(f"{str(text)!r} holds a NUL character.", "Correct the path.", code="path")
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (`Path.expanduser` raises for ~nobody)
+
+
+def is_url(text: str) -> bool:
+    """`Path` turns `s3://a` into `s3:/a`, so that counts too, unless there is a folder `s3:`."""
+    match = re.match(r"([A-Za-z][A-Za-z0-9+.-]{1,30}:)/(/?)", text)
+    return bool(match and (match[2] or not Path(match[1]).is_dir()))
 
 
 def default_cache() -> Path:

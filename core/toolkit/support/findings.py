@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Literal, Self, get_args
 
+from toolkit.support.redaction import redact_texts
+
 Severity = Literal["error", "warning", "info"]
 Scope = Literal[
     "settings", "batch", "devices", "memory", "disk", "folder", "host", "source", "data", "run"
@@ -25,7 +27,7 @@ _USUAL_CODES: dict[Scope, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class Finding:
-    """One result of a check.
+    """One result of a check. The values of the environment's secrets are masked in its text.
 
     Attributes:
         severity: "error" refuses the launch. "warning" and "info" are only shown.
@@ -49,6 +51,8 @@ class Finding:
             object.__setattr__(self, "scope", next(usual, "run"))
         if self.scope not in get_args(Scope):
             raise ValueError(f"scope is one of {', '.join(get_args(Scope))}, not {self.scope!r}")
+        for name in ("message", "fix"):
+            object.__setattr__(self, name, redact_texts(getattr(self, name)))
 
     @staticmethod
     def gather(*checks: Iterable["Finding"]) -> list["Finding"]:
@@ -67,7 +71,7 @@ class UserError(Exception):
     """A problem that the user can fix. It is shown as findings, never as a traceback."""
 
     def __init__(self, message: str, fix: str = "", *, code: str = "input") -> None:
-        super().__init__(message)
+        super().__init__(redact_texts(message))
         self.findings = [Finding("error", code, message, fix)]
 
     @classmethod

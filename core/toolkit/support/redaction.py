@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,17 @@ def redact(text: str, extra_env: Mapping[str, str] | None = None) -> str:
     return text
 
 
+def redact_texts(value: Any) -> Any:
+    """`redact` each string in JSON values. Unlike `redact_values`, it changes nothing else."""
+    if isinstance(value, dict):
+        return {name: redact_texts(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [redact_texts(item) for item in value]
+    return redact(value) if isinstance(value, str) else value
+
+
 def redact_env(env: Mapping[str, str]) -> dict[str, str]:
-    return {
-        name: MASK if _SECRET_NAME.search(name.upper()) else redact(value, env)
-        for name, value in env.items()
-    }
+    return {name: MASK if _is_secret(name) else redact(value, env) for name, value in env.items()}
 
 
 def redact_values(value: Any) -> Any:
@@ -74,9 +81,11 @@ class LogMask:
 
 def _secrets(extra_env: Mapping[str, str] | None) -> list[str]:
     """The secret values, longest first, since one may contain another."""
-    found = {
-        value
-        for name, value in {**os.environ, **(extra_env or {})}.items()
-        if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name.upper())
-    }
-    return sorted(found, key=len, reverse=True)
+    found = {os.environ.get(name, "") for name in os.environ if _is_secret(name)}
+    found |= {value for name, value in (extra_env or {}).items() if _is_secret(name)}
+    return sorted((text for text in found if len(text) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+
+@cache  # Every finding is masked, and a bad file can have a finding for each row.
+def _is_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(str(name).upper()))

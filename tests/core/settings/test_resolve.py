@@ -58,7 +58,7 @@ def test_a_learning_rate_must_be_a_finite_number(value):
         ("- seed\n", "does not hold names with values"),
         ("seed: !!python/object/apply:os.getpid []\n", "line 1: not valid YAML"),
         ("format_version: 2\n", "format version 2"),
-        pytest.param("seed:\n" + "- " * 5000, "not valid YAML", id="deep"),
+        pytest.param("seed:\n" + "- " * 5000, "nested more than 32 deep", id="deep"),
     ],
 )
 def test_a_bad_config_file_is_refused_by_line(text, message):
