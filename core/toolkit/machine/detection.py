@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +15,6 @@ from toolkit.support.probe import run_probe
 
 # NVIDIA on Linux, NVIDIA under WSL, and AMD. With none of them, there is no need to start torch.
 _GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
-_MEMORY_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Machine:
 
     Attributes:
         cpu_count: The cores that this process may use.
-        memory_bytes: The host's memory, or the container's limit.
+        memory_bytes: The host's memory, or the limit of the container or the Slurm job.
         cpu_bf16: Whether the CPU has bf16 instructions.
         accelerators: The visible devices, in order.
         accelerator_problem: Why the devices cannot be used although a driver is installed.
@@ -103,11 +102,22 @@ def _compiling_needs(device: str) -> str:
 def _memory_bytes() -> int:
     import psutil  # Here, since `toolkit list` and --help do without it.
 
-    limits = [_read(name).strip() for name in _MEMORY_LIMIT_FILES]
-    return min([psutil.virtual_memory().total, *(int(text) for text in limits if text.isdigit())])
+    limits = cgroup_memory_limits(_read("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
+    return min([psutil.virtual_memory().total, *limits])
 
 
-def _read(name: str) -> str:
+def cgroup_memory_limits(membership: str, mount: Path) -> Iterator[int]:
+    """The limits of this process's group and of each above it. Slurm limits the job, not a task."""
+    # Version 2 lists no controllers. In a container the group's folder may be the mount itself.
+    versions = (("", mount, "memory.max"), ("memory", mount / "memory", "memory.limit_in_bytes"))
+    lines = re.findall(r"^\d+:([^:]*):/(.*)", membership, re.MULTILINE)
+    for controller, root, name in versions:
+        group = Path(next((path for names, path in lines if controller in names.split(",")), ""))
+        limits = (_read(root / folder / name).strip() for folder in (group, *group.parents))
+        yield from (int(text) for text in limits if text.isdigit())
+
+
+def _read(name: str | Path) -> str:
     try:
         return Path(name).read_text()
     except OSError:
@@ -115,9 +125,10 @@ def _read(name: str) -> str:
 
 
 # Two lines for each chip: its name and health, and then its bus and, last, its memory in MiB.
+# The 950's table has a column for the name alone, and its bus may be NA.
 _CHIP = re.compile(
-    r"^\|\s*\d+\s+(\S+)\s*\|\s*(\w+)\s*\|.*\n"
-    r"\|[^|]*\|\s*[\dA-Fa-f]{4}:[^|]*\|.*/\s*(\d+)\s*\|\s*$",
+    r"^\| *\d+[ |]+([^\s|]+) *\| *(\w+) *\|.*\n"
+    r".*\| *(?:[\dA-Fa-f]{4}:\S+|NA) *\|.*/ *(\d+) *\|\s*$",
     re.MULTILINE,
 )
 _USABLE = ("OK", "Warning")

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 from collections.abc import Iterable, Iterator
@@ -17,7 +19,17 @@ from toolkit.support.findings import UserError
 SCRIPT = "slurm.sh"
 MASTER_VARIABLE = "TOOLKIT_SLURM_MASTER"  # Only our script sets it.
 ENDING = "COMPLETING"  # The job may be about to requeue.
-_LIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "REQUEUED", ENDING)
+# Every other state is live. Slurm's releases keep adding such states, as they did EXPEDITING.
+_ENDED = (
+    *("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "BOOT_FAIL"),
+    *("DEADLINE", "OUT_OF_MEMORY", "REVOKED"),
+)
+_SAME_STATE = {"SIGNALING": "RUNNING", "RESIZING": "RUNNING", "STAGE_OUT": ENDING}
+# Variables that would hide the job from squeue and scancel, make sbatch wait or submit an array,
+# or ask for devices and cores a second time.
+_UNSET = re.compile(
+    r"(SQUEUE|SCANCEL)_.*|SBATCH_(WAIT|ARRAY_INX|GRES|GPUS(_PER_.*)?)|SLURM_CPUS_PER_(TASK|GPU)"
+)
 _JOB_FILE = Path(".control", "slurm.json")
 _BEGUN_FILE = Path(".control", "slurm-begun")
 
@@ -27,6 +39,7 @@ class SlurmJob:
     id: str
     state: str
     reason: str | None
+    cluster: str | None = None  # If it was submitted to another cluster.
 
 
 def own_job() -> str | None:
@@ -61,39 +74,49 @@ def submit_script(folder: Path, script: str) -> str:
     for name in ("logs", _JOB_FILE.parent):
         (folder / name).mkdir(parents=True, exist_ok=True)
     (folder / SCRIPT).write_bytes(os.fsencode(script))
-    job = _ask("sbatch", "--parsable", SCRIPT, cwd=folder).split()[-1].partition(";")[0]
-    files.write_versioned(folder / _JOB_FILE, 1, {"job": job})
+    # SBATCH_* variables outrank the script's lines, and the command line outranks both.
+    options = map(shlex.split, re.findall(r"^#SBATCH (.*)", script, re.MULTILINE))
+    answer = _ask("sbatch", "--parsable", *(word for (word,) in options), SCRIPT, cwd=folder)
+    job, _, cluster = answer.split()[-1].partition(";")
+    files.write_versioned(folder / _JOB_FILE, 1, {"job": job, "cluster": cluster or None})
     return job
 
 
 def live_job(folder: Path) -> SlurmJob | None:
     """The job that was last submitted for `folder`, if it is queued or running."""
     try:
-        job = str(json.loads((folder / _JOB_FILE).read_bytes())["job"])
-        fields = _ask("squeue", "--noheader", f"--jobs={job}", "--format=%T|%r|%Z", timeout=20)
+        stored = json.loads((folder / _JOB_FILE).read_bytes())
+        job, cluster = str(stored["job"]), stored.get("cluster")
+        query = ["--noheader", f"--jobs={job}", "--format=%T|%r|%Z", *_on(cluster)]
+        fields = re.sub(r"^CLUSTER: .*\n", "", _ask("squeue", *query, timeout=20))
         state, reason, place = fields.removesuffix("\n").split("|", 2)
         # Ignore the job id in a copy of the folder, or in one moved to another cluster.
         ours = folder.samefile(place)
     except (OSError, ValueError, KeyError, TypeError, UserError):
         return None
-    return (
-        SlurmJob(job, state, None if reason == "None" else reason)
-        if ours and state in _LIVE
-        else None
+    if not ours or state in _ENDED:
+        return None
+    return SlurmJob(
+        job, _SAME_STATE.get(state, state), None if reason == "None" else reason, cluster
     )
 
 
 def cancel(job: SlurmJob) -> None:
-    _ask("scancel", job.id)
+    _ask("scancel", *_on(job.cluster), job.id)
 
 
 def is_installed() -> bool:
     return shutil.which("sbatch") is not None
 
 
+def _on(cluster: str | None) -> list[str]:
+    return [f"--clusters={cluster}"] if cluster else []
+
+
 def _ask(*argv: str, cwd: Path | None = None, timeout: float | None = None) -> str:
+    env = {name: value for name, value in os.environ.items() if not _UNSET.fullmatch(name)}
     try:
-        done = subprocess.run(argv, cwd=cwd, capture_output=True, timeout=timeout)
+        done = subprocess.run(argv, cwd=cwd, env=env, capture_output=True, timeout=timeout)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise UserError(f"{argv[0]} failed: {error}", "Check Slurm.", code="slurm") from None
     if done.returncode:

@@ -15,7 +15,7 @@ _TIME = re.compile(r"(?:(\d{1,4})-)?(\d{1,6})(?::(\d{1,2}))?(?::(\d{1,2}))?", re
 _OPTION = re.compile(r"(--)?[a-z][a-z-]+(=.*)?", re.DOTALL)
 _ENDLESS = ("infinite", "unlimited")
 # The script depends on its own values for these.
-_OURS = ("nodes", "ntasks", "ntasks-per-node", "signal", "wrap", "array", "chdir")
+_OURS = ("nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu", "signal", "wrap", "array", "chdir")
 
 
 def derive_job(run: Run[Settings]) -> dict[str, tuple[Any, str]]:

@@ -20,7 +20,8 @@ export {master}
 # SIGTERM makes the drivers save and exit with 143. Slurm sends it before the time limit and on
 # preemption. A signal to this script is passed on.
 trap 'scancel --signal=TERM "$SLURM_JOB_ID"' USR1 TERM
-srun --export=ALL --wait=0 --kill-on-bad-exit=0 --cpus-per-task="$SLURM_CPUS_PER_TASK" \\
+srun --export=ALL --wait=0 --kill-on-bad-exit=0 \\
+    ${{SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"}} \\
     {command} &
 drivers=$!
 while kill -0 "$drivers" 2>/dev/null; do wait "$drivers"; done
@@ -28,7 +29,7 @@ wait "$drivers"
 status=$?
 
 # A job that was cancelled is no longer running.
-if [ "$status" = 143 ] && [ "$(squeue -h -j "$SLURM_JOB_ID" -o %T)" = RUNNING ]; then
+if [ "$status" = 143 ] && [[ "$(squeue -h -j "$SLURM_JOB_ID" -o %T)" =~ RUNNING|SIGNALING ]]; then
     reached="$SLURM_JOB_ID $(ls -v "$run/checkpoints" 2>/dev/null | tail -n 1)"
     if [ "$reached" = "$(cat "$run/.control/slurm-requeued" 2>/dev/null)" ]; then
         echo "No checkpoint since the last requeue, so the job ends. Raise --slurm-time."
@@ -61,11 +62,13 @@ def batch_script(run: Run[Settings], words: Sequence[str]) -> str:
         "output": "/dev/null" if is_pattern else "logs/slurm-%j.log",
         "open-mode": "append",
     }
-    for option in job.slurm_option:
-        name, _, value = option.removeprefix("--").partition("=")
-        if name.startswith("gpus"):  # Another way to ask for what `gres` does.
-            options["gres"] = None
-        options[name] = value
+    chosen = dict(option.removeprefix("--").partition("=")[::2] for option in job.slurm_option)
+    # sbatch refuses two ways of asking for the same devices or cores.
+    if any(name.startswith("gpus") for name in chosen):
+        options["gres"] = None
+    if "cpus-per-gpu" in chosen or "cpu" in chosen.get("tres-per-task", ""):
+        options["cpus-per-task"] = None
+    options |= chosen
     lines = [_directive(name, str(value)) for name, value in options.items() if value is not None]
     body = _BODY.format(
         folder=_quote(str(run.folder)),

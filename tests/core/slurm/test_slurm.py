@@ -25,6 +25,18 @@ DAWDLE = """
         return task
 """
 
+# Each of Slurm's variables here would fail a test if it took effect.
+SHELL = {
+    "HF_TOKEN": SECRET,
+    "SBATCH_OUTPUT": "/absent/log",
+    "SBATCH_SIGNAL": "KILL@3500",
+    "SBATCH_NO_REQUEUE": "1",
+    "SBATCH_GPUS": "8",
+    "SBATCH_WAIT": "1",
+    "SQUEUE_STATES": "FAILED",
+    "SCANCEL_PARTITION": "urgent",
+}
+
 
 class Cluster:
     def __init__(self, shell):
@@ -37,7 +49,7 @@ class Cluster:
 
     def toolkit(self, *args, expect=0):
         command = [*self.enter, *TOOLKIT]
-        return toolkit(*args, command=command, expect=expect, env={"HF_TOKEN": SECRET}).output
+        return toolkit(*args, command=command, expect=expect, env=SHELL).output
 
     def state(self, job):
         return self.do("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T")
