@@ -105,6 +105,8 @@ def test_the_command_is_the_launcher_s_but_for_the_listed_departures(tmp_path):
         "--join": ["True"],
         "--padded-vocab-size": [256000],
         "--exit-signal-handler": [],
+        "--data-cache-path": [f"{tmp_path}/run/mindspeed/data-index"],
+        "--num-workers": [0],
         "--mine": ["a b"],
     }
     assert planned["launch"]["env"]["CUDA_DEVICE_MAX_CONNECTIONS"] == "1"
@@ -148,6 +150,7 @@ def test_ctrl_c_saves_and_the_resume_loads_the_optimizer_and_completes(small, st
     assert not its_processes()
 
     toolkit(*small, *LATEST, "--max-steps", last + 2, env={"PRETEND_LAUNCH": "1"})
+    assert not [*Path("run").rglob("*.partial"), *Path("run").glob("mindspeed")]
     assert [event["step"] for event in events("run", "metrics")] == list(range(1, last + 3))
     first = events("run", "metrics")[0]
     fields = ("loss", "lr", "grad_norm", "tokens_per_second")

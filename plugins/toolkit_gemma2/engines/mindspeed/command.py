@@ -6,7 +6,7 @@ from toolkit import Run, UserError
 from toolkit.data import TokenFile, user_path
 from toolkit_gemma2.data.corpus import find_sources
 from toolkit_gemma2.engines.mindspeed import checkout
-from toolkit_gemma2.engines.mindspeed.saves import save_folder
+from toolkit_gemma2.engines.mindspeed.saves import INDEX_FOLDER, save_folder
 from toolkit_gemma2.settings import AlwaysSo, Gemma2Settings, NoEffectOnTorch
 from toolkit_gemma2.weights import pretrained
 from toolkit_gemma2.weights.folder import TOKENIZER_FOLDER
@@ -45,8 +45,13 @@ def arguments(run: Run[Gemma2Settings]) -> list[str]:
         "data_path": tuple(_data_path(run)),
         "save": save_folder(run),
         "exit_signal_handler": True,
-        "ckpt_format": "torch" if checkout.names_its_format(settings) else None,
+        # Only rank 0 builds the samples' index, by default beside the data. All ranks read it.
+        "data_cache_path": save_folder(run) / INDEX_FOLDER,
+        # Slurm sends SIGTERM to every process, and a data loader's death would end the save.
+        "num_workers": 0,
     }
+    if not (checkout.names_its_format(settings) or "ckpt_format" in run.given):
+        del values["ckpt_format"]
     if "rotary_base" in values and settings.rotary_base.is_integer():
         values["rotary_base"] = int(settings.rotary_base)  # Megatron parses it as an int.
     if settings.activation_checkpointing:

@@ -1,7 +1,9 @@
 """Turns what MindSpeed has finished saving into checkpoints of the run."""
 
 import os
+import re
 import shutil
+import uuid
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,11 +14,21 @@ from toolkit.data import user_path
 from toolkit_gemma2.settings import Gemma2Settings
 from toolkit_gemma2.weights.megatron import TRACKER, Iteration, folder_name
 
+# Rebuilt at each launch: MindSpeed would reuse an index of changed data, or a half-written one.
+INDEX_FOLDER = "data-index"
 _OURS = ".toolkit"
+_ITERATION = re.compile(r"iter_[0-9]+")
 
 
 def save_folder(run: Run[Gemma2Settings]) -> Path:
     return run.folder / "mindspeed"
+
+
+def new_partial(parent: Path, name: str) -> Path:
+    """A new hidden folder in which to write what is then published as `name`."""
+    partial = parent / f".{name}.{uuid.uuid4().hex[:8]}.partial"
+    partial.mkdir(parents=True)
+    return partial
 
 
 class Saves:
@@ -29,8 +41,7 @@ class Saves:
 
     def adopt(self) -> Iterator[Checkpoint]:
         for saved in self._new_iterations():
-            partial = self._run.folder / "checkpoints" / f".step-{saved.step}.partial"
-            shutil.rmtree(partial, ignore_errors=True)
+            partial = new_partial(self._run.folder / "checkpoints", f"step-{saved.step:06}")
             shutil.copytree(saved.folder, partial / folder_name(saved.step), copy_function=_link)
             (partial / TRACKER).write_text(str(saved.step))
             self.last, self.step = self._run.add_checkpoint(saved.step, partial), saved.step
@@ -48,15 +59,14 @@ class Saves:
         except (OSError, ValueError):
             return []
         layout = settings.tensor_model_parallel_size, settings.pipeline_model_parallel_size
-        numbered = (path for path in sorted(folder.glob("iter_*")) if path.name[5:].isdecimal())
-        found = (Iteration(path, int(path.name[5:]), *layout) for path in numbered)
+        found = (Iteration(path, step, *layout) for step, path in _iterations(folder))
         return [saved for saved in found if self.step < saved.step <= latest and _is_whole(saved)]
 
 
 def must_be_kept(run: Run[Gemma2Settings]) -> str | None:
     """The reason that MindSpeed's save folder must not be emptied, or None."""
     folder, load = save_folder(run), run.settings.load
-    if folder.is_symlink() or (folder.exists() and not (folder / _OURS).exists()):
+    if _is_foreign(folder):
         return "this one is not the toolkit's"
     if load and not run.resume and user_path(load).resolve().is_relative_to(folder.resolve()):
         return "--load is in it"
@@ -69,14 +79,35 @@ def must_be_kept(run: Run[Gemma2Settings]) -> str | None:
 
 
 def start_afresh(run: Run[Gemma2Settings]) -> None:
+    if _is_foreign(save_folder(run)):  # It has appeared since the plan was made.
+        message = f"{save_folder(run)} is where MindSpeed saves, and this one is not the toolkit's."
+        raise UserError(message, "Move it elsewhere.", code="save-folder")
     discard(run)
-    save_folder(run).mkdir()
+    save_folder(run).mkdir(exist_ok=True)
     (save_folder(run) / _OURS).touch()
 
 
 def discard(run: Run[Gemma2Settings]) -> None:
     """Call once MindSpeed has exited. A later launch would overwrite the linked files in place."""
-    shutil.rmtree(save_folder(run), ignore_errors=True)
+    folder = save_folder(run)
+    if _is_foreign(folder):
+        return
+    for path in (folder / INDEX_FOLDER, *(path for _, path in _iterations(folder))):
+        shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        (folder / TRACKER).unlink(missing_ok=True)
+        if [path.name for path in folder.iterdir()] == [_OURS]:  # Anything else is the user's.
+            (folder / _OURS).unlink()
+            folder.rmdir()
+
+
+def _is_foreign(folder: Path) -> bool:
+    return folder.is_symlink() or (folder.exists() and not (folder / _OURS).exists())
+
+
+def _iterations(folder: Path) -> list[tuple[int, Path]]:
+    paths = (path for path in folder.glob("iter_*") if _ITERATION.fullmatch(path.name))
+    return sorted((int(path.name.removeprefix("iter_")), path) for path in paths)
 
 
 def _is_whole(saved: Iteration) -> bool:

@@ -1,15 +1,14 @@
 """Follows a MindSpeed job, and judges how it ended: msrun's own status says little."""
 
-import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from toolkit import Run, RunFolder, UserError
+from toolkit import Run, UserError
 from toolkit_gemma2.engines.mindspeed import log
 from toolkit_gemma2.engines.mindspeed.guard import Guard
-from toolkit_gemma2.engines.mindspeed.saves import Saves, discard
+from toolkit_gemma2.engines.mindspeed.saves import Saves, discard, new_partial
 from toolkit_gemma2.engines.mindspeed.workers import ENDED, Workers, log_folder, rank_log
 from toolkit_gemma2.saved.export import write_model_files
 from toolkit_gemma2.settings import Gemma2Settings
@@ -104,14 +103,12 @@ class Watcher:
     def _complete(self) -> tuple[str, str]:
         assert self._saves.last
         discard(self._run)
-        partial, final = self._run.folder / ".final.partial", RunFolder(self._run.folder).final
         try:
-            partial.mkdir(exist_ok=True)
+            partial = new_partial(self._run.folder, "final")
             weights = WeightsFolder(self._saves.last.path, "megatron").open(self._settings)
             write_safetensors(weights, self._settings, partial)
             write_model_files(self._run, partial, weights.number("norm.weight").name)
-            shutil.rmtree(final, ignore_errors=True)
-            partial.rename(final)
+            self._run.add_final(partial)
         except (UserError, OSError) as error:
             return "failed", f"Training ended and its checkpoint stands, but final/ failed: {error}"
         return "completed", "max_steps"
