@@ -72,11 +72,21 @@ class MLflow(Tracker):
         return begun.info.run_id
 
     def _experiment(self) -> str:
-        if chosen := os.environ.get("MLFLOW_EXPERIMENT_ID"):
-            return chosen
+        """A deleted experiment takes no runs, and keeps its name until `mlflow gc`."""
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or self.run.recipe
-        found = self._client.get_experiment_by_name(name)
-        return found.experiment_id if found else self._client.create_experiment(name)
+        if chosen := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+            found = self._client.get_experiment(chosen)
+            name = found.name
+        else:
+            found = self._client.get_experiment_by_name(name)
+        used, number = name, 1
+        while found and found.lifecycle_stage != "active":
+            number += 1
+            used = f"{name}-{number}"
+            found = self._client.get_experiment_by_name(used)
+        if used != name:
+            print(f"The MLflow experiment {name} was deleted, so this run goes to {used}.")
+        return found.experiment_id if found else self._client.create_experiment(used)
 
     def _log_settings(self) -> None:
         """MLflow parameters are immutable, so a setting changed on resume is logged as a tag."""

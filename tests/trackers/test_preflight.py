@@ -67,6 +67,10 @@ def test_wandb_needs_a_login_unless_it_is_offline(monkeypatch):
     Path("netrc").write_text(f"machine localhost:9 login user password {'a' * 40}\n")
     monkeypatch.setenv("NETRC", str(Path("netrc").absolute()))
     assert preflight(run_with("wandb")) == []
+    monkeypatch.delenv("WANDB_BASE_URL")
+    assert "wandb login" in preflight(run_with("wandb"))[0].fix
+    Path("netrc").write_text(f"machine api.wandb.ai login user password {'a' * 40}\n")
+    assert preflight(run_with("wandb")) == []
 
 
 @pytest.mark.slow

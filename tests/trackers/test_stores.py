@@ -1,6 +1,7 @@
 """One run fails at step 5 and is resumed from step 3. Each tracker's store is then read back."""
 
 import json
+import os
 import struct
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from tests.support import install_plugin, series, toolkit
 pytestmark = pytest.mark.slow
 
 KEY = "0123456789abcdef" * 2 + "01234567"
+TYPED = "typed-in-a-flag-too"
 WITNESS = """
     import sys
 
@@ -25,9 +27,10 @@ def run(tmp_path_factory):
     home = tmp_path_factory.mktemp("tracked")
     install_plugin(home / "site", "counter")
     install_plugin(home / "site", "witness", WITNESS)
-    env = {"PYTHONPATH": str(home / "site"), "WANDB_API_KEY": KEY}
+    path = os.pathsep.join(filter(None, [str(home / "site"), os.environ.get("PYTHONPATH")]))
+    env = {"PYTHONPATH": path, "WANDB_API_KEY": KEY, "MY_TOKEN": TYPED}
     command = ["recipe", "counter", "--save-steps", 3, "--report-to", "tensorboard,mlflow"]
-    command += ["--report-to", "wandb"]
+    command += ["--report-to", "wandb", "--note", TYPED]
     first = toolkit(*command, "--output-dir", home / "old", "--raise-at", 5, expect=1, env=env)
     folder = (home / "old").rename(home / "run")
     # Another batch size, so that the replayed step has another loss.
@@ -108,3 +111,5 @@ def test_every_tracker_has_the_resumed_run_as_one_with_its_logged_values(run):
     check_mlflow(run)
     check_wandb(run)
     assert not [p for p in run.rglob("*") if p.is_file() and KEY.encode() in p.read_bytes()]
+    sent = (path for path in (run / "trackers").rglob("*") if path.is_file())
+    assert not [path for path in sent if TYPED.encode() in path.read_bytes()]
