@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 from statistics import fmean
 from typing import Any
 
-from toolkit.report.history import Point
+from toolkit.report.history import Curve
 
-Curves = dict[str, list[Point]]
+Curves = dict[str, Curve]
+Point = tuple[int, float]  # A step and its value.
+Lines = dict[str, dict[str, list[Point]]]  # By field, and then by the kind of line.
 
 MOST_POINTS = 2000
 TREND_POINTS = 150
@@ -35,15 +36,27 @@ _KNOWN = {
 }
 
 
-def charts(runs: Sequence[tuple[Curves, Curves]]) -> list[dict[str, Any]]:
-    """A chart for each field that any run has. A run is its training and its held-out curves."""
-    found = dict.fromkeys(name for run in runs for curves in run for name in curves)
+def downsampled(train: Curves, held_out: Curves) -> Lines:
+    """The lines that one run adds to the charts."""
+    return {
+        name: dict(_lines(train.get(name), held_out.get(name), _look(name).noisy))
+        for name in {**train, **held_out}
+    }
+
+
+def charts(runs: Sequence[Lines]) -> list[dict[str, Any]]:
+    """A chart for each field that any run has."""
+    found = dict.fromkeys(name for run in runs for name in run)
     names = [name for name in _KNOWN if name in found] + [n for n in found if n not in _KNOWN]
     return [_chart(name, runs) for name in names]
 
 
-def _chart(name: str, runs: Sequence[tuple[Curves, Curves]]) -> dict[str, Any]:
-    look = _KNOWN.get(name) or _Look(name.replace("_", " "))
+def _look(name: str) -> _Look:
+    return _KNOWN.get(name) or _Look(name.replace("_", " "))
+
+
+def _chart(name: str, runs: Sequence[Lines]) -> dict[str, Any]:
+    look = _look(name)
     lines = [
         {
             "run": number,
@@ -51,37 +64,35 @@ def _chart(name: str, runs: Sequence[tuple[Curves, Curves]]) -> dict[str, Any]:
             "x": [step for step, _ in points],
             "y": [float(f"{value / look.unit:.7g}") for _, value in points],
         }
-        for number, (train, held_out) in enumerate(runs)
-        for kind, points in _lines(train.get(name, []), held_out.get(name, []), look.noisy)
+        for number, run in enumerate(runs)
+        for kind, points in run.get(name, {}).items()
     ]
     return {"field": name, "title": look.title, "from_zero": look.from_zero, "lines": lines}
 
 
 def _lines(
-    train: list[Point], held_out: list[Point], noisy: bool
+    train: Curve | None, held_out: Curve | None, noisy: bool
 ) -> Iterator[tuple[str, list[Point]]]:
-    if noisy and len(train) > 2 * TREND_POINTS:
+    if train and noisy and len(train) > 2 * TREND_POINTS:
         yield "raw", _extremes(train)
-        yield "trend", [_mean(part) for part in _parts(train, TREND_POINTS)]
+        parts = _parts(train, TREND_POINTS)
+        yield "trend", [(train.steps[at + len(part) // 2], fmean(part)) for at, part in parts]
     elif train:
         yield "train", _extremes(train)
     if held_out:
         yield "held-out", _extremes(held_out)
 
 
-def _extremes(points: list[Point]) -> list[Point]:
+def _extremes(curve: Curve) -> list[Point]:
     """Downsample to each bucket's minimum and maximum, so no spike is lost, plus both ends."""
-    if len(points) <= MOST_POINTS:
-        return points
-    parts = _parts(points, MOST_POINTS // 2 - 1)
-    kept = {pick(part, key=itemgetter(1)) for part in parts for pick in (min, max)}
-    return sorted({points[0], *kept, points[-1]})
+    if len(curve) <= MOST_POINTS:
+        return list(zip(curve.steps, curve.values, strict=True))
+    parts = _parts(curve, MOST_POINTS // 2 - 1)
+    kept = {at + part.index(pick(part)) for at, part in parts for pick in (min, max)}
+    return [(curve.steps[at], curve.values[at]) for at in sorted({0, *kept, len(curve) - 1})]
 
 
-def _mean(points: list[Point]) -> Point:
-    return points[len(points) // 2][0], fmean(value for _, value in points)
-
-
-def _parts(points: list[Point], most: int) -> list[list[Point]]:
-    size = math.ceil(len(points) / most)
-    return [points[start : start + size] for start in range(0, len(points), size)]
+def _parts(curve: Curve, most: int) -> Iterator[tuple[int, Sequence[float]]]:
+    """Buckets of values, each with the index of its first."""
+    size = math.ceil(len(curve) / most)
+    return ((at, curve.values[at : at + size]) for at in range(0, len(curve), size))

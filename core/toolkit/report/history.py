@@ -1,7 +1,10 @@
 """What a run folder says has happened: its curves, checkpoints, launches and findings."""
 
+from array import array
+from bisect import bisect_left, bisect_right
+from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +14,55 @@ from toolkit.runs.run import read_run_file
 from toolkit.runs.status import read_status
 from toolkit.support.findings import UserError
 
-Point = tuple[int, float]  # A step and its value.
-
+MOST_NOTES = 20
 _DEAD = "dead"  # No process is left, and none recorded an end.
 _LABELS = ("event", "time", "step")
+
+
+class Curve:
+    """Values in the order of their steps. Arrays take 16 bytes a point, and tuples over 100."""
+
+    def __init__(self) -> None:
+        self.steps, self.values = array("q"), array("d")
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def add(self, step: int, value: float) -> None:
+        at = len(self.steps)
+        if at and step < self.steps[-1]:
+            at = bisect_left(self.steps, step)
+        self.steps.insert(at, step)
+        self.values.insert(at, value)
+
+    def drop(self, first: int, last: int = 2**63) -> None:
+        span = slice(bisect_left(self.steps, first), bisect_right(self.steps, last))
+        del self.steps[span], self.values[span]
+
+
+class _Log:
+    """The events of one kind: each numeric field as a curve, where it is finite."""
+
+    def __init__(self) -> None:
+        self.curves: dict[str, Curve] = defaultdict(Curve)
+        self.without_loss = Curve()
+        self._last_step = -1
+
+    def add(self, step: int, event: Event) -> None:
+        if step <= self._last_step:  # A repeated step replaces the earlier event.
+            for curve in (*self.curves.values(), self.without_loss):
+                curve.drop(step, step)
+        self._last_step = max(step, self._last_step)
+        for name, value in event.items():
+            if name not in _LABELS and _is_finite(value):
+                self.curves[name].add(step, value)
+        if not _is_finite(event.get("loss")):
+            self.without_loss.add(step, 0)
+
+    def drop_after(self, step: int) -> None:
+        for curve in (*self.curves.values(), self.without_loss):
+            curve.drop(step + 1)
+        self._last_step = min(step, self._last_step)
 
 
 @dataclass
@@ -38,11 +86,10 @@ class History:
     folder: Path
     stored: dict[str, Any]  # run.json
     stretches: list[Stretch] = field(default_factory=list)
-    # By kind and step, so that a step replayed after a resume replaces the earlier event.
-    _events: dict[str, dict[int, Event]] = field(
-        default_factory=lambda: {"metrics": {}, "eval": {}, "checkpoint": {}}
-    )
-    findings: list[Event] = field(default_factory=list)
+    _logs: dict[str, _Log] = field(default_factory=lambda: {"metrics": _Log(), "eval": _Log()})
+    _checkpoints: set[int] = field(default_factory=set)
+    findings: deque[Event] = field(default_factory=lambda: deque(maxlen=MOST_NOTES))  # The latest.
+    finding_count: int = 0
     status: str = _DEAD
 
     @classmethod
@@ -68,39 +115,32 @@ class History:
 
     @property
     def checkpoints(self) -> list[int]:
-        return sorted(self._events["checkpoint"])
+        return sorted(self._checkpoints)
 
     @property
     def restarts(self) -> list[int]:
         """The steps that launches resumed from. Even the first may resume, from another run."""
         return [s.first_step for number, s in enumerate(self.stretches) if number or s.first_step]
 
-    def curves(self, kind: str) -> dict[str, list[Point]]:
-        """Each numeric field of the `metrics` or the `eval` events, where it is finite."""
-        events = sorted(self._events[kind].items())
-        names = dict.fromkeys(chain.from_iterable(event for _, event in events))
-        curves = {
-            name: [(step, event[name]) for step, event in events if _is_finite(event.get(name))]
-            for name in names
-            if name not in _LABELS
-        }
-        return {name: points for name, points in curves.items() if points}
+    def pop_curves(self, kind: str) -> dict[str, Curve]:
+        """The curves of the `metrics` or the `eval` events, which the history then forgets."""
+        curves = self._logs[kind].curves
+        return {name: curve for name in [*curves] if (curve := curves.pop(name))}
 
-    def steps_without_loss(self) -> list[int]:
+    def steps_without_loss(self) -> Sequence[int]:
         """Steps with a non-finite loss. An external trainer may go on after a NaN (null here)."""
-        logged = self._events["metrics"].items()
-        return sorted(step for step, event in logged if not _is_finite(event.get("loss")))
+        return self._logs["metrics"].without_loss.steps
 
     def _take(self, event: Event) -> None:
         kind, step = str(event["event"]), event.get("step")
         time = event["time"] if _is_finite(event.get("time")) else None
-        if type(step) is not int:
+        if type(step) is not int or not 0 <= step < 2**63:
             if kind not in ("finding", "finish"):  # The only ones that may have no step.
                 return
             step = self.step
         if kind == "start":
             self._abandon_after(step)
-        elif kind not in (*self._events, "finding", "finish"):
+        elif kind not in ("metrics", "eval", "checkpoint", "finding", "finish"):
             return
         # A launch that fails while it loads the model has a finish event and no start.
         if kind == "start" or not self.stretches or (kind == "finish" and self._finished):
@@ -108,10 +148,13 @@ class History:
         if not self._finished:
             # A checkpoint that is saved in the background is announced after later steps.
             self.stretches[-1].last_step, self.stretches[-1].ended = max(step, self.step), time
-        if kind in self._events:
-            self._events[kind][step] = event
+        if kind in self._logs:
+            self._logs[kind].add(step, event)
+        elif kind == "checkpoint":
+            self._checkpoints.add(step)
         elif kind == "finding":
-            self.findings.append({**event, "step": step})
+            self.findings.append(event)
+            self.finding_count += 1
         elif kind == "finish":
             self.stretches[-1].status = str(event.get("status"))
             self.stretches[-1].reason = str(event.get("reason") or "")
@@ -122,8 +165,9 @@ class History:
 
     def _abandon_after(self, step: int) -> None:
         """Drop the events after `step`, which a resume from that step supersedes."""
-        for kind, events in self._events.items():
-            self._events[kind] = {at: event for at, event in events.items() if at <= step}
+        for log in self._logs.values():
+            log.drop_after(step)
+        self._checkpoints = {at for at in self._checkpoints if at <= step}
 
 
 def _is_finite(value: Any) -> bool:

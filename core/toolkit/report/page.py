@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 
 from toolkit.report import tables
-from toolkit.report.charts import charts
+from toolkit.report.charts import Lines, charts, downsampled
 from toolkit.report.history import History
 from toolkit.support import files
 from toolkit.support.findings import UserError
@@ -27,7 +27,7 @@ def write_report(folders: Sequence[Path], target: Path) -> None:
     if not find_spec("plotly"):
         fix = "Install plotly, and then run `toolkit report RUN`."
         raise UserError("There is no report, since plotly is not installed.", fix)
-    page = _render([History.read(folder) for folder in folders])
+    page = _render(folders)
     page = page.encode(errors="backslashreplace").decode()  # A path may hold undecodable bytes.
     # Inserted after rendering, since the template would copy these megabytes several times.
     plotly = resources.files("plotly").joinpath("package_data/plotly.min.js").read_bytes().decode()
@@ -48,15 +48,22 @@ def is_foreign(path: Path) -> bool:
     return bool(head) and _SIGNATURE not in head
 
 
-def _render(histories: Sequence[History]) -> str:
-    curves = [(history.curves("metrics"), history.curves("eval")) for history in histories]
-    names = _names([history.folder for history in histories])
+def _read(folder: Path) -> tuple[History, dict[str, str], Lines]:
+    """A run's history, summary and lines. Only one run's full curves are in memory at a time."""
+    history = History.read(folder)
+    curves = history.pop_curves("metrics"), history.pop_curves("eval")
+    return history, tables.summary(history, *curves), downsampled(*curves)
+
+
+def _render(folders: Sequence[Path]) -> str:
+    histories, summaries, lines = zip(*map(_read, folders), strict=True)
+    names = _names(folders)
     runs = [
         {
             "name": name,
             "colour": _colour(number),
             "history": history,
-            "summary": tables.summary(history, *curves[number]),
+            "summary": summaries[number],
             "notes": tables.notes(history),
             "launches": tables.launches(history),
         }
@@ -81,7 +88,7 @@ def _render(histories: Sequence[History]) -> str:
     )
     return templates.from_string(own.joinpath("page.html").read_text("utf-8")).render(
         runs=runs,
-        plots={"runs": marks, "charts": charts(curves)},
+        plots={"runs": marks, "charts": charts(lines)},
         settings=tables.settings(histories),
         environment=tables.environment(histories),
         written=tables.moment(time.time()),

@@ -8,14 +8,13 @@ from statistics import median
 from typing import Any
 
 from toolkit.report.charts import Curves
-from toolkit.report.history import History, Point
+from toolkit.report.history import MOST_NOTES, Curve, History
 from toolkit.settings.spellings import flag
 from toolkit.support import units
 from toolkit.support.redaction import redact_values
 
 ABSENT = "\N{EN DASH}"
 _PLACES = ("output_dir", "resume_from_checkpoint")  # They differ between any two runs.
-_MOST_NOTES = 20
 
 
 @dataclass(frozen=True)
@@ -28,8 +27,8 @@ class Row:
 
 
 def summary(history: History, train: Curves, held_out: Curves) -> dict[str, str]:
-    def figure(points: list[Point] | None, show: Callable[[list[float]], str]) -> str:
-        return show([value for _, value in points]) if points else ABSENT
+    def figure(curve: Curve | None, show: Callable[[Sequence[float]], str]) -> str:
+        return show(curve.values) if curve else ABSENT
 
     planned = history.stored["settings"].get("max_steps")
     return {
@@ -53,8 +52,8 @@ def notes(history: History) -> list[tuple[str, str]]:
         found.insert(0, ("warning", f"The loss was not finite at {count}, first at {steps[0]:,}."))
     if history.status == "failed":
         found.insert(0, ("error", history.stretches[-1].reason or "The run failed."))
-    if (more := len(found) - _MOST_NOTES) > 0:
-        found[_MOST_NOTES:] = [("info", f"events.jsonl has {more:,} earlier ones.")]
+    if (more := len(found) + history.finding_count - len(history.findings) - MOST_NOTES) > 0:
+        found[MOST_NOTES:] = [("info", f"events.jsonl has {more:,} earlier ones.")]
     return found
 
 
@@ -110,5 +109,5 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _first_and_last(values: list[float]) -> str:
-    return " \N{RIGHTWARDS ARROW} ".join(f"{v:.4f}" for v in values[:1] + values[1:][-1:])
+def _first_and_last(values: Sequence[float]) -> str:
+    return " \N{RIGHTWARDS ARROW} ".join(f"{v:.4f}" for v in (values[0], values[-1])[: len(values)])

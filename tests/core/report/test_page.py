@@ -1,6 +1,7 @@
 import fcntl
 import json
 import math
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from tests.core.report.folders import Page, report_of, run_folder, steps
 from tests.support import ROOT, series, toolkit
 from toolkit.cli.report import report
+from toolkit.report.history import History
 from toolkit.support.findings import UserError
 
 START = ("start", 0, {})
@@ -116,6 +118,24 @@ def test_a_long_run_is_thinned_and_keeps_its_spikes():
     assert {1, 31_417, 77_778, 100_000} <= lines["raw"].keys()
     assert all(losses[step - 1] == loss for step, loss in lines["raw"].items())
     assert list(lines["trend"].values()) == pytest.approx([2.5] * 150, abs=0.1)
+
+
+def test_a_step_takes_little_more_memory_than_its_numbers():
+    fields = dict.fromkeys(("lr", "grad_norm", "tokens", "step_seconds"), 0.5)
+    folder = run_folder("run", [START, *steps([2.5] * 5000, **fields)])
+    tracemalloc.start()
+    history = History.read(folder)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held / history.step < 200
+
+
+def test_steps_that_come_twice_or_out_of_order_are_drawn_once_and_in_order():
+    events = [START, *steps([None, 8], 3, lr=1), *steps([9]), *steps([7], 3)]
+    page = report_of(run_folder("run", events))
+    assert list(page.lines("loss")["train"].items()) == [(1, 9), (3, 7), (4, 8)]
+    assert page.lines("lr") == {"train": {4: 1}}
+    assert "not finite" not in page.text
 
 
 def test_users_text_stays_text_and_secrets_stay_out(monkeypatch):
