@@ -69,7 +69,7 @@ def _has_a_record_on_each_line(head: str) -> bool:
     if not first.startswith("{") or _is_json(first):
         return True
     # A broken first line, or the first line of an object that goes on over several.
-    return not re.match(r'\s*["}\]]|\s*\n?[ \t]+[{\[]', rest)
+    return not re.match(r'\s*["}\]]|\s*[ \t][{\[]', rest)
 
 
 def _is_json(text: str) -> bool:
@@ -116,6 +116,10 @@ def _too_long(path: Path, line: int, max_chars: int) -> Record:
     return Record(path, line, None, f"the record is over {max_chars:,} characters", _CORRECT)
 
 
+def _hiding(bad: Record) -> UserError:
+    return UserError.of([bad.error(bad.problem, "Correct it: it hides the records beside it.")])
+
+
 class _Stream:
     """The items of arrays, or bare values, through a window that holds about one of them."""
 
@@ -157,11 +161,8 @@ class _Stream:
 
     def _skip(self, bad: Record) -> Record:
         """Skip a bad record, up to the line that closes the array or starts the next record."""
-        hidden = UserError.of(
-            [bad.error(bad.problem, "Correct it: it hides the records beside it.")]
-        )
         if self._indent is None:
-            raise hidden
+            raise _hiding(bad)
         indent, depth = self._indent, 0
         while text := self._rest_of_line():
             stripped = text.lstrip()
@@ -176,7 +177,7 @@ class _Stream:
             closed = False
             for mark in _BRACKET.findall(text) if len(text) < self._max_chars else ():
                 if mark == "{" and closed:
-                    raise hidden
+                    raise _hiding(bad)
                 depth += {"{": 1, "}": -1}.get(mark, 0)
                 closed = closed or (mark == "}" and depth == 0)
             self._advance(len(text))

@@ -4,8 +4,10 @@
 saved the file. Here tensors stream, and reading imports and calls nothing that the pickle names.
 """
 
+import io
 import math
 import pickle
+import pickletools
 import re
 import struct
 import zipfile
@@ -25,6 +27,9 @@ _HARMLESS = re.compile(
     r"|mindspeed\w*|mindspore|msadapter|mindtorch)\..+|signal\.Signals"
     r"|(builtins|__builtin__)\.(object|set|frozenset|bytearray|complex|slice)"
 )
+# A tensor takes about 30 opcodes, and the longest tuple in use is Python's RNG state, of 625.
+MAX_PICKLE_BYTES, MAX_OPCODES, MAX_TUPLE_ITEMS = 1 << 26, 1 << 21, 10_000
+_MAX_AXES, _MAX_EXTENT = 32, 1 << 48
 _ALIGNMENT = 64  # For `torch.load(mmap=True)`.
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
@@ -53,11 +58,14 @@ class Stored:
     shape: tuple[int, ...]
     stride: tuple[int, ...]
 
+    def __setstate__(self, _: object) -> None:
+        raise ValueError("it changes a tensor after it is built")
+
     def read(self) -> Array:
         assert self.number
         kind = np.dtype(self.number.held_as)
         span = 1 + sum((n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))
-        if min(self.stride) < 0 or not 0 < span * kind.itemsize <= self.length:
+        if not 0 < math.prod(self.shape) <= span <= self.length // kind.itemsize:
             raise _damaged(self.path, "a tensor runs past its data")
         flat = np.fromfile(self.path, kind, span, offset=self.start)
         if len(flat) < span:
@@ -81,7 +89,10 @@ class _Reader(pickle.Unpickler):
     def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
         self._path = path
         self._members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
-        super().__init__(archive.open(self._members["data.pkl"]))
+        with archive.open(self._members["data.pkl"]) as member:
+            content = member.read(MAX_PICKLE_BYTES + 1)
+        _check_limits(content)
+        super().__init__(io.BytesIO(content))
 
     def find_class(self, module: str, name: str) -> Any:
         if not _HARMLESS.fullmatch(f"{module}.{name}"):
@@ -101,21 +112,67 @@ class _Reader(pickle.Unpickler):
         return type(name, (Inert,), {})
 
     def persistent_load(self, saved: Any) -> Any:
+        if not isinstance(saved[2], str | int):
+            raise ValueError("a tensor's data has no name")
         return saved[1], self._members[f"data/{saved[2]}"]
 
     def _tensor(self, storage: Any, offset: int, shape: Any, stride: Any) -> Stored:
         number, member = storage
-        if member.compress_type != zipfile.ZIP_STORED or offset < 0:
-            raise ValueError("a tensor is compressed, or lies outside its data")
+        if not isinstance(number, Number | None) or not isinstance(member, zipfile.ZipInfo):
+            raise ValueError("a tensor has no data")
+        stride = stride or ()
+        if (
+            len(shape) > _MAX_AXES
+            or len(stride) not in (0, len(shape))
+            or not all(type(n) is int and 0 <= n < _MAX_EXTENT for n in (offset, *shape, *stride))
+        ):
+            raise ValueError("a tensor has an impossible shape")
+        if member.compress_type != zipfile.ZIP_STORED:
+            raise ValueError("a tensor is compressed")
         with self._path.open("rb") as file:
             file.seek(member.header_offset)
             name_and_extra = sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
         skipped = offset * np.dtype(number.held_as).itemsize if number else 0
         start = member.header_offset + _LOCAL_HEADER.size + name_and_extra + skipped
-        length = member.file_size - skipped
+        length = min(member.file_size - skipped, self._path.stat().st_size - start)
         return Stored(
             self._path, number, start, length, tuple(shape), tuple(stride or _dense(shape))
         )
+
+
+def _check_limits(content: bytes) -> None:
+    """Follows the pickle's stack without building anything, and counts the items in each tuple.
+
+    A few bytes can make the unpickler allocate a memo of gigabytes, or hash a tuple that is nested
+    too deep for the C stack or repeats its parts exponentially.
+    """
+    if len(content) > MAX_PICKLE_BYTES:
+        raise ValueError(f"its pickle has over {MAX_PICKLE_BYTES:,} bytes")
+    stack, marks, memo = list[int](), list[int](), dict[Any, int]()
+    for count, (code, argument, _) in enumerate(pickletools.genops(content)):
+        name, takes = code.name, code.stack_before
+        if count > MAX_OPCODES or (name.endswith("PUT") and int(argument or 0) > MAX_OPCODES):
+            raise ValueError(f"its pickle has over {MAX_OPCODES:,} opcodes")
+        if name.endswith("PUT") or name == "MEMOIZE":
+            memo[len(memo) if argument is None else argument] = stack[-1]
+        elif name.endswith("GET"):
+            stack.append(memo[argument])
+        elif name == "MARK":
+            marks.append(len(stack))
+        else:
+            if pickletools.markobject in takes:
+                start = marks.pop() - takes.index(pickletools.markobject)
+            elif name == "POP" and marks and marks[-1] == len(stack):
+                start = marks.pop()
+            else:
+                start = len(stack) - len(takes)
+            taken = stack[start:]
+            # Any other opcode may hand back what it took, as `_rebuild_parameter` does.
+            size = 1 + sum(taken) if "TUPLE" in name else max(taken, default=1)
+            size = taken[0] if name.startswith(("APPEND", "SETITEM", "ADDITEMS", "BUILD")) else size
+            if size > MAX_TUPLE_ITEMS:
+                raise ValueError(f"a tuple in its pickle has over {MAX_TUPLE_ITEMS:,} items")
+            stack[start:] = [size] * len(code.stack_after)
 
 
 class Writer:
