@@ -6,7 +6,7 @@ OLDEST := .venv-oldest
 OLDEST_PYTHON ?= python3.12
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: help install demo test test-fast test-gpu test-oldest lint format docs bench bench-trace chaos bytecode
+.PHONY: help install demo test test-fast test-gpu test-oldest lint format docs bench bench-trace chaos families bytecode
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-12s %s\n", $$1, $$2}' Makefile
@@ -52,6 +52,9 @@ bench-trace: $(GPU_TOOLS)/.installed ## Kernels, traffic and collectives of the 
 chaos: $(VENV)/.installed-dev ## Break runs in 100 ways and resume each
 	$(BIN)/pytest -m patient
 	$(BIN)/python -m tests.chaos --faults 100 --seed 0
+
+families: $(VENV)/.installed-dev ## One LoRA step on each causal-LM family, against transformers and peft
+	$(BIN)/python -m tests.families $(ARGS)
 
 # As pip does for a plain install. Where Python may not write any, each process would compile anew.
 bytecode: install

@@ -86,6 +86,9 @@ class _Training(CompileSettings):
         "adamw_torch",
         "adamw_torch_fused",
     ] = Field(description="The optimizer, as transformers names it.")
+    router_aux_loss_coef: float | None = Field(
+        None, ge=0, description="The weight of an MoE's load-balancing loss. Default: the model's."
+    )
     fast_path: bool = Field(True, description="Use the unpadded pass for Llama, Mistral, Qwen.")
 
 

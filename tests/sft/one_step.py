@@ -48,7 +48,8 @@ def one_step(task):
         for name, p in task.model.model.named_parameters()
         if p.requires_grad
     }
-    return {"held_out": held_out / targets, "loss": loss / targets, "norm": norm, **gradients}
+    losses = {"held_out": held_out / targets, "loss": loss / targets}
+    return {**losses, **task.metrics("metrics", loss), "norm": norm, **gradients}
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def examples(name, folder, rows=tiny.ROWS):
 
 def with_lora(base, **options):
     config = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
-    return peft.get_peft_model(base, peft.LoraConfig(**config, **options))
+    return peft.get_peft_model(base, peft.LoraConfig(**{**config, **options}))
 
 
 def draw_adapter(model):

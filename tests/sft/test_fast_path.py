@@ -1,6 +1,7 @@
 """Each fast path against the plain one, for loss and gradients."""
 
 import math
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import peft
@@ -94,6 +95,11 @@ def test_compiled_it_is_the_same_under_dropout_and_new_lengths_compile_nothing()
     assert warnings_of(tasks[0]) == []
     with torch.compiler.set_stance("fail_on_recompile"):
         losses = [task.backward(1, [[3], [4], [0, 2]]).loss for task in tasks]
+        bare = []
+        for task in tasks:
+            with torch.no_grad(), task.model.model.disable_adapter():
+                bare.append(task.model(Packing([task.train[3]], CPU), "hidden"))
+    assert_close(*bare)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 6, "four halves, and the loss"
     assert losses[0] == pytest.approx(losses[1], rel=1e-6)
     ours, theirs = ([p.grad for p in task.model.parameters()] for task in tasks)
@@ -125,6 +131,63 @@ def test_in_bf16_it_is_as_near_to_fp32_as_the_plain_path_is(widened, model_folde
 
     fast, plain = map(error, both(**values, precision="bf16"))
     assert 0 < fast.sqrt() < 1.5 * plain.sqrt()
+
+
+@contextmanager
+def merged(model):
+    model.merge_adapter()
+    yield
+    model.unmerge_adapter()
+
+
+@contextmanager
+def merged_and_disabled(model):
+    model.merge_adapter()
+    with model.disable_adapter():  # peft unmerges each layer as it runs it.
+        yield
+
+
+@contextmanager
+def with_none_active(model):
+    model.base_model.set_adapter([])
+    yield
+    model.base_model.set_adapter("default")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("alone")
+def test_an_adapter_that_peft_has_switched_off_or_merged_is_not_added(model_folder):
+    folder = model_folder("llama")
+    task = build_task(model_name=str(folder))
+    assert task.model.fast
+    batch, base = list(reference.examples("llama", folder, ROWS)), tiny.load_base("llama", folder)
+    without = reference.backward(base, batch)
+    adapted = reference.backward(reference.draw_adapter(reference.with_lora(base)), batch)
+    assert abs(adapted - without) > 1e-3
+    switches = {
+        peft.PeftModel.disable_adapter: without,
+        merged: adapted,
+        merged_and_disabled: without,
+        with_none_active: without,
+        nullcontext: adapted,
+    }
+    task.dev = task.train
+    for switch, expected in switches.items():
+        with switch(task.model.model):
+            tally = task.evaluate([[sample] for sample in range(len(ROWS))])
+        assert tally.loss / tally.targets == pytest.approx(expected, abs=1e-5), switch
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("alone")
+def test_in_bf16_one_layer_s_adapter_can_be_switched_off(model_folder):
+    gradients = []
+    for task in both(model_name=str(model_folder("llama")), precision="bf16"):
+        layer = task.model.model.get_decoder().layers[0]
+        layer.mlp.up_proj.enable_adapters(False)
+        task.backward(1, [[0], [1]])
+        gradients.append(layer.mlp.down_proj.lora_B["default"].weight.grad.flatten())
+    assert torch.cosine_similarity(*gradients, dim=0) > 0.99
 
 
 def halve_an_output(model):

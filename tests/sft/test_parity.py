@@ -21,6 +21,7 @@ from toolkit.training.torch.kernels import loss as chunked
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Paged", "ignore:fan_in")]
 
 FAMILIES = ["qwen3_5", "qwen3", "llama", "gemma2", "gpt2"]
+MLP = ["gate", "up", "down"]
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +42,20 @@ def expected(name, folder, base=None, lora=True, **options):
     return {"held_out": loss, "loss": loss, "norm": norm, **gradients}
 
 
+def expected_with_routers(folder, weight=0.5):
+    """transformers adds the weighted load-balancing loss to the loss. We report the two apart."""
+    names = [f"{part}.{name}_proj" for part in ("mlp", "shared_expert") for name in MLP]
+    names += ["shared_expert_gate", *(f"{name}_proj" for name in "qkvo")]
+    found = []
+    for coefficient in (0.0, weight):
+        base = tiny.load_base("qwen2_moe", folder)
+        base.router_aux_loss_coef = coefficient
+        found.append(expected("qwen2_moe", folder, base, target_modules=names))
+    plain, total = found[0]["loss"], found[1]["loss"]
+    logged = {"aux_loss": (total - plain) / weight} if weight else {}
+    return {**found[1], "held_out": plain, "loss": plain, **logged}
+
+
 def assert_same(ours, theirs):
     assert ours.keys() == theirs.keys()
     assert_close(ours, theirs, atol=1e-5, rtol=0)
@@ -58,6 +73,7 @@ def test_two_ranks_match_with_copies_and_with_shards(model_folder):
     jobs = [(name, {}) for name in FAMILIES]
     jobs += [("qwen3_5", {"fsdp": True, "gradient_checkpointing": True, "micro_batch_size": 2})]
     jobs += [("gemma2", {"fsdp": True, "lora_r": 0, "per_device_eval_batch_size": 3})]
+    jobs += [("qwen2_moe", {"fsdp": True, "gradient_checkpointing": True, "micro_batch_size": 3})]
     listed = [{"model_name": str(model_folder(name)), **values} for name, values in jobs]
     Path("jobs.json").write_text(json.dumps(listed))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
@@ -65,7 +81,17 @@ def test_two_ranks_match_with_copies_and_with_shards(model_folder):
     env = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run([*torchrun, "-m", "tests.sft.one_step", "jobs.json"], env=env, check=True)
     for (name, values), ours in zip(jobs, torch.load("results.pt"), strict=True):
-        assert_same(ours, expected(name, model_folder(name), lora="lora_r" not in values))
+        if name == "qwen2_moe":
+            assert_same(ours, expected_with_routers(model_folder(name)))
+        else:
+            assert_same(ours, expected(name, model_folder(name), lora="lora_r" not in values))
+
+
+@pytest.mark.parametrize(("size", "weight"), [(1, None), (4, 2.0), (4, 0.0)])
+def test_the_routers_loss_is_each_example_s_own_in_any_micro_batch(size, weight, model_folder):
+    folder = model_folder("qwen2_moe")
+    task = build_task(model_name=str(folder), micro_batch_size=size, router_aux_loss_coef=weight)
+    assert_same(one_step(task), expected_with_routers(folder, 0.5 if weight is None else weight))
 
 
 @pytest.mark.parametrize("option", ["use_rslora", "use_dora"])

@@ -78,6 +78,14 @@ MODELS = {
     "granite": ("GraniteForCausalLM", {**_SIZES, "logits_scaling": 3.0}, "smollm2"),
     "phi": ("PhiForCausalLM", _SIZES, "smollm2"),  # Its head has a bias.
     "phimoe": ("PhimoeForCausalLM", {**_SIZES, "num_local_experts": 2}, "smollm2"),
+    # It has a dense layer, shared experts and fused experts, and each of them has a `down_proj`.
+    "qwen2_moe": (
+        "Qwen2MoeForCausalLM",
+        {**_SIZES, "num_hidden_layers": 3, "mlp_only_layers": [0], "num_experts": 4}
+        | {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+        | {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5},
+        "smollm2",
+    ),
     "mamba": ("MambaForCausalLM", _SIZES, "smollm2"),
     "qwen3_5_whole": (
         "Qwen3_5ForConditionalGeneration",

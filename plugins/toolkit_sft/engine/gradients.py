@@ -38,8 +38,9 @@ class WorkingCopies:
 
     def collect(self) -> None:
         """Call between micro-batches, so that their gradients accumulate in fp32."""
-        grads = [copy.grad for copy in self._copies if copy.grad is not None]
-        if grads:
+        if any(copy.grad is not None for copy in self._copies):
+            # A copy has none if a plugin has disabled or frozen its part of the adapter.
+            grads = (torch.zeros_like(c) if c.grad is None else c.grad for c in self._copies)
             flat = torch.cat([grad.flatten() for grad in grads])
             self._total = flat.float() if self._total is None else self._total.add_(flat)
         for copy in self._copies:

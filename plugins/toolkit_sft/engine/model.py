@@ -1,31 +1,50 @@
 """Loads the base model as the class that its checkpoint was saved from, and adds the adapter."""
 
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from difflib import get_close_matches
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
+from safetensors import safe_open
 from torch import nn
+from torch.distributed.checkpoint import FileSystemReader
 from transformers.pytorch_utils import Conv1D
 
-from toolkit import UserError
+from toolkit import Finding, UserError
 from toolkit.training.torch import dtype_of
 from toolkit_sft.engine.linear_attention import leave_fla_out
+from toolkit_sft.engine.quantized import Quantized
 from toolkit_sft.planning.base_model import location
 from toolkit_sft.settings import Model, SftSettings
 
 _NOT_CAUSAL = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForPreTraining")
+_BIDIRECTIONAL = {
+    "is_decoder": (False,),
+    "is_causal": (False,),
+    "causal": (False,),
+    "attn_type": ("bi",),
+    "use_bidirectional_attention": (True, "all"),
+}
 
 
 def load_model(
-    settings: SftSettings, folder: str, device: str, read: Callable[..., Any] | None = None
+    settings: SftSettings,
+    folder: str,
+    device: str,
+    read: Callable[..., Any] | None = None,
+    saved: Path | None = None,
 ) -> nn.Module:
     """`read` stands in for `from_pretrained`, and is given the auto class first."""
     config = _config(settings, folder)
+    if quantized := Quantized.of(config, settings):
+        config.quantization_config = quantized.values_to_load_with()
     # Full fine-tuning needs fp32 master weights. A frozen base does not.
     dtype = dtype_of(settings.precision) if settings.lora_r else torch.float32
     options: dict[str, Any] = {}
@@ -66,7 +85,7 @@ def load_model(
     if device == "cpu":
         leave_fla_out(base)
     torch.manual_seed(settings.seed)  # Every worker draws the same adapter.
-    return make_trainable(base, settings)
+    return make_trainable(base, settings, saved)
 
 
 def build_on_meta(settings: Model) -> Any:
@@ -88,20 +107,40 @@ def auto_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText if whole else transformers.AutoModelForCausalLM
 
 
+def causality_findings(base: Any, settings: Model) -> Iterator[Finding]:
+    """Such a model's loss falls quickly, as it learns to copy the next token from its input."""
+    config = base.config.get_text_config()
+    # GPT-NeoX's config has `is_decoder: false` too, but none of its layers reads that.
+    heeded = any(vars(module).get("is_decoder") is False for module in base.modules())
+    causes = [
+        f"its config has {name}: {json.dumps(vars(config)[name])}"
+        for name, values in _BIDIRECTIONAL.items()
+        if vars(config).get(name) in values and (heeded or name != "is_decoder")
+    ]
+    if config.model_type == "cpmant":
+        causes.append("transformers gives CPM-Ant no causal mask")
+    if causes:
+        message = f"{settings.model_name} lets each token see later tokens: {causes[0]}."
+        yield Finding("error", "not-causal", message, "Give a causal language model.")
+
+
 def linear_layers(base: Any) -> dict[str, Any]:
     """The text model's linear layers that an adapter can wrap, excluding the head."""
     inside = {*base.get_decoder().modules()} - {base.get_output_embeddings()}
     # Mamba's kernels read `out_proj.weight` and never call the layer. A router returns a tuple.
     inside -= {getattr(m, "out_proj", None) for m in inside if "Mixer" in type(m).__name__}
     inside -= {module for module in inside if "Router" in type(module).__name__}
+    packed = getattr(base, "is_quantized", False)  # GPTQ's layers, for one, are no nn.Linear.
     return {
         name: module
         for name, module in base.named_modules()
-        if module in inside and isinstance(module, nn.Linear | Conv1D)
+        if module in inside
+        and (isinstance(module, nn.Linear | Conv1D) or (packed and hasattr(module, "in_features")))
     }
 
 
-def make_trainable(base: Any, settings: Model) -> nn.Module:
+def make_trainable(base: Any, settings: Model, saved: Path | None = None) -> nn.Module:
+    """`saved` is the checkpoint or the adapter's folder whose weights will be loaded, if any."""
     whole = auto_class(base.config) is not transformers.AutoModelForCausalLM
     if settings.lora_r == 0:
         if whole:
@@ -110,18 +149,38 @@ def make_trainable(base: Any, settings: Model) -> nn.Module:
             base.get_output_embeddings().requires_grad_(True)
         return base
     layers = _chosen(linear_layers(base), settings.lora_target_modules)
+    # With fused experts, peft applies a short name or a regex to the experts' tensors too. Only
+    # full paths avoid that. An adapter that has more than `layers` was made in that way.
+    fused = any(p.ndim == 3 and "expert" in name for name, p in base.named_parameters())
+    in_full = fused and not (saved and _adapted_in(saved) - {*layers})
     config = LoraConfig(
         r=settings.lora_r,
         lora_alpha=_whole_if_it_is(settings.lora_alpha),
         lora_dropout=settings.lora_dropout,
         use_rslora=settings.use_rslora,
         use_dora=settings.use_dora,
-        target_modules=_pattern(base, list(layers), exactly=whole),
+        target_modules=list(layers) if in_full else _pattern(base, list(layers), exactly=whole),
         fan_in_fan_out=all(isinstance(layer, Conv1D) for layer in layers.values()),
         # With no task, peft records the base's class, and AutoPeftModel loads that one.
         task_type=None if whole else "CAUSAL_LM",
     )
-    return get_peft_model(base, config)
+    model: Any = get_peft_model(base, config)
+    if in_full:  # peft shortens a long list, and would save the short names.
+        model.active_peft_config.target_modules = {*layers}
+    return model
+
+
+def _adapted_in(saved: Path) -> set[str]:
+    """The modules that have an adapter in a checkpoint or in an adapter's folder."""
+    keys: Any = ()
+    with suppress(Exception):  # A plugin's own format, or damage that loading will report.
+        if (path := saved / "adapter_model.safetensors").exists():
+            with safe_open(path, framework="pt") as file:
+                keys = file.keys()
+        else:
+            keys = FileSystemReader(saved).read_metadata().state_dict_metadata
+    matches = (re.search(r"base_model\.model\.(.+)\.lora_A\.", key) for key in keys)
+    return {match[1] for match in matches if match}
 
 
 def _config(settings: Model, place: str) -> Any:

@@ -35,6 +35,7 @@ class Optimizer:
             {"params": [p for p in self._named.values() if p.ndim <= 1], "weight_decay": 0.0},
         ]
         options: dict[str, Any] = {
+            "lr": settings.learning_rate,
             "betas": (settings.adam_beta1, settings.adam_beta2),
             "eps": settings.adam_eps,
             "weight_decay": settings.weight_decay,

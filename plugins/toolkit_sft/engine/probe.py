@@ -16,6 +16,8 @@ from toolkit_sft.data.scan import survey
 from toolkit_sft.data.store import TOKENIZER, StoreWriter
 from toolkit_sft.data.template import plain_template
 from toolkit_sft.engine import model as models
+from toolkit_sft.engine import routers
+from toolkit_sft.engine.quantized import Quantized
 from toolkit_sft.planning.base_model import location
 from toolkit_sft.planning.fast_path import why_plain
 from toolkit_sft.planning.inspection import Answer, ModelFacts, Sizes, Tokenizing
@@ -58,7 +60,11 @@ def study(values: dict[str, Any], folder: str, with_model: bool) -> dict[str, An
 
 def _measure(settings: _Settings) -> tuple[ModelFacts, int]:
     base = models.build_on_meta(settings)
-    stored_width = base.dtype.itemsize
+    stored_width, quantized = base.dtype.itemsize, Quantized.of(base.config, settings)
+    findings = [
+        *models.causality_findings(base, settings),
+        *(quantized.findings() if quantized else ()),
+    ]
     vocabulary = len(base.get_input_embeddings().weight)
     layers = models.linear_layers(base)
     quantizable = sum(layer.weight.numel() for layer in layers.values())
@@ -76,6 +82,9 @@ def _measure(settings: _Settings) -> tuple[ModelFacts, int]:
         can_recompute=base.supports_gradient_checkpointing,
         plain_because=why_plain(base.config.get_text_config(), settings.max_length),
         stored_width=stored_width,
+        packed_width=quantized.packed_width() if quantized else None,
+        router_loss=routers.own_coefficient(base),
+        findings=findings,
         sizes=measure_sizes(base, [*layers.values()]),
     )
     return facts, vocabulary

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toolkit.training.torch import ChunkedLoss
+from toolkit_sft.engine import routers
 from toolkit_sft.engine.fast.decoder import FastDecoder
 from toolkit_sft.engine.packing import Packing
 
@@ -18,14 +19,35 @@ _TINY, _HUGE = 2.0**-10, 2.0**30
 class Scorer(nn.Module):
     """Computes the loss from the head's input, taken from the fast path or the model's forward."""
 
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, router_weight: float | None = None) -> None:
+        """`router_weight` is that of the load-balancing loss, or None for the model's own."""
         super().__init__()
         self.model, self.dtype = model, dtype
+        own = routers.own_coefficient(model)
+        self._has_routers = own is not None
+        self.router_weight = own if router_weight is None or own is None else router_weight
+        self.router_loss: Tensor | None = None
+        """The last training pass's summed load-balancing loss, without its weight."""
         self.loss: ChunkedLoss | None = None
         self.fast: FastDecoder | None = None
 
     def forward(self, batch: Packing, want: Literal["loss", "hidden", "logits"] = "loss") -> Tensor:
-        """The loss, or the head's input, or the logits, at the supervised positions."""
+        """The loss, or the head's input, or the logits, at the supervised positions.
+
+        In training, the loss has the load-balancing loss's gradient too, but not its value.
+        """
+        if not (want == "loss" and self._balancing):
+            return self._score(batch, want)
+        with routers.by_example(self.model, batch) as sums:
+            loss = self._score(batch, want)
+        self.router_loss = sums[0].detach()
+        return loss + self.router_weight * (sums[0] - self.router_loss)
+
+    @property
+    def _balancing(self) -> bool:
+        return bool(self.training and self.router_weight)
+
+    def _score(self, batch: Packing, want: str) -> Tensor:
         if want == "logits" or self.loss is None:
             logits = batch.unpadded(self._logits(batch), scored=True)
             if want == "logits":
@@ -82,5 +104,6 @@ class Scorer(nn.Module):
         return batch.unpadded(taken[0], scored=True)
 
     def _logits(self, batch: Packing) -> Tensor:
+        options = {"output_router_logits": self._balancing} if self._has_routers else {}
         with self.autocast(batch.ids.device):
-            return self.model(input_ids=batch.padded(batch.ids), use_cache=False).logits
+            return self.model(input_ids=batch.padded(batch.ids), use_cache=False, **options).logits

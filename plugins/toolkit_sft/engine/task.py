@@ -1,7 +1,7 @@
 """Supervised fine-tuning as a task for the loop."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from toolkit import Finding, Run, RunFolder, Tally, Worker
+from toolkit import Finding, Run, RunFolder, Tally, UserError, Worker
 from toolkit.training.torch import Loss, TorchTask, dtype_of, sum_gradients
 from toolkit_sft.data.store import TOKENIZER, Split, batch_of
 from toolkit_sft.engine import linear_attention
@@ -43,7 +43,10 @@ class SftTask(TorchTask):
         config = model.config.get_text_config()
         # The plan already reported unsupported models. `parallelize` checks for altered ones.
         self._known = self.settings.fast_path and not why_plain(config, self.settings.max_length)
-        super().__init__(run, worker, Scorer(model, dtype_of(run.settings.precision)))
+        dtype = dtype_of(self.settings.precision)
+        super().__init__(run, worker, Scorer(model, dtype, self.settings.router_aux_loss_coef))
+        self._router_losses: list[Tensor] = []
+        self._router_share: tuple[Any, int] = 0.0, 0
         delta_net = linear_attention.tune(model, self.tuner)
         given.get("calibrate", Scorer.calibrate)(self.model, self.device)
         compiled = bool(self.settings.torch_compile)
@@ -65,7 +68,7 @@ class SftTask(TorchTask):
     def parallelize(self, policy: MixedPrecisionPolicy) -> None:
         self._known = self._known and trial.unaltered(self.model.model.get_decoder(), self.tuner)
         if not self.settings.fsdp:
-            if not self.settings.load_in_4bit:
+            if not getattr(self.model.model, "is_quantized", False):
                 self.model.to(self.device)  # A plugin's build_model may have left it elsewhere.
             return
         mesh = init_device_mesh(self.device.type, (self.worker.world_size,))
@@ -93,11 +96,22 @@ class SftTask(TorchTask):
         # Only the fast path's own kernels are known to leave the padding out of the result.
         most = self.settings.max_length if self.model.fast else 0
         batch = Packing([split[sample] for sample in samples], self.device, most)
-        return Loss(self.model(batch), len(batch.labels), batch.tokens)
+        total = self.model(batch)
+        if training and self.model.router_loss is not None:
+            self._router_losses.append(self.model.router_loss)
+        return Loss(total, len(batch.labels), batch.tokens)
 
     def accumulate(self, micro_batches: Sequence[Sequence[int]], training: bool) -> Tally:
+        self._router_losses.clear()
         with self._working_weights():
-            return super().accumulate(micro_batches, training)
+            tally = super().accumulate(micro_batches, training)
+        if self._router_losses:  # An empty micro-batch ran on a stand-in, which does not count.
+            passes = zip(self._router_losses, micro_batches, strict=False)
+            self._router_share = (
+                sum(loss for loss, samples in passes if len(samples)),
+                tally.targets,
+            )
+        return tally
 
     def backward(self, step: int, micro_batches: Sequence[Sequence[int]]) -> Tally:
         tally = super().backward(step, micro_batches)
@@ -116,6 +130,14 @@ class SftTask(TorchTask):
         passes = math.ceil(len(micro_batches) * self.settings.micro_batch_size / size)
         return super().evaluate([samples[at * size : (at + 1) * size] for at in range(passes)])
 
+    def metrics(self, event: str, loss: float) -> Mapping[str, float]:
+        found = super().metrics(event, loss)
+        if not (event == "metrics" and self.model.router_weight):
+            return found
+        shares = self.exchange([*map(float, self._router_share)])
+        total, targets = map(sum, zip(*shares, strict=True))
+        return {**found, "aux_loss": total / max(targets, 1)}
+
     def startup_findings(self) -> Sequence[Finding]:
         message = "This model's head is unusual, so logits are made at every position."
         unusual = Finding(
@@ -125,6 +147,11 @@ class SftTask(TorchTask):
 
     def load(self, folder: Path) -> None:
         state = self.state_to_save()
+        keys = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+        saved = {key.removeprefix("model.") for key in keys if key.startswith("model.")}
+        if others := {name for name in saved - {*state["model"]} if ".lora_" in name}:
+            message = f"{folder} has an adapter where this run has none, at {min(others)}."
+            raise UserError(message, "Resume with the same model and settings.", code="resume")
         dcp.load(state, checkpoint_id=folder)
         self._optimizer.restore_counters(state["optimizer"])
 

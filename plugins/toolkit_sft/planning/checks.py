@@ -1,12 +1,13 @@
 """Preflight for a fine-tune."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from toolkit import Finding, Machine, Run, UserError
 from toolkit_sft.planning import base_model
 from toolkit_sft.planning.environment import chosen_gpus
 from toolkit_sft.planning.fast_path import slow_paths
-from toolkit_sft.planning.inspection import context_length, study_run
+from toolkit_sft.planning.inspection import ModelFacts, context_length, study_run
 from toolkit_sft.settings import SftSettings
 
 # What gives a checkpoint's tensors their names, shapes and meaning.
@@ -25,10 +26,20 @@ def check_run(run: Run[SftSettings], machine: Machine) -> list[Finding]:
     ]
     if facts := study.model:
         findings += slow_paths(settings, facts.plain_because, facts.has_linear_attention)
-        if settings.gradient_checkpointing and not facts.can_recompute:
-            message = f"{facts.architecture} has no gradient checkpointing."
-            findings.append(Finding("error", "model", message, "Pass --no-gradient-checkpointing."))
+        findings += _family(run, facts)
     return findings
+
+
+def _family(run: Run[SftSettings], facts: ModelFacts) -> Iterator[Finding]:
+    for finding in facts.findings:
+        begun = run.resume and finding.code == "not-causal"  # A stored run must resume.
+        yield replace(finding, severity="warning") if begun else finding
+    if run.settings.gradient_checkpointing and not facts.can_recompute:
+        message = f"{facts.architecture} has no gradient checkpointing."
+        yield Finding("error", "model", message, "Pass --no-gradient-checkpointing.")
+    if run.settings.router_aux_loss_coef and facts.router_loss is None:
+        message = f"{facts.architecture} has no load-balancing loss in transformers."
+        yield Finding("error", "options", message, "Drop --router-aux-loss-coef.")
 
 
 def _devices(settings: SftSettings, machine: Machine) -> Iterator[Finding]:

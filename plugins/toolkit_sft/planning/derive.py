@@ -17,7 +17,7 @@ Derived = Iterator[tuple[str, Any, str]]
 def derive(run: Run[SftSettings], machine: Machine) -> dict[str, tuple[Any, str]]:
     derived = {}
     compiling = partial(_compiling, machine)
-    for rule in (_folder, _workers, _batch, _length, _attention, _steps, _path, compiling):
+    for rule in (_folder, _workers, _batch, _length, _attention, _steps, _path, _router, compiling):
         for name, value, reason in rule(run):
             if name not in run.given:
                 derived[name] = (value, reason)
@@ -84,6 +84,16 @@ def _path(run: Run[SftSettings]) -> Derived:
     # The paths draw different dropout masks. A checkpoint without the setting used the plain path.
     if run.resume and run.settings.lora_dropout:
         yield "fast_path", run.resume.settings.get("fast_path", False), "as in the checkpoint"
+
+
+def _router(run: Run[SftSettings]) -> Derived:
+    # A checkpoint without the setting was trained without the load-balancing loss.
+    if (facts := study_run(run).model) and facts.router_loss is not None:
+        then = run.resume and run.resume.settings.get("router_aux_loss_coef", 0.0)
+        if then is not None:
+            yield "router_aux_loss_coef", then, "as in the checkpoint"
+        elif run.settings.router_aux_loss_coef is None and facts.router_loss:
+            yield "router_aux_loss_coef", facts.router_loss, "from the model's config"
 
 
 def _compiling(machine: Machine, run: Run[SftSettings]) -> Derived:

@@ -53,6 +53,12 @@ class ModelFacts(BaseModel):
     """What keeps the model off the fast path."""
     stored_width: int
     """Bytes for a parameter in the model's files."""
+    packed_width: float | None
+    """Bytes for a weight of a linear layer, if the model was published quantized."""
+    router_loss: float | None
+    """The weight that the model gives its load-balancing loss. None if it has no such loss."""
+    findings: list[Finding]
+    """What keeps this run from training the model, and notes on how it is loaded."""
     sizes: Sizes
 
 

@@ -23,9 +23,10 @@ def moment_bytes(settings: SftSettings) -> int:
 
 
 def lasting_parts(s: SftSettings, facts: ModelFacts) -> Parts:
-    packed = facts.quantizable if s.load_in_4bit else 0
+    packed_width = facts.packed_width or _NF4 * s.load_in_4bit
+    packed = facts.quantizable if packed_width else 0
     width = s.activation_bytes if s.lora_r else _FP32
-    frozen = width * (facts.total - facts.trainable - packed) + _NF4 * packed
+    frozen = width * (facts.total - facts.trainable - packed) + packed_width * packed
     shards = s.world_size if s.fsdp else 1
     return {
         "weights": (frozen + _FP32 * facts.trainable) / shards,
@@ -45,7 +46,8 @@ class Step:
         self.s, self.facts, self.sizes = s, facts, facts.sizes
         self.on_cpu, self.width = s.device == "cpu", s.activation_bytes
         self.fast = is_fast(s, facts)
-        self.fused = self.fast and s.lora_r > 0 and not (s.use_dora or s.load_in_4bit)
+        packed = s.load_in_4bit or facts.packed_width
+        self.fused = self.fast and s.lora_r > 0 and not (s.use_dora or packed)
         report, count = study.survey.train, s.micro_batch_size
         lengths, supervised = Counter({s.max_length: count}), s.max_completion_length * count
         if study.tokenizing and report.lengths:
@@ -93,6 +95,7 @@ class Step:
         width = self.width if s.lora_r else _FP32
         whole = lasting_parts(s.model_copy(update={"fsdp": False}), self.facts)["weights"]
         converted = s.load_in_4bit or self.facts.stored_width != width
+        converted = converted and not self.facts.packed_width
         return {"weights": whole, "the model's files": self.facts.stored_width * total * converted}
 
     def _kept_by_a_token(self) -> float:

@@ -81,6 +81,7 @@ class TorchTask(Task):
             if self.keeps_weights_gathered:
                 module.set_reshard_after_forward(False, recurse=False)
         self.optimizer = self.build_optimizer()
+        self._note_own_rates()  # Before `load` or a step can overwrite them.
 
     @cached_property
     def tuner(self) -> Tuner:
@@ -101,6 +102,7 @@ class TorchTask(Task):
         fully_shard(self.model.float(), mesh=mesh, mp_policy=policy)
 
     def build_optimizer(self) -> torch.optim.Optimizer:
+        """A parameter group's own `lr` is its peak. The others peak at `--learning-rate`."""
         settings = self.run.settings
         trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         groups: list[dict[str, Any]] = [
@@ -109,6 +111,7 @@ class TorchTask(Task):
         ]
         return torch.optim.AdamW(
             groups,
+            lr=settings.learning_rate,
             betas=(settings.adam_beta1, settings.adam_beta2),
             eps=settings.adam_eps,
             weight_decay=settings.weight_decay,
@@ -191,8 +194,11 @@ class TorchTask(Task):
         return norm
 
     def update(self, learning_rate: float) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+        self._note_own_rates()
+        peak = self.run.settings.learning_rate
+        for index, group in enumerate(self.optimizer.param_groups):
+            own = self._own_rates[self.optimizer, index]
+            group["lr"] = learning_rate if own is None or not peak else own * learning_rate / peak
         self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -235,6 +241,23 @@ class TorchTask(Task):
             return torch.cuda.max_memory_allocated(self.device)
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+    @cached_property
+    def _own_rates(self) -> dict[tuple[torch.optim.Optimizer, int], float | None]:
+        """By group. They are not kept in the groups, which a subclass may save and load."""
+        return {}
+
+    def _note_own_rates(self) -> None:
+        """Notes the rate of each new group. If all have one rate, it is only a placeholder."""
+        groups = getattr(self.optimizer, "param_groups", ())
+        for index, group in enumerate(groups):
+            if (self.optimizer, index) not in self._own_rates:
+                rate = group.get("lr")
+                # By identity: a group without a rate is given the default itself, and a rate of
+                # its own may well equal the default.
+                inherited = rate is getattr(self.optimizer, "defaults", {}).get("lr")
+                shared = inherited or all(other.get("lr") == rate for other in groups)
+                self._own_rates[self.optimizer, index] = None if shared else float(rate)
 
     def _any_sample(self, training: bool) -> Sequence[int]:
         return (self.train_samples(1) if training else self.eval_samples())[:1]

@@ -85,8 +85,10 @@ class CompiledHalves:
 
     def __call__(self, half: Half, layer: Any, offset: float, *tensors: Tensor) -> Any:
         compiled = self._compiled.get(half)
-        # Evaluation, and a size of 1, would each compile a graph of their own.
-        if not (compiled and layer.training and len(tensors[0]) > 1):
+        # Evaluation, a size of 1 and a disabled adapter would each compile a graph of their own.
+        usual = layer.training and len(tensors[0]) > 1
+        switched = (lora.is_switched(layer.get_submodule(name)) for name in half.linears)
+        if not (compiled and usual) or any(switched):
             return half(layer, offset, *tensors)
         return _call(compiled, half, layer, offset, *tensors)
 

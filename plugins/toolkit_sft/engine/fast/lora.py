@@ -34,7 +34,7 @@ def project(
 
     Any trainable parameter that `function` uses must be among `inputs`.
     """
-    if not all(map(_is_plain, layers)):  # DoRA, NF4 or a trained base: the layers' own code.
+    if not all(map(_is_plain, layers)):  # Such as DoRA, NF4 or a trained base: their own code.
         x = function(*inputs)
         return [layer(x) for layer in layers]
     parts = [_take_apart(layer) for layer in layers]
@@ -86,14 +86,22 @@ def adapter_matrices(model: nn.Module) -> list[Any]:
     return [half for half in halves if half.weight.requires_grad]
 
 
+def is_switched(layer: Any) -> bool:
+    """Whether peft has disabled or merged the layer's adapter, or made another one active."""
+    return isinstance(layer, lora.LoraLayer) and (
+        layer.disable_adapters or layer.merged or layer.active_adapters != [_ADAPTER]
+    )
+
+
 def _rate(layer: Any) -> float:
-    return getattr(layer.lora_dropout[_ADAPTER], "p", 0.0) if layer.training else 0.0
+    dropping = layer.lora_dropout[_ADAPTER]
+    return getattr(dropping, "p", 0.0) if dropping.training else 0.0
 
 
 def _is_plain(layer: Any) -> bool:
     if type(layer) is lora.Linear:
         only_ours = len(layer.lora_A) == 1 and _ADAPTER in layer.lora_A
-        if layer.lora_variant or not only_ours or layer.lora_bias[_ADAPTER]:
+        if layer.lora_variant or not only_ours or layer.lora_bias[_ADAPTER] or is_switched(layer):
             return False
         layer = layer.base_layer
     if type(layer) is not nn.Linear or any(p.requires_grad for p in layer.parameters()):
