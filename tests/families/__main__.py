@@ -28,6 +28,7 @@ from toolkit.plugins.registry import Registry
 from toolkit.training.torch.distributed import process_group
 
 SECONDS, BYTES = 60, 3 * 2**30
+MOST_UNTESTED = 5  # With more, `shrinking.py` has fallen behind transformers.
 
 
 def main(families):
@@ -44,7 +45,8 @@ def main(families):
         print(f"{family:26} {time.monotonic() - began:4.1f} s  {outcome}  {note}", flush=True)
     summary = ", ".join(f"{outcome}: {count}" for outcome, count in counts.most_common())
     print(f"{len(families)} families of transformers {transformers.__version__}. {summary}")
-    sys.exit(bool(counts.keys() - {verdict.WORKS, verdict.REFUSED, verdict.UNTESTED}))
+    faults = counts.keys() - {verdict.WORKS, verdict.REFUSED, verdict.UNTESTED}
+    sys.exit(bool(faults) or counts[verdict.UNTESTED] > MOST_UNTESTED)
 
 
 def _in_a_child(family):

@@ -19,7 +19,10 @@ _SIZES = {
     256: "max_position_embeddings n_positions n_ctx max_seq_len",
     32: """hidden_size d_model n_embd emb_dim embedding_size input_embedding_size
         output_embedding_size hidden_size_global backbone_hidden_size out_hidden_size
-        text_hidden_size mamba_d_ssm output_proj_dims mm_embed_dim""",
+        text_hidden_size mamba_d_ssm output_proj_dims mm_embed_dim adapter_in_dim adapter_out_dim
+        adapter_input_size projector_input_dim projector_output_dim vision_output_dim image_size
+        nemo_conv_channels ext_pw_out_channel depthwise_separable_out_channel output_channels
+        pronunciation_embed_dim shape_embed_dim shape_vocab_size""",
     48: """intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim ffn_hidden_size d_inner dff
         dim_ff feed_forward_size mlp_dim intermediate_size_mlp dense_intermediate_size
         first_dense_intermediate_size mlp_only_intermediate_size""",
@@ -44,7 +47,49 @@ _SIZES = {
 }
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 # What the rules above leave inconsistent, by `model_type`.
-_SPECIAL = {}
+_SPECIAL = {
+    "cohere_compass_text": {
+        "rope_parameters": {
+            "full_attention": {
+                "rope_type": "default",
+                "rope_theta": 1e4,
+                "mrope_section": [2, 1, 1],
+            }
+        }
+    },
+    "dbrx": {
+        "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 16, "moe_top_k": 2},
+    },
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "dots3_note_text": {
+        "head_dim": 16,
+        "per_layer_config": {},
+        "layer_types": ["indexed_attention", "sliding_attention"] * 2,
+    },
+    "emu3": {"vocabulary_map": {"<image>": tiny.VOCABULARY - 1}},
+    "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1], "codebook_size": 8},
+    "gemma3n_text": {"num_kv_shared_layers": 2, "intermediate_size": 48},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "hunyuan_v1_dense": {"head_dim": 8},
+    "hunyuan_v1_moe": {"head_dim": 8, "num_experts": 4},
+    "kolibri1_1": {"head_dim": 16},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"head_dim": 16},
+    "ministral": {"head_dim": 8},
+    "nemotron": {"num_key_value_heads": 2},
+    "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8}
+    | {"indexer_budget": 16, "indexer_compress_ratio": 4},
+    "reformer": {"is_decoder": True, "axial_pos_shape": (16, 16), "axial_pos_embds_dim": (16, 16)},
+    "zaya": {"num_experts_per_tok": 1},
+}
+# For a config whose own defaults it refuses.
+_TO_BEGIN_WITH = {
+    "gemma4_assistant": {
+        "text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    }
+}
 
 
 def save(family, folder, **changes):
@@ -52,9 +97,10 @@ def save(family, folder, **changes):
     name = CAUSAL[family]
     whole = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(family, "")
     kind = getattr(transformers, whole if whole.endswith("ForConditionalGeneration") else name)
-    config = _shrunk(transformers.CONFIG_MAPPING[family], None, changes)
-    if kind.config_class is type(config.get_text_config()):
-        config = config.get_text_config()
+    config_class = transformers.CONFIG_MAPPING[family]
+    if kind.config_class in config_class.sub_configs.values():
+        config_class = kind.config_class
+    config = _shrunk(config_class, None, changes)
     torch.manual_seed(0)
     model = kind(config)
     for parameter in model.parameters():
@@ -69,12 +115,12 @@ def save(family, folder, **changes):
 
 def _shrunk(kind, default, changes):
     special = _SPECIAL.get(kind.model_type, {})
-    default = default or kind()
+    default = default or kind(**_TO_BEGIN_WITH.get(kind.model_type, {}))
     depth = getattr(default, "num_hidden_layers", None)
     values = {}
     for field in dataclasses.fields(kind):
         name = field.name
-        value = vars(default).get(name)
+        value = vars(default).get(name, vars(default).get(kind.attribute_map.get(name)))
         # Without a default, the config works a size out from the others.
         derived = field.default is None and name not in ("num_key_value_heads", "head_dim")
         if isinstance(value, transformers.PreTrainedConfig):
@@ -89,8 +135,8 @@ def _shrunk(kind, default, changes):
             values[name] = 0 if re.match("pad|bos|eos", name) else tiny.VOCABULARY - 1
         elif isinstance(value, list) and len(value) == depth:
             values[name] = _of_each_kind(value)
-        elif name in _SMALL and type(value) is int and value > 0 and not derived:
-            values[name] = _SMALL[name]
+        elif name in _SMALL and type(value) is int and not derived:
+            values[name] = _SMALL[name] if value > 0 else value
     if "kv_lora_rank" in values:  # Latent attention has a key for each query.
         values["num_key_value_heads"] = _SMALL["num_attention_heads"]
     config = kind(**{**values, **special})

@@ -3,6 +3,7 @@
 import traceback
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from unittest.mock import patch
@@ -24,7 +25,7 @@ from toolkit_sft.planning import inspection
 WORKS, REFUSED, UNTESTED = "works", "refused", "not run by transformers"
 WRONG, CRASH, FALSE_REFUSAL = "WRONG LOSS", "CRASH AFTER LAUNCH", "FALSE REFUSAL"
 # What makes a decoder of a family that is an encoder by default.
-_AS_DECODER = {"is_decoder": True, "causal": True, "attn_type": "uni"}
+_AS_DECODER = {"is_decoder": True, "causal": True, "attn_type": "uni", "default_language": "en_XX"}
 _TOLERANCE = 1e-4
 
 
@@ -38,7 +39,7 @@ def judge(family):
     try:
         return WORKS, _try(family, Path(family).absolute())
     except Verdict as verdict:
-        if verdict.args[0] != REFUSED or "later tokens" not in verdict.args[1]:
+        if verdict.args[0] != REFUSED or "its config has" not in verdict.args[1]:
             return verdict.args
     try:
         _try(family, Path(f"{family}-decoder").absolute(), **_AS_DECODER)
@@ -99,24 +100,50 @@ def _try(family, folder, **changes):
     ours["loss"] += (task.settings.router_aux_loss_coef or 0) * aux_loss
     _compare(ours, theirs)
     notes = [f.code for f in task.startup_findings() if f.severity != "info"]
+    if "not-causal" in notes:
+        raise Verdict(WRONG, "a causal model is said to see later tokens")
     return ", ".join([*notes, *["with aux_loss"] * bool(aux_loss)])
 
 
+@torch.no_grad()
 def _flaw(base):
-    """Why the model is no causal LM of text: words that a refusal must have, and the error."""
-    ids = torch.arange(20, 44)[None]
-    other = torch.cat([ids[:, :12], ids[:, 12:] + 50], dim=1)
+    """Why transformers cannot train it as a causal LM, in words that a refusal must have."""
+    ids = torch.arange(20, 97)[None]
+    other = torch.cat([ids[:, :12], ids[:, 12:] + 100], dim=1)
+    run = partial(base, use_cache=False)
     try:
-        with torch.no_grad():
-            one, two = (base(input_ids=each, use_cache=False).logits for each in (ids, other))
-        assert one.shape[:2] == ids.shape, f"its logits have the shape {[*one.shape]}"
+        one, two = run(input_ids=ids), run(input_ids=other)
     except Exception as error:
-        return "more than text", _one_line(error)
-    return ("later tokens", None) if not torch.allclose(one[:, :12], two[:, :12], 0, 1e-5) else None
+        return "text", _one_line(error)
+    try:
+        base.train()
+        run(input_ids=ids)
+    except ValueError as error:
+        return "lengths", _one_line(error)
+    loss, output = _own_loss(base, ids, ids)
+    usual = F.cross_entropy(output.logits[0, :-1], ids[0, 1:])
+    if output.get("aux_loss") is None and not torch.isclose(loss, usual):
+        return "loss of its own", None
+    if not torch.allclose(one.logits[:, :12], two.logits[:, :12], 0, 1e-5):
+        return "later tokens", None
+    return None
+
+
+def _own_loss(model, ids, labels):
+    """The loss that the model computes from labels, and its whole output."""
+    run = partial(model, input_ids=ids, use_cache=False)
+    if model.config.model_type == "git":  # Its own loss skips as many tokens as an image has.
+        output = run()
+        return F.cross_entropy(output.logits[0, :-1], labels[0, 1:]), output
+    output = run(labels=labels)
+    if torch.isclose(output.loss, F.cross_entropy(output.logits[0], labels[0]), 1e-6, 0):
+        shifted = F.pad(labels[:, 1:], (0, 1), value=-100)  # BART's decoder leaves that to us.
+        output = run(labels=shifted)
+    return output.loss, output
 
 
 def _expected(model, examples):
-    """One example at a time, with the loss that the model itself computes from labels."""
+    """The losses and gradients of plain transformers and peft, one example at a time."""
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
@@ -125,13 +152,9 @@ def _expected(model, examples):
         ids, share = torch.tensor(ids)[None], float(learnt.sum() / count)
         labels = ids.where(torch.tensor(learnt), -100)
         with torch.no_grad():
-            output = model.eval()(input_ids=ids, labels=labels, use_cache=False)
-        found["held_out"] += share * F.cross_entropy(output.logits[0, :-1], labels[0, 1:]).item()
-        if torch.isclose(output.loss, F.cross_entropy(output.logits[0], labels[0]), 1e-6, 0):
-            labels = labels.roll(
-                -1
-            )  # BART's decoder, for one, leaves the shift to its caller.
-        loss = share * model.train()(input_ids=ids, labels=labels, use_cache=False).loss
+            logits = model.eval()(input_ids=ids, use_cache=False).logits
+        found["held_out"] += share * F.cross_entropy(logits[0, :-1], labels[0, 1:]).item()
+        loss = share * _own_loss(model.train(), ids, labels)[0]
         loss.backward()
         found["loss"] += loss.item()
     trained = ((name, p) for name, p in model.named_parameters() if p.requires_grad)

@@ -58,7 +58,11 @@ def stored_by_the_first_release(task):
     ("family", "outcome", "note"),
     [
         ("deepseek_v3", verdict.WORKS, ""),
+        ("laguna", verdict.WORKS, "with aux_loss"),  # peft cannot load some of its layers' adapter.
+        ("gemma4_text", verdict.WORKS, ""),  # Its layers have configs of their own.
+        ("git", verdict.WORKS, ""),  # It adds to its embeddings in place.
         ("bert", verdict.WORKS, "refused as an encoder"),
+        ("reformer", verdict.REFUSED, "certain lengths"),
     ],
 )
 def test_a_family_works_or_is_refused_with_the_true_reason(family, outcome, note):
@@ -117,15 +121,14 @@ def test_an_adapter_that_was_stored_with_fused_experts_keeps_them(model_folder):
     torch.testing.assert_close(one_step(resumed), one_step(old), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_a_base_published_in_bitsandbytes_takes_only_an_unsharded_adapter(bits, model_folder):
-    packing = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
+def test_a_base_published_in_4_bits_takes_only_an_unsharded_adapter(model_folder):
+    packing = transformers.BitsAndBytesConfig(load_in_4bit=True)
     load = transformers.AutoModelForCausalLM.from_pretrained
     folder = Path(shutil.copytree(model_folder("llama"), "packed")).absolute()
     load(model_folder("llama"), quantization_config=packing, device_map="cpu").save_pretrained(
         folder
     )
-    about = f"is quantized to {bits} bits with bitsandbytes, and"
+    about = "is quantized to 4 bits with bitsandbytes, and"
     assert f"{about} --lora-r 0 cannot train" in said(planned(folder, lora_r=0))
     assert f"{about} --fsdp cannot shard" in said(planned(folder, fsdp=True))
     plan = planned(folder, lora_dropout=0)
@@ -141,9 +144,9 @@ def test_a_base_published_in_bitsandbytes_takes_only_an_unsharded_adapter(bits, 
     ("method", "values", "message"),
     [
         ({"quant_method": "exl2"}, {}, "with exl2, which transformers cannot load"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, {"lora_r": 0}, "cannot train"),
         ({"quant_method": "higgs"}, {}, "transformers cannot train through such weights"),
-        ({"quant_method": "hqq"}, {}, "hqq"),
-        ({"quant_method": "aqlm"}, {"lora_r": 0}, "aqlm"),
+        ({"quant_method": "eetq"}, {"use_dora": True}, "peft has no DoRA"),
         ({"quant_method": "gptq", "bits": 4}, {}, "4 bits with gptq, and cannot be loaded here"),
         ({"quant_method": "fp8"}, {"load_in_4bit": True}, "cannot quantize it again"),
     ],
@@ -173,7 +176,9 @@ def test_a_model_that_sees_later_tokens_is_refused_unless_its_run_has_begun(mode
     folder = with_config(model_folder("llama"), is_causal=False)
     plan = planned(folder)
     assert "see later tokens: its config has is_causal: false" in said(plan)
-    checkpoint = stored_by_the_first_release(launched(plan))
+    task = launched(plan)
+    assert "not-causal" in [finding.code for finding in task.startup_findings()]
+    checkpoint = stored_by_the_first_release(task)
     resumed = planned(folder, resume_from_checkpoint=str(checkpoint), output_dir="again")
     assert said(resumed) == ""
     assert "see later tokens" in said(resumed, "warning")

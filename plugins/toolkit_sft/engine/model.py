@@ -1,8 +1,8 @@
 """Loads the base model as the class that its checkpoint was saved from, and adds the adapter."""
 
-import json
 import re
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from difflib import get_close_matches
 from functools import partial
@@ -11,13 +11,19 @@ from typing import Any
 
 import torch
 import transformers
-from peft import LoraConfig, get_peft_model
+from peft import (
+    LoraConfig,
+    PeftModel,
+    get_peft_model,
+    get_peft_model_state_dict,
+    set_peft_model_state_dict,
+)
 from safetensors import safe_open
 from torch import nn
 from torch.distributed.checkpoint import FileSystemReader
 from transformers.pytorch_utils import Conv1D
 
-from toolkit import Finding, UserError
+from toolkit import UserError
 from toolkit.training.torch import dtype_of
 from toolkit_sft.engine.linear_attention import leave_fla_out
 from toolkit_sft.engine.quantized import Quantized
@@ -25,13 +31,6 @@ from toolkit_sft.planning.base_model import location
 from toolkit_sft.settings import Model, SftSettings
 
 _NOT_CAUSAL = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForPreTraining")
-_BIDIRECTIONAL = {
-    "is_decoder": (False,),
-    "is_causal": (False,),
-    "causal": (False,),
-    "attn_type": ("bi",),
-    "use_bidirectional_attention": (True, "all"),
-}
 
 
 def load_model(
@@ -79,13 +78,18 @@ def load_model(
             # Else the first evaluation on a CPU irreversibly repacks NF4 weights for inference.
             layer.support_avx512bf16_for_cpu = False
     base.name_or_path = location(settings.model_name)  # The adapter records it.
-    if settings.gradient_checkpointing:
-        renamed = getattr(base, "activation_checkpointing_enable", None)  # Not in 5.17.
-        (renamed or base.gradient_checkpointing_enable)({"use_reentrant": False})
     if device == "cpu":
         leave_fla_out(base)
     torch.manual_seed(settings.seed)  # Every worker draws the same adapter.
-    return make_trainable(base, settings, saved)
+    model = make_trainable(base, settings, saved)
+    if settings.gradient_checkpointing:
+        renamed = getattr(base, "activation_checkpointing_enable", None)  # Not in 5.17.
+        (renamed or base.gradient_checkpointing_enable)({"use_reentrant": False})
+        # Only reentrant checkpointing, which a model's own code may use, needs the embeddings to
+        # require a gradient. That breaks the families that add to them in place.
+        if type(base).__module__.startswith("transformers."):
+            base.disable_input_require_grads()
+    return model
 
 
 def build_on_meta(settings: Model) -> Any:
@@ -103,33 +107,32 @@ def auto_class(config: Any) -> Any:
 
     As a causal LM its keys would change, and the adapter would fit nothing that serves the base.
     """
-    whole = _architecture(config).endswith("ForConditionalGeneration")
-    return transformers.AutoModelForImageTextToText if whole else transformers.AutoModelForCausalLM
+    causal, with_images = (
+        transformers.AutoModelForCausalLM,
+        transformers.AutoModelForImageTextToText,
+    )
+    if not _is_whole(config):
+        return causal
+    own = causal._model_mapping.get(type(config), None)
+    only_causal = _loads(causal, config) and not _loads(with_images, config)
+    keeps_keys = own is None or own.__name__ == _architecture(config)
+    return causal if only_causal and keeps_keys else with_images
 
 
-def causality_findings(base: Any, settings: Model) -> Iterator[Finding]:
-    """Such a model's loss falls quickly, as it learns to copy the next token from its input."""
-    config = base.config.get_text_config()
-    # GPT-NeoX's config has `is_decoder: false` too, but none of its layers reads that.
-    heeded = any(vars(module).get("is_decoder") is False for module in base.modules())
-    causes = [
-        f"its config has {name}: {json.dumps(vars(config)[name])}"
-        for name, values in _BIDIRECTIONAL.items()
-        if vars(config).get(name) in values and (heeded or name != "is_decoder")
-    ]
-    if config.model_type == "cpmant":
-        causes.append("transformers gives CPM-Ant no causal mask")
-    if causes:
-        message = f"{settings.model_name} lets each token see later tokens: {causes[0]}."
-        yield Finding("error", "not-causal", message, "Give a causal language model.")
+def decoder_of(model: Any) -> Any:
+    """The text model without its head. ModernBERT's `get_decoder` returns the head itself."""
+    base = model.get_base_model() if isinstance(model, PeftModel) else model
+    decoder = base.get_decoder()
+    return base.base_model if decoder is base.get_output_embeddings() else decoder
 
 
 def linear_layers(base: Any) -> dict[str, Any]:
     """The text model's linear layers that an adapter can wrap, excluding the head."""
-    inside = {*base.get_decoder().modules()} - {base.get_output_embeddings()}
-    # Mamba's kernels read `out_proj.weight` and never call the layer. A router returns a tuple.
+    inside = {*decoder_of(base).modules()} - {base.get_output_embeddings()}
+    # Mamba's kernels read `out_proj.weight` and never call the layer. A router returns a tuple, and
+    # a grouped layer is block-diagonal.
     inside -= {getattr(m, "out_proj", None) for m in inside if "Mixer" in type(m).__name__}
-    inside -= {module for module in inside if "Router" in type(module).__name__}
+    inside -= {module for module in inside if re.search("Router|Grouped", type(module).__name__)}
     packed = getattr(base, "is_quantized", False)  # GPTQ's layers, for one, are no nn.Linear.
     return {
         name: module
@@ -141,18 +144,30 @@ def linear_layers(base: Any) -> dict[str, Any]:
 
 def make_trainable(base: Any, settings: Model, saved: Path | None = None) -> nn.Module:
     """`saved` is the checkpoint or the adapter's folder whose weights will be loaded, if any."""
-    whole = auto_class(base.config) is not transformers.AutoModelForCausalLM
     if settings.lora_r == 0:
-        if whole:
+        if _is_whole(base.config):
             base.requires_grad_(False)
             base.get_decoder().requires_grad_(True)
             base.get_output_embeddings().requires_grad_(True)
         return base
-    layers = _chosen(linear_layers(base), settings.lora_target_modules)
-    # With fused experts, peft applies a short name or a regex to the experts' tensors too. Only
-    # full paths avoid that. An adapter that has more than `layers` was made in that way.
+    layers = chosen_layers(linear_layers(base), settings.lora_target_modules)
+    stored = _adapted(_saved_keys(saved)) if saved else set()
+    # With fused experts, peft applies a short name or a regex to the experts' tensors too, and only
+    # full paths avoid that. A stored adapter that has more than `layers` was made without them.
     fused = any(p.ndim == 3 and "expert" in name for name, p in base.named_parameters())
-    in_full = fused and not (saved and _adapted_in(saved) - {*layers})
+    in_full = fused and stored <= {*layers}
+    model = _with_adapter(base, settings, layers, in_full)
+    if lost := _lost_on_loading(model) - stored:
+        layers = {name: layer for name, layer in layers.items() if name not in lost}
+        if not layers:
+            message = f"peft cannot load an adapter of {min(lost)} once it is saved."
+            raise UserError(message, "Give other --lora-target-modules.", code="model")
+        model = _with_adapter(model.unload(), settings, layers, in_full)
+    return model
+
+
+def _with_adapter(base: Any, settings: Model, layers: dict[str, Any], in_full: bool) -> Any:
+    whole = _is_whole(base.config)
     config = LoraConfig(
         r=settings.lora_r,
         lora_alpha=_whole_if_it_is(settings.lora_alpha),
@@ -170,15 +185,25 @@ def make_trainable(base: Any, settings: Model, saved: Path | None = None) -> nn.
     return model
 
 
-def _adapted_in(saved: Path) -> set[str]:
-    """The modules that have an adapter in a checkpoint or in an adapter's folder."""
-    keys: Any = ()
+def _lost_on_loading(model: Any) -> set[str]:
+    """peft renames an adapter's keys like the base's own, and skips those that then fit nothing."""
+    weights = get_peft_model_state_dict(model, save_embedding_layers=False)
+    with warnings.catch_warnings(action="ignore"):  # On the meta device, that nothing is copied.
+        result: Any = set_peft_model_state_dict(model, weights)
+    return _adapted(result.missing_keys)
+
+
+def _saved_keys(saved: Path) -> Iterable[str]:
     with suppress(Exception):  # A plugin's own format, or damage that loading will report.
-        if (path := saved / "adapter_model.safetensors").exists():
-            with safe_open(path, framework="pt") as file:
-                keys = file.keys()
-        else:
-            keys = FileSystemReader(saved).read_metadata().state_dict_metadata
+        if not (path := saved / "adapter_model.safetensors").exists():
+            return FileSystemReader(saved).read_metadata().state_dict_metadata
+        with safe_open(path, framework="pt") as file:
+            return file.keys()
+    return ()
+
+
+def _adapted(keys: Iterable[str]) -> set[str]:
+    """The modules that these tensors are an adapter of."""
     matches = (re.search(r"base_model\.model\.(.+)\.lora_A\.", key) for key in keys)
     return {match[1] for match in matches if match}
 
@@ -188,17 +213,28 @@ def _config(settings: Model, place: str) -> Any:
         place, trust_remote_code=settings.trust_remote_code
     )
     name = _architecture(config) or config.model_type
-    if config.is_encoder_decoder or name.endswith(_NOT_CAUSAL):
-        message = f"{settings.model_name} is a {name}, which is not a causal language model."
+    unknown = not _loads(auto_class(config), config)
+    if config.is_encoder_decoder or name.endswith(_NOT_CAUSAL) or unknown:
+        message = f"{settings.model_name} is a {name}, which is not a causal language model"
+        message += " of text that transformers can load." if unknown else "."
         raise UserError(message, "Give a decoder-only model.", code="model")
     return config
+
+
+def _loads(auto: Any, config: Any) -> bool:
+    own_code = getattr(config, "auto_map", None) or ()
+    return type(config) in auto._model_mapping or auto.__name__ in own_code
+
+
+def _is_whole(config: Any) -> bool:
+    return _architecture(config).endswith("ForConditionalGeneration")
 
 
 def _architecture(config: Any) -> str:
     return (config.architectures or [""])[0]
 
 
-def _chosen(layers: dict[str, Any], wanted: tuple[str, ...]) -> dict[str, Any]:
+def chosen_layers(layers: dict[str, Any], wanted: tuple[str, ...]) -> dict[str, Any]:
     names = [name for item in wanted for name in item.replace(",", " ").split()]
     if names in ([], ["all-linear"]):
         return layers

@@ -16,7 +16,7 @@ from toolkit_sft.data.scan import survey
 from toolkit_sft.data.store import TOKENIZER, StoreWriter
 from toolkit_sft.data.template import plain_template
 from toolkit_sft.engine import model as models
-from toolkit_sft.engine import routers
+from toolkit_sft.engine import routers, suitability
 from toolkit_sft.engine.quantized import Quantized
 from toolkit_sft.planning.base_model import location
 from toolkit_sft.planning.fast_path import why_plain
@@ -62,7 +62,7 @@ def _measure(settings: _Settings) -> tuple[ModelFacts, int]:
     base = models.build_on_meta(settings)
     stored_width, quantized = base.dtype.itemsize, Quantized.of(base.config, settings)
     findings = [
-        *models.causality_findings(base, settings),
+        *suitability.findings(base, settings.model_name),
         *(quantized.findings() if quantized else ()),
     ]
     vocabulary = len(base.get_input_embeddings().weight)
@@ -70,6 +70,10 @@ def _measure(settings: _Settings) -> tuple[ModelFacts, int]:
     quantizable = sum(layer.weight.numel() for layer in layers.values())
     with torch.device("meta"):
         parameters = list(models.make_trainable(base, settings).parameters())
+    chosen = models.chosen_layers(layers, settings.lora_target_modules) if settings.lora_r else {}
+    if bare := [name for name in chosen if not hasattr(base.get_submodule(name), "lora_A")]:
+        message = f"{len(bare)} linear layers, such as {bare[0]}, get no adapter."
+        findings.append(Finding("info", "model", message, "peft could not load it once saved."))
     layer_types = getattr(base.config.get_text_config(), "layer_types", None) or ()
     facts = ModelFacts(
         architecture=type(base).__name__,
@@ -147,7 +151,7 @@ def _reported(answer: Answer, what: str) -> Iterator[None]:
 def measure_sizes(base: Any, linears: list[Any]) -> Sizes:
     """`linears` are the decoder's, found before the adapter was put on them."""
     config, (vocabulary, hidden) = base.config.get_text_config(), _embedding(base).shape
-    stacks = [m for m in base.get_decoder().modules() if type(m) is nn.ModuleList]
+    stacks = [m for m in models.decoder_of(base).modules() if type(m) is nn.ModuleList]
     blocks = max(stacks, key=lambda stack: len([*stack.parameters()]), default=[base])
     adapters = (m.base_layer for m in base.modules() if hasattr(m, "lora_A"))
     heads = _size(config, "num_attention_heads")
@@ -171,8 +175,10 @@ def measure_sizes(base: Any, linears: list[Any]) -> Sizes:
 
 
 def _size(config: Any, name: str) -> int:
-    """The config's integer `name`, or 0 if it is missing or is a per-layer list."""
-    return value if isinstance(value := getattr(config, name, None), int) else 0
+    """The config's largest integer `name`, or 0 if it is missing or is a per-layer list."""
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    values = (getattr(layer, name, None) for layer in layers)
+    return max((value for value in values if isinstance(value, int)), default=0)
 
 
 def _embedding(base: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from copy import deepcopy
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,9 +22,6 @@ class Quantized:
         if values.get("load_in_4bit") or values.get("load_in_8bit"):
             self._bits = 4 if values.get("load_in_4bit") else 8
         self._method = values.get("quant_method") or "bitsandbytes"
-        self._quantizer: Any = None
-        if AutoHfQuantizer.supports_quant_method(values):
-            self._quantizer = AutoHfQuantizer.from_config(deepcopy(values), pre_quantized=True)
 
     @staticmethod
     def of(config: Any, settings: Model) -> "Quantized | None":
@@ -40,9 +38,17 @@ class Quantized:
         return self._bits / 8 if isinstance(self._bits, int) else None
 
     def findings(self) -> Iterator[Finding]:
-        s = self._settings
         bits = f" to {self._bits} bits" if self._bits else ""
-        about = f"{s.model_name} is quantized{bits} with {self._method}"
+        about = f"{self._settings.model_name} is quantized{bits} with {self._method}"
+        try:
+            yield from self._findings(about)
+        except Exception as error:  # A missing package or device, in each method's own words.
+            reason = " ".join(str(error).split())[:400].rstrip(".")
+            message = f"{about}, and cannot be loaded here: {reason}."
+            fix = "Install what it needs, or give the model that it was made from."
+            yield Finding("error", "quantized", message, fix, scope="host")
+
+    def _findings(self, about: str) -> Iterator[Finding]:
         if self._quantizer is None:
             message = f"{about}, which transformers cannot load."
             yield Finding("error", "quantized", message, _ORIGINAL)
@@ -52,20 +58,21 @@ class Quantized:
         elif obstacle := self._obstacle():
             yield Finding("error", "quantized", f"{about}, and {obstacle[0]}.", obstacle[1])
             return
-        if s.load_in_4bit and (self._method, self._bits) != ("bitsandbytes", 4):
+        if self._settings.load_in_4bit and (self._method, self._bits) != ("bitsandbytes", 4):
             message = f"{about}, and --load-in-4bit cannot quantize it again."
             # transformers keeps bitsandbytes' 8 bits, and raises an error for any other method.
             severity: Any = "warning" if self._method == "bitsandbytes" else "error"
             yield Finding(severity, "quantized", message, "Drop --load-in-4bit.")
-        try:
-            device_map = {"": "cuda:0" if torch.cuda.is_available() else "cpu"}
-            self._quantizer.validate_environment(device_map=device_map, weights_only=True)
-        except Exception as error:  # A missing package or device, in each method's own words.
-            message = f"{about}, and cannot be loaded here: {' '.join(str(error).split())[:400]}"
-            yield Finding("error", "quantized", message, _ORIGINAL, scope="host")
+        device_map = {"": "cuda:0" if torch.cuda.is_available() else "cpu"}
+        self._quantizer.validate_environment(device_map=device_map, weights_only=True)
         if getattr(self._quantizer.quantization_config, "dequantize", False):
-            message = f"{about}. Its weights are dequantized for training."
-            yield Finding("info", "quantized", message)
+            yield Finding("info", "quantized", f"{about}. It is dequantized for training.")
+
+    @cached_property
+    def _quantizer(self) -> Any:
+        if not AutoHfQuantizer.supports_quant_method(self._values):
+            return None
+        return AutoHfQuantizer.from_config(deepcopy(self._values), pre_quantized=True)
 
     def _is_unpacked(self) -> bool:
         """Whether this run needs plain weights, and transformers can make them as it loads."""

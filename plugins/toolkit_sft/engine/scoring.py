@@ -14,6 +14,8 @@ from toolkit_sft.engine.fast.decoder import FastDecoder
 from toolkit_sft.engine.packing import Packing
 
 _TINY, _HUGE = 2.0**-10, 2.0**30
+_TRIAL_IDS = [[10, 11, 12], [10, 13, 14]]
+_ROUNDING = 0.05  # Relative, and well above bf16's.
 
 
 class Scorer(nn.Module):
@@ -30,6 +32,7 @@ class Scorer(nn.Module):
         """The last training pass's summed load-balancing loss, without its weight."""
         self.loss: ChunkedLoss | None = None
         self.fast: FastDecoder | None = None
+        self.sees_ahead = False
 
     def forward(self, batch: Packing, want: Literal["loss", "hidden", "logits"] = "loss") -> Tensor:
         """The loss, or the head's input, or the logits, at the supervised positions.
@@ -40,6 +43,8 @@ class Scorer(nn.Module):
             return self._score(batch, want)
         with routers.by_example(self.model, batch) as sums:
             loss = self._score(batch, want)
+        if not sums:  # This model of the family has only dense layers.
+            return loss
         self.router_loss = sums[0].detach()
         return loss + self.router_weight * (sums[0] - self.router_loss)
 
@@ -64,16 +69,28 @@ class Scorer(nn.Module):
         """Measure the model's logit scale and soft cap, since each family names them differently.
 
         If the model does more than that to its logits, `loss` stays None and full logits are used.
+        The same pass shows whether a first token's result depends on the tokens after it.
         """
-        head = self.model.get_output_embeddings()
-        if type(head) is not nn.Linear:
+        head, inputs = self.model.get_output_embeddings(), []
+        if not isinstance(head, nn.Linear):
             return
         ramp = torch.linspace(-100, 100, head.out_features, device=device)
         ramp[:2] = torch.tensor([_TINY, _HUGE])
+
+        def replace(_: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
+            inputs.append(args[0].float())
+            return ramp.expand_as(output).clone()
+
         self.eval()
-        with head.register_forward_hook(lambda *args: ramp.expand_as(args[-1]).clone()):
-            two = Packing([(np.ones(2, np.int64), np.array([False, True]))], device)
-            seen = self(two, "logits")[0]
+        with head.register_forward_hook(replace):
+            examples = [(np.array(ids), np.arange(len(ids)) > 0) for ids in _TRIAL_IDS]
+            seen = self(Packing(examples, device), "logits")[0]
+        if [x.shape[:-1] for x in inputs] != [np.shape(_TRIAL_IDS)]:  # Not once, on [B, S, H].
+            return
+        one, other = inputs[0][:, 0]
+        self.sees_ahead = bool((one - other).norm() > _ROUNDING * one.norm())
+        if type(head) is not nn.Linear:
+            return
         scale, ceiling = seen[0].item() / _TINY, seen[1].item()
         scale = 1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale
         cap = ceiling if ceiling < scale * _HUGE / 2 else 0.0

@@ -22,9 +22,11 @@ from toolkit_sft.engine import linear_attention
 from toolkit_sft.engine.export import write_final
 from toolkit_sft.engine.fast import lora, trial
 from toolkit_sft.engine.gradients import WorkingCopies
+from toolkit_sft.engine.model import decoder_of
 from toolkit_sft.engine.optimizer import Optimizer
 from toolkit_sft.engine.packing import Packing
 from toolkit_sft.engine.scoring import Scorer
+from toolkit_sft.engine.suitability import SEES_AHEAD
 from toolkit_sft.planning.fast_path import why_plain
 from toolkit_sft.settings import SftSettings
 
@@ -72,7 +74,7 @@ class SftTask(TorchTask):
                 self.model.to(self.device)  # A plugin's build_model may have left it elsewhere.
             return
         mesh = init_device_mesh(self.device.type, (self.worker.world_size,))
-        stacks = (m for m in self.model.model.get_decoder().modules() if type(m) is nn.ModuleList)
+        stacks = (m for m in decoder_of(self.model.model).modules() if type(m) is nn.ModuleList)
         for block in max(stacks, key=lambda stack: len([*stack.parameters()]), default=()):
             fully_shard(block, mesh=mesh, mp_policy=policy)
         fully_shard(self.model, mesh=mesh, mp_policy=policy)
@@ -139,11 +141,16 @@ class SftTask(TorchTask):
         return {**found, "aux_loss": total / max(targets, 1)}
 
     def startup_findings(self) -> Sequence[Finding]:
-        message = "This model's head is unusual, so logits are made at every position."
-        unusual = Finding(
-            "warning", "whole-logits", message, "The loss is the same, in more memory."
-        )
-        return [*super().startup_findings(), *([] if self.model.loss else [unusual])]
+        findings = [*super().startup_findings()]
+        if not self.model.loss:
+            message = "This model's head is unusual, so logits are made at every position."
+            fix = "The loss is the same, in more memory."
+            findings.append(Finding("warning", "whole-logits", message, fix))
+        if self.model.sees_ahead:
+            message = f"{self.settings.model_name} {SEES_AHEAD}, so its loss is misleadingly low."
+            fix = "Stop the run, and give a causal language model."
+            findings.append(Finding("warning", "not-causal", message, fix))
+        return findings
 
     def load(self, folder: Path) -> None:
         state = self.state_to_save()
