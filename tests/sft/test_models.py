@@ -105,20 +105,18 @@ def test_the_routers_loss_is_off_unless_the_config_or_the_user_asks(model_folder
     assert "has no load-balancing loss" in said(dense)
 
 
-def test_an_adapter_that_was_stored_with_fused_experts_keeps_them(model_folder):
-    """Given short names and no dropout, as the first release gave them, peft adapts the experts."""
+def test_a_stored_adapter_keeps_the_layers_that_it_has(model_folder):
+    """The first release gave peft this regex, which it applies to every layer's `q_proj`."""
     folder = model_folder("qwen2_moe")
-    today = launched(planned(folder, lora_dropout=0))
-    names = ["shared_expert_gate", *(f"{n}_proj" for n in (*"qkvo", "gate", "up", "down"))]
-    old = reference.with_lora(tiny.load_base("qwen2_moe", folder), target_modules=names)
-    old = SftTask(today.run, ALONE, reference.draw_adapter(old))
-    checkpoint = stored_by_the_first_release(old)
-    with pytest.raises(UserError, match=r"adapter where this run has none, at .*\.experts\."):
+    today = launched(planned(folder, lora_target_modules=("1.self_attn.q_proj",), lora_dropout=0))
+    base, pattern = tiny.load_base("qwen2_moe", folder), r"model\.layers\.1\.self_attn\.q_proj"
+    old = reference.draw_adapter(reference.with_lora(base, target_modules=pattern))
+    checkpoint = stored_by_the_first_release(SftTask(today.run, ALONE, old))
+    with pytest.raises(UserError, match=r"adapter where this run has none, at .*layers\.0\."):
         today.load(checkpoint)
     model = load_model(today.settings, str(folder), "cpu", saved=checkpoint)
-    resumed = SftTask(today.run, ALONE, model)
-    resumed.load(checkpoint)
-    torch.testing.assert_close(one_step(resumed), one_step(old), atol=0, rtol=0)
+    SftTask(today.run, ALONE, model).load(checkpoint)
+    torch.testing.assert_close(model.state_dict(), old.state_dict(), atol=0, rtol=0)
 
 
 def test_a_base_published_in_4_bits_takes_only_an_unsharded_adapter(model_folder):

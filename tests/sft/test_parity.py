@@ -78,7 +78,8 @@ def test_two_ranks_match_with_copies_and_with_shards(model_folder):
     Path("jobs.json").write_text(json.dumps(listed))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    env = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    env = {**os.environ, "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run([*torchrun, "-m", "tests.sft.one_step", "jobs.json"], env=env, check=True)
     for (name, values), ours in zip(jobs, torch.load("results.pt"), strict=True):
         if name == "qwen2_moe":

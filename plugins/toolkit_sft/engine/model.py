@@ -150,24 +150,26 @@ def make_trainable(base: Any, settings: Model, saved: Path | None = None) -> nn.
             base.get_decoder().requires_grad_(True)
             base.get_output_embeddings().requires_grad_(True)
         return base
-    layers = chosen_layers(linear_layers(base), settings.lora_target_modules)
-    stored = _adapted(_saved_keys(saved)) if saved else set()
-    # With fused experts, peft applies a short name or a regex to the experts' tensors too, and only
-    # full paths avoid that. A stored adapter that has more than `layers` was made without them.
-    fused = any(p.ndim == 3 and "expert" in name for name, p in base.named_parameters())
-    in_full = fused and stored <= {*layers}
-    model = _with_adapter(base, settings, layers, in_full)
-    if lost := _lost_on_loading(model) - stored:
+    layers, stored = linear_layers(base), _adapted(_saved_keys(saved) if saved else ())
+    # An earlier release may have adapted other layers for the same settings.
+    if kept := {name: layer for name, layer in layers.items() if name in stored}:
+        return _with_adapter(base, settings, kept)
+    layers = chosen_layers(layers, settings.lora_target_modules)
+    model = _with_adapter(base, settings, layers)
+    if lost := _lost_on_loading(model):
         layers = {name: layer for name, layer in layers.items() if name not in lost}
         if not layers:
             message = f"peft cannot load an adapter of {min(lost)} once it is saved."
             raise UserError(message, "Give other --lora-target-modules.", code="model")
-        model = _with_adapter(model.unload(), settings, layers, in_full)
+        model = _with_adapter(model.unload(), settings, layers)
     return model
 
 
-def _with_adapter(base: Any, settings: Model, layers: dict[str, Any], in_full: bool) -> Any:
+def _with_adapter(base: Any, settings: Model, layers: dict[str, Any]) -> Any:
     whole = _is_whole(base.config)
+    # With fused experts, peft cuts a regex down to short names, and applies short names to the
+    # experts' tensors too. Only full paths avoid that.
+    in_full = any(p.ndim == 3 and "expert" in name for name, p in base.named_parameters())
     config = LoraConfig(
         r=settings.lora_r,
         lora_alpha=_whole_if_it_is(settings.lora_alpha),
@@ -204,7 +206,8 @@ def _saved_keys(saved: Path) -> Iterable[str]:
 
 def _adapted(keys: Iterable[str]) -> set[str]:
     """The modules that these tensors are an adapter of."""
-    matches = (re.search(r"base_model\.model\.(.+)\.lora_A\.", key) for key in keys)
+    pattern = r"base_model\.model\.(.+)\.lora_A\.(default\.)?weight"
+    matches = (re.search(pattern, key) for key in keys)
     return {match[1] for match in matches if match}
 
 
