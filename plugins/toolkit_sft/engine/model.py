@@ -113,7 +113,7 @@ def auto_class(config: Any) -> Any:
     )
     if not _is_whole(config):
         return causal
-    own = causal._model_mapping.get(type(config), None)
+    own: Any = causal._model_mapping.get(type(config), None)
     only_causal = _loads(causal, config) and not _loads(with_images, config)
     keeps_keys = own is None or own.__name__ == _architecture(config)
     return causal if only_causal and keeps_keys else with_images
@@ -121,7 +121,7 @@ def auto_class(config: Any) -> Any:
 
 def decoder_of(model: Any) -> Any:
     """The text model without its head. ModernBERT's `get_decoder` returns the head itself."""
-    base = model.get_base_model() if isinstance(model, PeftModel) else model
+    base: Any = model.get_base_model() if isinstance(model, PeftModel) else model
     decoder = base.get_decoder()
     return base.base_model if decoder is base.get_output_embeddings() else decoder
 

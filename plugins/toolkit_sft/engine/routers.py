@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from toolkit_sft.engine.packing import Packing
@@ -41,7 +42,7 @@ def by_example(model: Any, batch: Packing) -> Iterator[list[Tensor]]:
             count * own(tuple(x.narrow(-2, row * longest, n) for x in logits), *args, **options)
             for row, (n, count) in enumerate(zip(batch.lengths, batch.scored_counts, strict=True))
         ]
-        sums.append(sum(terms))
+        sums.append(torch.stack(terms).sum())
         return sums[-1]
 
     family[_FUNCTION] = summed

@@ -27,7 +27,7 @@ class Scorer(nn.Module):
         self.model, self.dtype = model, dtype
         own = routers.own_coefficient(model)
         self._has_routers = own is not None
-        self.router_weight = own if router_weight is None or own is None else router_weight
+        self.router_weight = (own or 0.0) if router_weight is None or own is None else router_weight
         self.router_loss: Tensor | None = None
         """The last training pass's summed load-balancing loss, without its weight."""
         self.loss: ChunkedLoss | None = None
