@@ -136,7 +136,12 @@ def _own_loss(model, ids, labels):
         output = run()
         return F.cross_entropy(output.logits[0, :-1], labels[0, 1:]), output
     output = run(labels=labels)
-    if torch.isclose(output.loss, F.cross_entropy(output.logits[0], labels[0]), 1e-6, 0):
+    logits = output.logits[0]
+    usual, unshifted = (
+        F.cross_entropy(logits[:-1], labels[0, 1:]),
+        F.cross_entropy(logits, labels[0]),
+    )
+    if abs(output.loss - unshifted) < min(1e-5, abs(output.loss - usual)):
         shifted = F.pad(labels[:, 1:], (0, 1), value=-100)  # BART's decoder leaves that to us.
         output = run(labels=shifted)
     return output.loss, output

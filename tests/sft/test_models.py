@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.families import verdict
+from tests.families import shrinking, verdict
 from tests.families.verdict import launched, planned
 from tests.sft import reference, tiny
 from tests.sft.one_step import ALONE, one_step
@@ -69,6 +69,14 @@ def test_a_family_works_or_is_refused_with_the_true_reason(family, outcome, note
     found = verdict.judge(family)
     assert found[0] == outcome, found
     assert note in found[1]
+
+
+def test_rwkv_is_evaluated_as_it_is_trained():
+    shrinking.save("rwkv", folder := Path("rwkv").absolute(), rescale_every=1)
+    task = launched(planned(folder, lora_dropout=0))
+    reference.draw_adapter(task.model.model)
+    found = one_step(task)
+    assert found["held_out"] == pytest.approx(found["loss"], abs=1e-5)
 
 
 def test_beside_fused_experts_exactly_the_named_layers_are_adapted(model_folder):

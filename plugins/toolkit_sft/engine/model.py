@@ -44,6 +44,8 @@ def load_model(
     config = _config(settings, folder)
     if quantized := Quantized.of(config, settings):
         config.quantization_config = quantized.values_to_load_with()
+    if config.model_type == "rwkv":  # Else an evaluation divides some weights, but no adapter.
+        config.rescale_every = 0
     # Full fine-tuning needs fp32 master weights. A frozen base does not.
     dtype = dtype_of(settings.precision) if settings.lora_r else torch.float32
     options: dict[str, Any] = {}
