@@ -1,20 +1,32 @@
 """Loads the base model as the class that its checkpoint was saved from, and adds the adapter."""
 
 import re
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from difflib import get_close_matches
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from peft import LoraConfig, get_peft_model
+from peft import (
+    LoraConfig,
+    PeftModel,
+    get_peft_model,
+    get_peft_model_state_dict,
+    set_peft_model_state_dict,
+)
+from safetensors import safe_open
 from torch import nn
+from torch.distributed.checkpoint import FileSystemReader
 from transformers.pytorch_utils import Conv1D
 
 from toolkit import UserError
 from toolkit.training.torch import dtype_of
 from toolkit_sft.engine.linear_attention import leave_fla_out
+from toolkit_sft.engine.quantized import Quantized
 from toolkit_sft.planning.base_model import location
 from toolkit_sft.settings import Model, SftSettings
 
@@ -22,10 +34,18 @@ _NOT_CAUSAL = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForPreT
 
 
 def load_model(
-    settings: SftSettings, folder: str, device: str, read: Callable[..., Any] | None = None
+    settings: SftSettings,
+    folder: str,
+    device: str,
+    read: Callable[..., Any] | None = None,
+    saved: Path | None = None,
 ) -> nn.Module:
     """`read` stands in for `from_pretrained`, and is given the auto class first."""
     config = _config(settings, folder)
+    if quantized := Quantized.of(config, settings):
+        config.quantization_config = quantized.values_to_load_with()
+    if config.model_type == "rwkv":  # Else an evaluation divides some weights, but no adapter.
+        config.rescale_every = 0
     # Full fine-tuning needs fp32 master weights. A frozen base does not.
     dtype = dtype_of(settings.precision) if settings.lora_r else torch.float32
     options: dict[str, Any] = {}
@@ -60,13 +80,18 @@ def load_model(
             # Else the first evaluation on a CPU irreversibly repacks NF4 weights for inference.
             layer.support_avx512bf16_for_cpu = False
     base.name_or_path = location(settings.model_name)  # The adapter records it.
-    if settings.gradient_checkpointing:
-        renamed = getattr(base, "activation_checkpointing_enable", None)  # Not in 5.17.
-        (renamed or base.gradient_checkpointing_enable)({"use_reentrant": False})
     if device == "cpu":
         leave_fla_out(base)
     torch.manual_seed(settings.seed)  # Every worker draws the same adapter.
-    return make_trainable(base, settings)
+    model = make_trainable(base, settings, saved)
+    if settings.gradient_checkpointing:
+        renamed = getattr(base, "activation_checkpointing_enable", None)  # Not in 5.17.
+        (renamed or base.gradient_checkpointing_enable)({"use_reentrant": False})
+        # Only reentrant checkpointing, which a model's own code may use, needs the embeddings to
+        # require a gradient. That breaks the families that add to them in place.
+        if type(base).__module__.startswith("transformers."):
+            base.disable_input_require_grads()
+    return model
 
 
 def build_on_meta(settings: Model) -> Any:
@@ -84,44 +109,108 @@ def auto_class(config: Any) -> Any:
 
     As a causal LM its keys would change, and the adapter would fit nothing that serves the base.
     """
-    whole = _architecture(config).endswith("ForConditionalGeneration")
-    return transformers.AutoModelForImageTextToText if whole else transformers.AutoModelForCausalLM
+    causal, with_images = (
+        transformers.AutoModelForCausalLM,
+        transformers.AutoModelForImageTextToText,
+    )
+    if not _is_whole(config):
+        return causal
+    own: Any = causal._model_mapping.get(type(config), None)
+    only_causal = _loads(causal, config) and not _loads(with_images, config)
+    keeps_keys = own is None or own.__name__ == _architecture(config)
+    return causal if only_causal and keeps_keys else with_images
+
+
+def decoder_of(model: Any) -> Any:
+    """The text model without its head. ModernBERT's `get_decoder` returns the head itself."""
+    base: Any = model.get_base_model() if isinstance(model, PeftModel) else model
+    decoder = base.get_decoder()
+    return base.base_model if decoder is base.get_output_embeddings() else decoder
 
 
 def linear_layers(base: Any) -> dict[str, Any]:
     """The text model's linear layers that an adapter can wrap, excluding the head."""
-    inside = {*base.get_decoder().modules()} - {base.get_output_embeddings()}
-    # Mamba's kernels read `out_proj.weight` and never call the layer. A router returns a tuple.
+    inside = {*decoder_of(base).modules()} - {base.get_output_embeddings()}
+    # Mamba's kernels read `out_proj.weight` and never call the layer. A router returns a tuple, and
+    # a grouped layer is block-diagonal.
     inside -= {getattr(m, "out_proj", None) for m in inside if "Mixer" in type(m).__name__}
-    inside -= {module for module in inside if "Router" in type(module).__name__}
+    inside -= {module for module in inside if re.search("Router|Grouped", type(module).__name__)}
+    packed = getattr(base, "is_quantized", False)  # GPTQ's layers, for one, are no nn.Linear.
     return {
         name: module
         for name, module in base.named_modules()
-        if module in inside and isinstance(module, nn.Linear | Conv1D)
+        if module in inside
+        and (isinstance(module, nn.Linear | Conv1D) or (packed and hasattr(module, "in_features")))
     }
 
 
-def make_trainable(base: Any, settings: Model) -> nn.Module:
-    whole = auto_class(base.config) is not transformers.AutoModelForCausalLM
+def make_trainable(base: Any, settings: Model, saved: Path | None = None) -> nn.Module:
+    """`saved` is the checkpoint or the adapter's folder whose weights will be loaded, if any."""
     if settings.lora_r == 0:
-        if whole:
+        if _is_whole(base.config):
             base.requires_grad_(False)
             base.get_decoder().requires_grad_(True)
             base.get_output_embeddings().requires_grad_(True)
         return base
-    layers = _chosen(linear_layers(base), settings.lora_target_modules)
+    layers, stored = linear_layers(base), _adapted(_saved_keys(saved) if saved else ())
+    # An earlier release may have adapted other layers for the same settings.
+    if kept := {name: layer for name, layer in layers.items() if name in stored}:
+        return _with_adapter(base, settings, kept)
+    layers = chosen_layers(layers, settings.lora_target_modules)
+    model = _with_adapter(base, settings, layers)
+    if lost := _lost_on_loading(model):
+        layers = {name: layer for name, layer in layers.items() if name not in lost}
+        if not layers:
+            message = f"peft cannot load an adapter of {min(lost)} once it is saved."
+            raise UserError(message, "Give other --lora-target-modules.", code="model")
+        model = _with_adapter(model.unload(), settings, layers)
+    return model
+
+
+def _with_adapter(base: Any, settings: Model, layers: dict[str, Any]) -> Any:
+    whole = _is_whole(base.config)
+    # With fused experts, peft cuts a regex down to short names, and applies short names to the
+    # experts' tensors too. Only full paths avoid that.
+    in_full = any(p.ndim == 3 and "expert" in name for name, p in base.named_parameters())
     config = LoraConfig(
         r=settings.lora_r,
         lora_alpha=_whole_if_it_is(settings.lora_alpha),
         lora_dropout=settings.lora_dropout,
         use_rslora=settings.use_rslora,
         use_dora=settings.use_dora,
-        target_modules=_pattern(base, list(layers), exactly=whole),
+        target_modules=list(layers) if in_full else _pattern(base, list(layers), exactly=whole),
         fan_in_fan_out=all(isinstance(layer, Conv1D) for layer in layers.values()),
         # With no task, peft records the base's class, and AutoPeftModel loads that one.
         task_type=None if whole else "CAUSAL_LM",
     )
-    return get_peft_model(base, config)
+    model: Any = get_peft_model(base, config)
+    if in_full:  # peft shortens a long list, and would save the short names.
+        model.active_peft_config.target_modules = {*layers}
+    return model
+
+
+def _lost_on_loading(model: Any) -> set[str]:
+    """peft renames an adapter's keys like the base's own, and skips those that then fit nothing."""
+    weights = get_peft_model_state_dict(model, save_embedding_layers=False)
+    with warnings.catch_warnings(action="ignore"):  # On the meta device, that nothing is copied.
+        result: Any = set_peft_model_state_dict(model, weights)
+    return _adapted(result.missing_keys)
+
+
+def _saved_keys(saved: Path) -> Iterable[str]:
+    with suppress(Exception):  # A plugin's own format, or damage that loading will report.
+        if not (path := saved / "adapter_model.safetensors").exists():
+            return FileSystemReader(saved).read_metadata().state_dict_metadata
+        with safe_open(path, framework="pt") as file:
+            return file.keys()
+    return ()
+
+
+def _adapted(keys: Iterable[str]) -> set[str]:
+    """The modules that these tensors are an adapter of."""
+    pattern = r"base_model\.model\.(.+)\.lora_A\.(default\.)?weight"
+    matches = (re.search(pattern, key) for key in keys)
+    return {match[1] for match in matches if match}
 
 
 def _config(settings: Model, place: str) -> Any:
@@ -129,17 +218,28 @@ def _config(settings: Model, place: str) -> Any:
         place, trust_remote_code=settings.trust_remote_code
     )
     name = _architecture(config) or config.model_type
-    if config.is_encoder_decoder or name.endswith(_NOT_CAUSAL):
-        message = f"{settings.model_name} is a {name}, which is not a causal language model."
+    unknown = not _loads(auto_class(config), config)
+    if config.is_encoder_decoder or name.endswith(_NOT_CAUSAL) or unknown:
+        message = f"{settings.model_name} is a {name}, which is not a causal language model"
+        message += " of text that transformers can load." if unknown else "."
         raise UserError(message, "Give a decoder-only model.", code="model")
     return config
+
+
+def _loads(auto: Any, config: Any) -> bool:
+    own_code = getattr(config, "auto_map", None) or ()
+    return type(config) in auto._model_mapping or auto.__name__ in own_code
+
+
+def _is_whole(config: Any) -> bool:
+    return _architecture(config).endswith("ForConditionalGeneration")
 
 
 def _architecture(config: Any) -> str:
     return (config.architectures or [""])[0]
 
 
-def _chosen(layers: dict[str, Any], wanted: tuple[str, ...]) -> dict[str, Any]:
+def chosen_layers(layers: dict[str, Any], wanted: tuple[str, ...]) -> dict[str, Any]:
     names = [name for item in wanted for name in item.replace(",", " ").split()]
     if names in ([], ["all-linear"]):
         return layers
