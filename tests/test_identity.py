@@ -77,11 +77,14 @@ def test_only_a_run_of_the_first_release_keeps_its_corpus_when_other_files_are_c
         stored = json.loads(Path(path).read_text())
         del (stored[key] if key else stored)["input_digests" if key else "prepared"]
         Path(path).write_text(json.dumps(stored))
+    other_key = replace(run, settings=run.settings.model_copy(update={"json_key": "body"}))
+    assert "The data differs" in objections(prepare, other_key)[0]
     for step in (2, 3):
         assert objections(prepare, run) == []
         Path("new").mkdir()
         run = replace(run, prepared=prepare(run, print))
         run = replace(run, resume=run.add_checkpoint(step, Path("new")))
+        Path("data/c.txt.gz").write_bytes(b"\x1f\x8b\x08 is refused, as some inputs once were not")
 
 
 @pytest.mark.slow

@@ -75,7 +75,9 @@ def build_model(run: Run[SftSettings], worker: Worker) -> Any:
     from toolkit_sft.engine.model import load_model
 
     read = run.prepared.get("stand_ins", {}).get("read")
-    model = load_model(run.settings, run.prepared["weights"], worker.device, read)
+    adapter = run.prepared.get("evaluated_adapter")
+    saved = Path(adapter) if adapter else run.resume and run.resume.path
+    model = load_model(run.settings, run.prepared["weights"], worker.device, read, saved)
     if "evaluated_adapter" in run.prepared:
         from toolkit_sft.saved.loading import load_adapter
 

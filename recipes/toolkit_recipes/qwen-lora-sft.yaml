@@ -1,6 +1,6 @@
 format_version: 1
 name: qwen-lora-sft
-summary: Fine-tune Qwen3.5-2B, or any Hugging Face causal language model, with LoRA.
+summary: Fine-tune Qwen3.5-2B, or another Hugging Face causal language model, with LoRA.
 
 values:
   model_name: Qwen/Qwen3.5-2B

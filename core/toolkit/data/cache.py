@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -40,7 +41,9 @@ def content_digest(paths: Iterable[Path], cache: str | Path | None = None) -> st
 
 def cached_file(path: Path, blocks: Iterable[bytes]) -> Path:
     """Write `blocks` to this `cache_entry`, unless it is there already and is intact."""
-    if not is_intact([path]):
+    intact = is_intact([path])
+    # The first release sealed no entry, and one in a read-only cache cannot be made again.
+    if not (intact or (intact is None and path.exists() and not os.access(path.parent, os.W_OK))):
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.atomic_file(path) as stream:
             stream.writelines(blocks)

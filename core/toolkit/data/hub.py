@@ -1,7 +1,7 @@
 """Datasets on the Hugging Face hub, as the files that hold a split.
 
 Splits follow the rules of `datasets`, except where those put a test file into training: it reads
-`Test.csv`, and `train_test/test.csv`, as training data.
+`Test.csv`, and `training/test.csv`, as training data.
 """
 
 import re
@@ -124,7 +124,8 @@ class HubDataset:
         config = self._choose(listing.configs or {"default": {}})
         prefix = f"{config['data_dir'].strip('/')}/" if config.get("data_dir") else ""
         paths = sorted(path.removeprefix(prefix) for path in paths if path.startswith(prefix))
-        splits = {} if config.get("data_files") else _by_name(paths)
+        sizes = {path: listing.sizes[prefix + path] for path in paths}
+        splits = {} if config.get("data_files") else _by_name(sizes)
         try:
             for split, pattern in _declared(config.get("data_files") or []):
                 glob = re.compile(glob_translate(pattern.removeprefix("./")))
@@ -151,24 +152,30 @@ def _declared(data_files: Any) -> Iterator[tuple[str, str]]:
         data_files = [{"split": split, "path": path} for split, path in data_files.items()]
     for entry in _listed(data_files):
         entry = entry if isinstance(entry, dict) else {"split": "train", "path": entry}
-        yield from ((str(entry["split"]), pattern) for pattern in _listed(entry["path"]))
+        yield from ((entry["split"].strip(), pattern) for pattern in _listed(entry["path"]))
 
 
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _by_name(paths: list[str]) -> dict[str, list[str]]:
-    """Infer splits from the names of shards, else of folders, else of files."""
+def _by_name(sizes: dict[str, int]) -> dict[str, list[str]]:
+    """Infer splits from the names of shards, else of folders and files."""
     splits: dict[str, list[str]] = {}
-    for path in paths:
+    for path in sizes:
         if shard := _SHARDED.fullmatch(path):
-            splits.setdefault(shard[1], []).append(path)
-    for path in () if splits else paths:
+            known = (split for split, words in _SPLIT_WORDS.items() if shard[1].lower() in words)
+            splits.setdefault(next(known, shard[1]), []).append(path)
+    if not any(map(_splits_named, splits)):  # Such as data/shard-00000-of-00009.
+        splits = {}
+    for path in () if splits else sizes:
         *folders, name = (_splits_named(part) for part in path.split("/"))
-        if named := next((found for found in reversed(folders) if len(found) == 1), name):
-            splits.setdefault(named[0], []).append(path)
-    return {split: _of_one_format(found) for split, found in (splits or {"train": paths}).items()}
+        named = [found[0] for found in (*reversed(folders), name) if len(found) == 1] or name
+        if named:  # Held-out data must not be trained on, whichever part of its path says so.
+            split = next((split for split in named if split != "train"), "train")
+            splits.setdefault(split, []).append(path)
+    splits = splits or {"train": [*sizes]}
+    return {split: _of_one_format(found, sizes) for split, found in splits.items()}
 
 
 def _splits_named(name: str) -> list[str]:
@@ -176,8 +183,11 @@ def _splits_named(name: str) -> list[str]:
     return [split for split, known in _SPLIT_WORDS.items() if words & known]
 
 
-def _of_one_format(paths: list[str]) -> list[str]:
-    """The files of the commonest format. The others are copies, or describe the data."""
-    counts = Counter(map(data_suffix, paths))
-    kind = min(counts, key=lambda suffix: (-counts[suffix], _FORMATS.index(suffix)), default="")
+def _of_one_format(paths: list[str], sizes: dict[str, int]) -> list[str]:
+    """Files of other formats are copies, or are far smaller and describe the data."""
+    total = Counter[str]()
+    for path in paths:
+        total[data_suffix(path)] += sizes[path]
+    large = [suffix for suffix in total if 20 * total[suffix] >= max(total.values())]
+    kind = min(large, key=_FORMATS.index, default="")
     return [path for path in paths if data_suffix(path) == kind]

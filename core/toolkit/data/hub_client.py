@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import cache
+from numbers import Real
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -63,7 +64,8 @@ def _listing_of_cache(repository: str) -> Listing:
 
 
 def _configs(card: dict[str, Any] | None) -> dict[str, Any]:
-    return {str(config["config_name"]): config for config in (card or {}).get("configs") or ()}
+    declared = (card or {}).get("configs") or ()
+    return {str(c["config_name"]): c for c in declared if isinstance(c["config_name"], str | Real)}
 
 
 def cached(repository: str, path: str) -> Path | None:

@@ -25,6 +25,7 @@ _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type code, sequences, docu
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _UINT16, _INT32 = 8, 4
 _UINT16_VOCABULARY = 65500  # Megatron's own threshold.
+_BLOCK = 1 << 20  # Sequences that are checked at a time.
 _REMAKE = "Copy both files again, or remake them with `toolkit data preprocess`."
 
 
@@ -54,6 +55,11 @@ class TokenFile:
             total = int(lengths.sum(dtype=np.int64))
             if int(self._offsets[-1]) != (total - int(lengths[-1])) * dtype.itemsize or total < 1:
                 raise self._damaged(index, "has offsets that do not add up to its lengths")
+            for start in range(0, count, _BLOCK):
+                part, offsets = lengths[start : start + _BLOCK], self._offsets[start:][: _BLOCK + 1]
+                sizes = part[: len(offsets) - 1].astype(np.int64) * dtype.itemsize
+                if part.min() < 0 or (np.diff(offsets) != sizes).any():
+                    raise self._damaged(index, "has offsets that do not add up to its lengths")
             if (size := data.stat().st_size) != total * dtype.itemsize:
                 expected = total * dtype.itemsize
                 raise self._damaged(data, f"has {size:,} bytes, where its index says {expected:,}")

@@ -31,7 +31,8 @@ def tidy(run: Run[Settings], control: Control) -> None:
         abandoned.append(run.folder / FINAL)
     if run.resume is None:
         abandoned.append(run.folder / EVENTS_FILE)
-        (control.path / "delivered").unlink(missing_ok=True)
+        for name in ("delivered", "undelivered.json"):
+            (control.path / name).unlink(missing_ok=True)
     ownership.set_aside(run.folder, abandoned)
     _announce_checkpoints(run.folder)
 

@@ -22,7 +22,7 @@ from toolkit.runs import index, presence, slurm_job
 from toolkit.runs.changes import changed_data
 from toolkit.runs.checkpoints import find_checkpoint, list_checkpoints
 from toolkit.runs.control import Control, Stop
-from toolkit.runs.run import Run, write_run_file
+from toolkit.runs.run import Run, merged, write_run_file
 from toolkit.runs.signals import Signals
 from toolkit.settings.common import Settings
 from toolkit.support.findings import UserError, has_errors
@@ -143,7 +143,7 @@ class _Driver:
             try:
                 so_far = replace(run, prepared=dict(prepared))
                 for result in prepare(run=so_far, say=self._display.say):
-                    prepared.update(result)
+                    prepared = merged(prepared, dict(result))
             except (Exception, SystemExit) as error:
                 if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                     raise

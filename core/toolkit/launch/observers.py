@@ -42,6 +42,11 @@ class Observers:
         self._owed: dict[str, list[int]] = {}  # The steps, by plugin.
         with suppress(UserError), files.read_versioned(self._debts, 1) as stored:
             self._owed = stored["steps"]
+        for plugin in self._owed.keys() - dict(hooks.each("on_checkpoint")):
+            if self._owed[plugin]:
+                message = f"Plugin {plugin} is not loaded, and the checkpoints it failed on stay."
+                fix = f"Load it, or delete {self._debts} to have them pruned."
+                warn(Finding("warning", "prune", message, fix))
         self._reader = EventReader(run.folder, seen)
         self._thread = threading.Thread(target=self._deliver_all, name="observers", daemon=True)
         self._thread.start()

@@ -3,6 +3,7 @@
 import os
 import socket
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from toolkit.machine.detection import Machine
 from toolkit.plugins.registry import DISABLE_VARIABLE, Registry
@@ -57,7 +58,7 @@ def check_folder(run: Run[Settings]) -> Iterator[Finding]:
         more = f" and {len(foreign) - 1:,} more" if foreign[1:] else ""
         message = f"A run would overwrite {foreign[0]}{more}, which the toolkit did not make."
         yield Finding("error", "output-dir", message, "Choose another --output-dir.")
-    elif run.resume and run.resume.path.resolve() in [each.path.resolve() for each in saved]:
+    elif run.resume and _is_in_folder(run.resume.path.resolve(), run.folder):
         named = user_path(run.settings.resume_from_checkpoint or "").absolute() == run.resume.path
         if named and saved and saved[-1].step > run.resume.step:
             message = (
@@ -74,6 +75,12 @@ def check_folder(run: Run[Settings]) -> Iterator[Finding]:
     elif (run.folder / FINAL).exists():
         message = f"{run.folder / FINAL} exists, and this run would replace it."
         yield Finding("error", "folder-has-run", message, "Choose another --output-dir.")
+
+
+def _is_in_folder(checkpoint: Path, folder: Path) -> bool:
+    """It may be a copy under another name, or be reached through a link."""
+    known = (path.resolve() for path in folder.glob("checkpoints/*"))
+    return checkpoint.parent.parent == folder.resolve() or checkpoint in known
 
 
 def _devices(settings: Settings, machine: Machine) -> Iterator[Finding]:

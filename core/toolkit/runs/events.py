@@ -106,7 +106,7 @@ class EventReader:
             size = stream.seek(0, os.SEEK_END)  # A quick writer must not keep the caller here.
             stream.seek(self.offset)
             for line in stream:
-                if self.offset >= size or not line.endswith(b"\n"):
+                if self.offset + len(line) > size or not line.endswith(b"\n"):
                     return
                 self.offset += len(line)
                 if not with_metrics and line.startswith(b'{"event": "metrics"'):

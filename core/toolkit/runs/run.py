@@ -90,7 +90,13 @@ class Run(Generic[SettingsT]):
 
     def add_final(self, written: Path) -> None:
         """For an external trainer: make the complete folder `written` the run's `final/`."""
-        files.publish_folder(written, self.folder / FINAL)
+        ownership.publish(self.folder, written, self.folder / FINAL)
+
+
+def merged(prepared: Mapping[str, Any], result: Mapping[str, Any]) -> dict[str, Any]:
+    """Add one `prepare` hook's result. It adds to `input_digests`, and replaces any other key."""
+    digests = {**prepared.get("input_digests", {}), **result.get("input_digests", {})}
+    return {**prepared, **result, **({"input_digests": digests} if digests else {})}
 
 
 def seal_checkpoint(run: Run[Settings], step: int, folder: Path) -> None:

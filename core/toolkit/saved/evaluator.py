@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.runs.changes import changed_inputs
-from toolkit.runs.run import Run
+from toolkit.runs.run import Run, merged
 from toolkit.saved.opening import Opened, open_saved, refuse_if_damaged
 from toolkit.settings.common import Settings
 from toolkit.settings.compiling import compiles
@@ -58,7 +58,7 @@ def _prepare(opened: Opened, data: str | None, changes: dict[str, Any]) -> Run[S
         for _, prepare in reversed(list(hooks.each("prepare"))):
             with opened.blaming(hooks, "prepare"):
                 for result in prepare(run=run, say=_say):
-                    run = replace(run, prepared={**run.prepared, **result})
+                    run = replace(run, prepared=merged(run.prepared, result))
     then = saved.run.prepared
     if checkpoint := saved.run.resume:
         then = {**checkpoint.prepared, "data_fingerprint": checkpoint.data_fingerprint}

@@ -6,7 +6,7 @@ A single plain file is read in place. Anything else is concatenated into the cac
 import gzip
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -20,16 +20,22 @@ from toolkit_bit.settings import BitSettings
 
 FORMAT_VERSION = 1  # Raise it when the same files would give other bytes.
 _BLOCK_BYTES = 1 << 20
+_NAME_THE_BYTES = ("data_path", "json_key", "raw_bytes")
 
 Say = Callable[[str], None]
 
 
 def prepare_corpus(run: Run[BitSettings], say: Say) -> dict[str, Any]:
-    settings = run.settings
-    corpus = [prepare_source(source, settings, say) for source in find_sources(settings)]
-    if kept := _first_release_corpus(run, corpus):
-        say("--data-path gives other bytes than this run began with, so it keeps its own.")
-    samples = Samples(corpus := kept or corpus, settings)
+    settings, kept = run.settings, first_release_corpus(run)
+    with suppress(UserError) if kept else nullcontext():
+        corpus = [prepare_source(source, settings, say) for source in find_sources(settings)]
+        if run.resume and Samples(corpus, settings).fingerprint() == run.resume.data_fingerprint:
+            kept = None
+    if kept:
+        corpus = kept
+        say("The data reads differently than when this run began, so it keeps its own bytes.")
+        say("--resume-with-changes trains on the data as it reads today.")
+    samples = Samples(corpus, settings)
     say(
         f"{size_text(samples.train_bytes)} to train on (epochs: {samples.epochs:.3g}), "
         f"{size_text(samples.eval_bytes)} held out"
@@ -47,17 +53,16 @@ def corpus_digest(corpus: Sequence[ByteFile], settings: BitSettings) -> str:
     return content_digest(paths, settings.data_cache_path)
 
 
-def _first_release_corpus(run: Run[BitSettings], found: list[ByteFile]) -> list[ByteFile] | None:
-    """That release chose other files in some sources. Its runs go on with their cached bytes."""
+def first_release_corpus(run: Run[BitSettings]) -> list[ByteFile] | None:
+    """The cached bytes of a run that the first release began, which read some sources otherwise."""
     if run.resume is None or run.options.resume_with_changes:
         return None
-    then, wanted = run.resume.prepared, run.resume.data_fingerprint
-    if "input_digests" not in then or then.get("keeps_corpus"):
+    then, now = run.resume.prepared, run.settings.model_dump(mode="json")
+    is_same = all(run.resume.settings.get(name) == now[name] for name in _NAME_THE_BYTES)
+    if is_same and ("input_digests" not in then or then.get("keeps_corpus")):
         with suppress(OSError, UserError, KeyError):
             stored = [ByteFile(**entry) for entry in then["corpus"]]
-            now, before = (Samples(each, run.settings).fingerprint() for each in (found, stored))
-            same_names = run.resume.settings["data_path"] == list(run.settings.data_path)
-            if same_names and now != before == wanted:
+            if Samples(stored, run.settings).fingerprint() == run.resume.data_fingerprint:
                 return stored
     return None
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from toolkit import Finding, Run
 from toolkit.data import HubDataset, Text, find_files, parse_blend
+from toolkit_bit.data.corpus import first_release_corpus
 from toolkit_bit.data.samples import check_size
 from toolkit_bit.data.sources import File, find_sources, listed, no_text
 from toolkit_bit.settings import WIKITEXT, BitSettings
@@ -68,7 +69,7 @@ def _data(run: Run[BitSettings]) -> Iterator[Finding]:
     if "data_path" not in run.given and run.settings.data_path == (WIKITEXT,):
         fix = f"To add your own corpus: --data-path {WIKITEXT} PATH"
         yield Finding("info", "default-data", "The data is WikiText-103 alone.", fix)
-    for source in find_sources(run.settings):
+    for source in () if first_release_corpus(run) else find_sources(run.settings):
         if isinstance(source.content, tuple):
             yield from _files(source.name, source.content, run)
         elif isinstance(source.content, HubDataset):

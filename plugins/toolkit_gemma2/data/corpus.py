@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -26,6 +26,9 @@ from toolkit_gemma2.weights.folder import TOKENIZER_FOLDER
 from toolkit_gemma2.weights.pretrained import load_tokenizer
 
 Corpus = list[dict[str, Any]]
+Say = Callable[[str], None]
+
+_NAME_THE_TOKENS = ("data_path", "json_key", "tokenizer_name_or_path")
 
 
 @dataclass(frozen=True)
@@ -45,20 +48,17 @@ def find_sources(settings: Gemma2Settings) -> list[DataSource]:
     return [*chain(*find_blend(settings.data_path, partial(_sources_at, settings.json_key)))]
 
 
-def prepare_corpus(run: Run[Gemma2Settings], say: Callable[[str], None]) -> dict[str, Any]:
+def prepare_corpus(run: Run[Gemma2Settings], say: Say) -> dict[str, Any]:
     settings, sources = run.settings, find_sources(run.settings)
     tokenizer = _tokenizer(run, [s.data for s in sources if isinstance(s.data, Text)], say)
-    corpus = []
-    for source in sources:
-        tokens = source.data
-        if isinstance(tokens, Text):
-            assert tokenizer, "preflight refuses text with no tokenizer"
-            tokens = cached_tokens(tokens, tokenizer, say, settings.data_cache_path)
-        prefix = str(tokens.prefix.absolute())
-        corpus.append({"name": source.name, "weight": source.weight, "prefix": prefix})
-    if kept := _first_release_corpus(run, corpus):
-        say("--data-path gives other tokens than this run began with, so it keeps its own.")
-    corpus = kept or corpus
+    kept = first_release_corpus(run)
+    with suppress(UserError) if kept else nullcontext():
+        corpus = [_tokenized(source, tokenizer, settings, say) for source in sources]
+        kept = kept if kept and _fingerprint(corpus) != _fingerprint(kept) else None
+    if kept:
+        corpus = kept
+        say("The data reads differently than when this run began, so it keeps its own tokens.")
+        say("--resume-with-changes trains on the data as it reads today.")
     samples = Samples(corpus, settings)
     epochs = settings.max_steps * settings.global_batch_size / samples.train_count
     say(
@@ -67,6 +67,8 @@ def prepare_corpus(run: Run[Gemma2Settings], say: Callable[[str], None]) -> dict
     )
     if tokenizer:
         tokenizer.save(run.folder / TOKENIZER_FOLDER)
+    if sum(TokenFile(Path(source["prefix"])).tokens.nbytes for source in corpus) > 2**30:
+        say("Checking the tokens' digest. A new file is read whole, once.")
     digests = {"data": corpus_digest(corpus, settings)}
     digests |= {"tokenizer_name_or_path": tokenizer.fingerprint()} if tokenizer else {}
     return {
@@ -88,22 +90,30 @@ def _fingerprint(corpus: Corpus) -> str:
     return hashlib.sha256(json.dumps(samples).encode()).hexdigest()
 
 
-def _first_release_corpus(run: Run[Gemma2Settings], found: Corpus) -> Corpus | None:
-    """That release chose other files in some folders. Its runs go on with their cached tokens."""
+def first_release_corpus(run: Run[Gemma2Settings]) -> Corpus | None:
+    """The cached tokens of a run that the first release began, which read some text otherwise."""
     if run.resume is None or run.options.resume_with_changes:
         return None
-    then, wanted = run.resume.prepared, run.resume.data_fingerprint
-    if ("input_digests" not in then or then.get("keeps_corpus")) and _fingerprint(found) != wanted:
+    then, now = run.resume.prepared, run.settings.model_dump(mode="json")
+    is_same = all(run.resume.settings.get(name) == now[name] for name in _NAME_THE_TOKENS)
+    if is_same and ("input_digests" not in then or then.get("keeps_corpus")):
         with suppress(UserError, KeyError):
-            same_names = run.resume.settings["data_path"] == list(run.settings.data_path)
-            if same_names and _fingerprint(then["corpus"]) == wanted:
+            if _fingerprint(then["corpus"]) == run.resume.data_fingerprint:
                 return then["corpus"]
     return None
 
 
-def _tokenizer(
-    run: Run[Gemma2Settings], texts: list[Text], say: Callable[[str], None]
-) -> Tokenizer | None:
+def _tokenized(
+    source: DataSource, tokenizer: Tokenizer | None, settings: Gemma2Settings, say: Say
+) -> dict[str, Any]:
+    tokens = source.data
+    if isinstance(tokens, Text):
+        assert tokenizer, "preflight refuses text with no tokenizer"
+        tokens = cached_tokens(tokens, tokenizer, say, settings.data_cache_path)
+    return {"name": source.name, "weight": source.weight, "prefix": str(tokens.prefix.absolute())}
+
+
+def _tokenizer(run: Run[Gemma2Settings], texts: list[Text], say: Say) -> Tokenizer | None:
     name, own = run.settings.tokenizer_name_or_path, None
     if run.resume and (stored := run.resume.path.parent.parent / TOKENIZER_FOLDER).is_dir():
         own = Tokenizer.read(stored)

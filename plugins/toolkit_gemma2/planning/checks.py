@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from toolkit import Finding, Machine, Run
 from toolkit.data import Text, TokenFile, Tokenizer
-from toolkit_gemma2.data.corpus import find_sources
+from toolkit_gemma2.data.corpus import find_sources, first_release_corpus
 from toolkit_gemma2.data.samples import check_size, out_of_vocabulary
 from toolkit_gemma2.engines import driver_side
 from toolkit_gemma2.settings import Gemma2Settings, NoEffectOnTorch
@@ -146,7 +146,7 @@ def _tokenizer(run: Run[Gemma2Settings]) -> Iterator[Finding]:
 
 
 def _data(run: Run[Gemma2Settings]) -> Iterator[Finding]:
-    for source in find_sources(run.settings):
+    for source in () if first_release_corpus(run) else find_sources(run.settings):
         if isinstance(source.data, Text):
             yield from source.data.check()
         elif (largest := source.data.largest_id()) >= run.settings.vocab_size:

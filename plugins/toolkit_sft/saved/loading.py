@@ -34,7 +34,7 @@ def as_final(saved: SavedModel, scratch: Path) -> Path:
     model: Any
     if settings.lora_r:
         with torch.device("meta"):
-            model = make_trainable(build_on_meta(settings), settings)
+            model = make_trainable(build_on_meta(settings), settings, saved.path)
         trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
         weights = {name: torch.empty(p.shape, device="cpu") for name, p in trained}
         read_weights(saved.path, weights)
@@ -63,7 +63,10 @@ def load_adapter(model: Any, final: Path) -> None:
     for name, module in model.named_modules():
         if ".lora_" in name and any(p.is_meta for p in module.parameters(recurse=False)):
             module.to_empty(device="cpu", recurse=False)  # A copy to the meta device does nothing.
-    peft.set_peft_model_state_dict(model, weights)
+    missing = peft.set_peft_model_state_dict(model, weights).missing_keys
+    # peft renames some families' keys as it loads them, and then skips them.
+    names = {name: name.replace(".default.", ".") for name in missing if ".lora_" in name}
+    model.load_state_dict({name: weights[key] for name, key in names.items()}, strict=False)
 
 
 def trusts_code(saved: SavedModel) -> bool:

@@ -21,7 +21,8 @@ CONFIGS = {
 
 def files(name, paths, configs=None, split="train"):
     with pytest.MonkeyPatch.context() as patch:
-        listing = hub_client.Listing(dict.fromkeys(paths, 0), configs or {})
+        sizes = paths if isinstance(paths, dict) else dict.fromkeys(paths, 0)
+        listing = hub_client.Listing(sizes, configs or {})
         patch.setattr(hub_client, "listing_of", lambda repository: listing)
         return HubDataset.parse(name).files(split)
 
@@ -41,6 +42,11 @@ def test_splits_come_from_the_card_or_else_from_the_names():
     assert files("a/b:fr:validation", paths, CONFIGS) == ["fr/dev.csv"]
     copies = ["train_test/test.jsonl", "train_test/train.csv", "train_test/train.jsonl"]
     assert files("a/b", copies) == ["train_test/train.jsonl"]
+    assert files("a/b", ["training/train.csv", "training/test.csv"]) == ["training/train.csv"]
+    for name in ("shard", "Train"):
+        assert files("a/b", [f"data/{name}{ONE}"]) == [f"data/{name}{ONE}"]
+    assert files("a/b:default:validation", [f"data/valid{ONE}"]) == [f"data/valid{ONE}"]
+    assert files("a/b", {"train.csv": 9000, "train_stats.json": 90}) == ["train.csv"]
     assert files("a/b", ["latest.jsonl", "loader.py"]) == ["latest.jsonl"]
 
 
@@ -56,7 +62,7 @@ ONE = "-00000-of-00001.parquet"
         (["a.jsonl", "x/b.jsonl", "c.csv"], {"train": "**/*.jsonl", "test": ["c.csv"]}),
         ([f"data/train_sft{ONE}", f"data/train_gen{ONE}", f"data/test_sft{ONE}"], None),
         (["train.jsonl.zst", "test.jsonl.zst"], None),
-        (["train/eval_set.jsonl", "test/train_like.jsonl"], None),
+        (["train/part.jsonl", "test/train_like.jsonl"], None),
         (["my-train.csv", "my-dev.csv", "stats.json"], None),
     ],
 )
