@@ -66,6 +66,22 @@ def test_many_rows_with_one_problem_share_a_message_that_names_them_all():
     assert count.message == "rows.jsonl: 31 of 32 rows are skipped as invalid."
 
 
+def test_findings_stay_brief_however_many_rows_are_bad():
+    pair = {"prompt": "a", "chosen": "b", "rejected": "c"}
+    write_rows("rows.jsonl", [pair, ROWS[0]] * 300)
+    (finding,) = surveyed().findings(skip_invalid=False)
+    assert finding.message.startswith("rows.jsonl, lines 1, 3, 5, 7, 9 and 295 more: this is pref")
+    write_rows("rows.jsonl", [ROWS[0], *({f"key{n}": "a"} for n in range(300))])
+    *listed, rest = surveyed().findings(skip_invalid=False)
+    assert (len(listed), rest.message) == (20, "rows.jsonl: 280 more rows are invalid.")
+
+
+def test_a_remark_on_a_row_becomes_a_warning():
+    write_rows("rows.jsonl", [{**ROWS[0], "label": 0}, {**ROWS[1], "label": 1}])
+    warned = {f.code: f.message for f in surveyed().findings(False) if f.severity == "warning"}
+    assert warned["zero-label"].startswith("rows.jsonl, 1 of 2 rows")
+
+
 @pytest.mark.slow
 def test_the_held_out_rows_follow_the_seed_and_share_no_prompt_with_the_rest():
     write_rows("rows.jsonl", [{"prompt": f"{n % 50}", "completion": f"{n}"} for n in range(100)])

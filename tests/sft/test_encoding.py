@@ -42,8 +42,12 @@ def encoder(tokenizer, prompt=3584, completion=512, most=4096, truncate="middle"
 
 def turns(using, row):
     """For each supervised run: all the ids before it, and its text."""
+    return runs(using, using.encode(Layouts().read(row).conversation))
+
+
+def runs(using, encoded):
     found = []
-    for sequence in using.encode(Layouts().read(row).conversation).sequences:
+    for sequence in encoded.sequences:
         for learnt, run in groupby(range(len(sequence.ids)), sequence.supervised.__getitem__):
             first, *rest = run
             if learnt:

@@ -46,6 +46,10 @@ def said(row, **fields):
         ({" Question": "Q", "ANSWER": 7}, "question/answer"),
         ({"instruction": "Q", "input": float("nan"), "output": "7", "system": ""}, "alpaca"),
         ({"input": "Q", "output": "7"}, "input/output"),
+        ({"conversation": [{"human": "Q", "assistant": "7"}]}, "messages"),
+        ({"prompt": "Q", "completion": [USER, ASSISTANT]}, "prompt/completion"),
+        ({"prompt": "Q", "completion": "7", "label": True, "images": []}, "prompt/completion"),
+        ({"messages": [USER, ASSISTANT], "chosen": [USER, ASSISTANT], "rejected": "8"}, "messages"),
     ],
 )
 def test_each_layout_is_detected_and_gives_the_same_conversation(row, layout):
@@ -89,6 +93,94 @@ def test_reasoning_is_the_same_as_a_field_and_as_a_part():
     assert as_part.messages[1] == Message("assistant", "7", reasoning="Hm")
 
 
+def test_parts_may_hold_text_reasoning_and_calls_as_values():
+    call = {"name": "add", "arguments": {"A": 7}}
+    values = {"reasoning": "Hm", "text": "7", "tool_call": json.dumps(call)}
+    parts = [{"type": kind, "value": value} for kind, value in values.items()]
+    row = Layouts().read([USER, {**ASSISTANT, "content": parts}])
+    assert row.conversation == read([USER, {**ASSISTANT, "thinking": "Hm", "tool_calls": [call]}])
+    assert row.unread == []
+
+
+def test_calls_with_a_role_of_their_own_join_the_turn_before_them():
+    calls = [{"name": "add", "arguments": {"A": n}} for n in (1, 2)]
+    results = [{"role": "tool_response", "content": text} for text in "ab"]
+    apart = [{"role": "tool_call", "content": json.dumps(call)} for call in calls]
+    for text, before in (("", []), ("7", [ASSISTANT])):
+        together = {"role": "assistant", "content": text, "tool_calls": calls}
+        conversation = read([USER, *before, *apart, *results, ASSISTANT])
+        assert conversation == read([USER, together, *results, ASSISTANT])
+        assert [m.answers.arguments for m in conversation.messages[2:4]] == [{"A": 1}, {"A": 2}]
+
+
+def test_a_result_finds_its_call_by_the_tool_s_name():
+    calling = {"role": "assistant", "tool_calls": [{"name": "add"}, {"name": "sub"}]}
+    results = [{"role": "tool", "name": name, "content": "7"} for name in ("sub", "add")]
+    messages = read([USER, calling, *results, ASSISTANT]).messages
+    assert [message.answers.name for message in messages[2:4]] == ["sub", "add"]
+
+
+def trained(row, **fields):
+    messages = read(row, **fields).messages
+    return [m.content for m in messages if m.role == "assistant" and m.trained]
+
+
+@pytest.mark.parametrize(
+    ("key", "off", "on"),
+    [
+        *[(key, 0.0, 1.0) for key in ("weight", "loss_weight", "loss_scale", "loss_mask")],
+        *[(key, False, True) for key in ("train", "training", "loss")],
+        ("masked", True, False),
+    ],
+)
+def test_other_trainers_masks_are_honoured(key, off, on):
+    wrong = {**ASSISTANT, "content": "54"}
+    row = [{**USER, key: off}, {**wrong, key: off}, USER, {**ASSISTANT, key: on}]
+    assert trained(row) == ["7"]
+    assert (Layouts().read(row).unread, Layouts().read(row).remarks) == ([], set())
+    assert trained([USER, {**wrong, "content": [{"text": "54", key: off}]}, *row[2:]]) == ["7"]
+    assert Layouts().read([{**USER, key: on}, ASSISTANT]).remarks == {"loss-on-prompt"}
+
+
+def test_replies_in_a_prompt_are_context_and_those_in_alpaca_s_history_are_trained_on():
+    prompt = [USER, {**ASSISTANT, "content": "54"}, USER]
+    assert trained({"prompt": prompt, "completion": [ASSISTANT]}) == ["7"]
+    assert trained({"messages": prompt, "answer": "7"}) == ["7"]
+    assert trained({"instruction": "Q", "output": "7", "history": [["a", "b"]]}) == ["b", "7"]
+
+
+def test_keys_that_are_not_used_are_listed_at_every_level():
+    call = {"type": "function", "id": "a", "function": {"name": "add", "strict": True}}
+    asked = {"role": "user", "name": "Ann", "content": [{"type": "text", "text": "Q", "lang": "x"}]}
+    row = {"messages": [asked, {**ASSISTANT, "tool_calls": [call]}], "image": "nginx:1.27"}
+    unread = ["image", "lang (in a part)", "name (in a message)", "strict (in a tool call)"]
+    assert Layouts().read(row).unread == unread
+
+
+@pytest.mark.parametrize(
+    ("row", "advice"),
+    [
+        ({"prompt": "Q", "chosen": "7", "rejected": "8"}, "--completion-field chosen"),
+        ({"prompt": [USER], "chosen": [ASSISTANT], "rejected": "8"}, "--completion-field chosen"),
+        ({"messages": [USER], "chosen": ASSISTANT, "rejected": "8"}, "--completion-field chosen"),
+        ({"chosen": [USER, ASSISTANT], "rejected": [USER]}, "--prompt-field chosen"),
+        ({"messages": [USER, ASSISTANT], "rejected_response": "8"}, "--prompt-field messages"),
+        ({"query": "Q", "response": "7", "rejected_response": "8"}, "--completion-field response"),
+    ],
+)
+def test_preference_data_is_named_and_the_advice_reads_its_chosen_answers(row, advice):
+    with pytest.raises(BadRow, match="this is preference data") as refusal:
+        read(row)
+    assert refusal.value.fix.endswith(advice)
+    flag, key = advice.split()
+    assert said(row, **{flag[2:].replace("-", "_"): key}) == [("user", "Q"), ("assistant", "7")]
+
+
+def test_a_label_of_0_may_be_a_class_so_it_earns_a_warning():
+    assert Layouts().read({"prompt": "Q", "answer": "7", "label": 0}).remarks == {"zero-label"}
+    assert said({"prompt": "Q", "label": False}, completion_field="label")[1][1] == "false"
+
+
 @pytest.mark.parametrize(
     ("row", "problem"),
     [
@@ -113,6 +205,15 @@ def test_reasoning_is_the_same_as_a_field_and_as_a_part():
         ([ASSISTANT, USER, ASSISTANT], "the first message"),
         ([USER, {**ASSISTANT, "role": "critic"}], "message 2 has the role 'critic'"),
         ([USER, {**ASSISTANT, "weight": 0}], "weight of 0"),
+        ({"messages": [USER, ASSISTANT], "label": False}, "rated data"),
+        ({"prompt": "Q", "completion": "A", "label": "FALSE"}, "rated data"),
+        ({"messages": [USER, ASSISTANT], "images": ["a.jpg"]}, 'needs media: it has "images"'),
+        ({"prompt": "<audio>Q", "completion": "A", "audios": ["17"]}, "needs media"),
+        ({"prompt": "<img>a/b.png</img>Q", "completion": "A"}, "needs media"),
+        ([USER, {**ASSISTANT, "loss_scale": 2}], "the loss_scale 2"),
+        ([USER, {**ASSISTANT, "train": True, "masked": True}], "partly in the loss"),
+        ([USER, {**ASSISTANT, "content": [{"text": "a", "train": 0}, "b"]}], "partly in the loss"),
+        ([USER, {**ASSISTANT, "train_detail": [{"train": False}]}], "cannot be applied"),
         ([{**USER, "content": [{"type": "image_url"}]}, ASSISTANT], "part of type 'image_url'"),
         ([USER, {**ASSISTANT, "tool_calls": [{"name": "f", "arguments": "{"}]}], "not valid JSON"),
     ],

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
@@ -54,6 +54,16 @@ class Tokenizer:
             message = f"The tokenizer {name} has no {_MODEL} form."
             raise UserError(message, "Use one that the tokenizers library runs.", code="tokenizer")
         return cls(saved)
+
+    @staticmethod
+    def for_transformers(name: str | Path, **options: Any) -> Any:
+        """`AutoTokenizer.from_pretrained`, but true to the published tokenizer.json.
+
+        It imports transformers, so call it only in a worker or a subprocess.
+        """
+        from toolkit.data.tokenizer_probe import load
+
+        return load(str(name), **options)
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -3,7 +3,7 @@
 import json
 import math
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from toolkit.data import Record
@@ -33,13 +33,14 @@ class Message:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     answers: ToolCall | None = None  # The call that a tool's message is the result of.
-    trained: bool = True  # False where the row gives an assistant's turn a weight of 0.
+    trained: bool = True  # False for an assistant's turn that is context only.
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[dict[str, Any], ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)  # Variables for the chat template.
 
 
 _MAX_BRACKETS_DEEP = 64
@@ -55,6 +56,10 @@ def fields_of(value: Any, what: str) -> dict[str, Any]:
         if not missing and fields.setdefault(Record.key(name), content) != content:
             raise BadRow(f'{what} has "{Record.key(name)}" twice, in two spellings', "Remove one")
     return fields
+
+
+def filled_keys(fields: dict[str, Any]) -> list[str]:
+    return [key for key, content in fields.items() if content not in ("", [], {})]
 
 
 def text_of(value: Any, what: str) -> str:

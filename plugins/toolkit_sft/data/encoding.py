@@ -1,13 +1,13 @@
 """Tokenizes a conversation. Each answer follows exactly the prompt tokens of inference."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from toolkit_sft.data import plain_text
 from toolkit_sft.data.conversation import Conversation
 from toolkit_sft.data.history import CHARS_PER_TOKEN, History
-from toolkit_sft.data.report import CUT_COMPLETION, CUT_PROMPT, SPECIAL_TEXT
+from toolkit_sft.data.report import CUT_COMPLETION, CUT_PROMPT, OMITTED, SPECIAL_TEXT
 from toolkit_sft.data.template import Template
 from toolkit_sft.settings import Data
 
@@ -43,7 +43,7 @@ class Encoder:
         """
         settings, messages = self._settings, conversation.messages
         encoded = Encoded([], plain_text.features(conversation) & self.template.lacks)
-        if any(self._special_text.search(message.content) for message in messages):
+        if any(self._special_text.search(m.content + m.reasoning) for m in messages):
             encoded.remarks.add(SPECIAL_TEXT)
         budget = min(settings.max_prompt_length, settings.max_length - 1)
         history = History(messages, self.tokenizer, budget, settings.truncate)
@@ -51,13 +51,13 @@ class Encoder:
             if message.role != "assistant" or not message.trained:
                 continue
             history.begin(at)
-            prompt, completion = self._turn(conversation, at, history, budget)
+            prompt, completion, omits = self._turn(conversation, at, history, budget)
             # However long the prompt, the answer may take half of max_length, up to its own limit.
             room = max(settings.max_length - len(prompt), settings.max_length // 2)
             room = min(room, settings.max_completion_length)
             if len(prompt) + len(completion[:room]) > settings.max_length:
                 rest = settings.max_length - len(completion[:room])
-                prompt, completion = self._turn(conversation, at, history, rest)
+                prompt, completion, omits = self._turn(conversation, at, history, rest)
                 room = min(room, settings.max_length - len(prompt))
             if len(completion) > room:  # Truncation drops the end-of-turn token too.
                 encoded.remarks.add(CUT_COMPLETION)
@@ -65,18 +65,22 @@ class Encoder:
                 self.stop_ids[completion[-1]] = None
             if history.is_shortened:
                 encoded.remarks.add(CUT_PROMPT)
+            if omits:
+                encoded.remarks.add(OMITTED)
             _append(encoded.sequences, prompt, completion[:room])
         return encoded
 
     def _turn(
         self, conversation: Conversation, at: int, history: History, budget: int
-    ) -> tuple[list[int], list[int]]:
-        answer, tools = conversation.messages[at], conversation.tools
+    ) -> tuple[list[int], list[int], bool]:
         while True:
-            prompt, completion = self.template.split(history.messages(), answer, tools)
+            messages = (*history.messages(), conversation.messages[at])
+            prompt, completion, omits = self.template.split(
+                replace(conversation, messages=messages)
+            )
             if len(ids := self._ids(prompt)) <= budget:
                 most = CHARS_PER_TOKEN * self._settings.max_length
-                return ids, self._continuation(prompt[-_CONTEXT_CHARS:], completion[:most])
+                return ids, self._continuation(prompt[-_CONTEXT_CHARS:], completion[:most]), omits
             history.shorten(len(ids), budget)
 
     def _continuation(self, prompt: str, completion: str) -> list[int]:

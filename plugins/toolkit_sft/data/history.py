@@ -23,7 +23,7 @@ class History:
         self._messages = [
             replace(m, content=self._cut(m.content, range(len(m.content)), chars)) for m in messages
         ]
-        self._head = 1 if messages[0].role == "system" else 0
+        self._head = next(at for at, message in enumerate(messages) if message.role != "system")
         self._start = self._head
         self._token_starts: dict[int, Sequence[int]] = {}
         self._at, self._limit = 0, budget

@@ -5,8 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolkit.data import Record
-from toolkit_sft.data.conversation import BadRow, Conversation, Message, fields_of, list_of, text_of
-from toolkit_sft.data.messages import read_messages, read_tools
+from toolkit_sft.data import kinds
+from toolkit_sft.data.conversation import (
+    BadRow,
+    Conversation,
+    Message,
+    fields_of,
+    filled_keys,
+    json_object,
+    list_of,
+    text_of,
+)
+from toolkit_sft.data.messages import MessageReader, read_tools
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question", "query", "problem")
@@ -21,6 +31,7 @@ class Row:
     layout: str
     conversation: Conversation
     unread: list[str]
+    remarks: set[str]
 
 
 @dataclass(frozen=True)
@@ -39,18 +50,20 @@ class Layouts:
             value = {"messages": value}
         fields = fields_of(value, "the row")
         keys = [Record.key(name) for name in value]  # Including keys whose value is null.
+        self._check_preference(fields)
         prompt, answer = self._choose(fields, keys)
         if answer is None:
-            items = list_of(fields.pop(prompt, None), f'"{prompt}"')
+            items, context = list_of(fields.pop(prompt, None), f'"{prompt}"'), range(0)
             is_sharegpt = any(
                 isinstance(item, dict) and "from" in map(Record.key, item) for item in items[:1]
             )
             layout = "sharegpt" if is_sharegpt else "messages"
         else:
-            items = self._pair(fields, prompt, answer)
+            items, context = self._pair(fields, prompt, answer)
             layout = "alpaca" if (prompt, answer) == ("instruction", "output") else ""
             layout = layout or f"{prompt}/{answer}"
-        messages = read_messages(items)
+        reader = MessageReader()
+        messages = reader.read(items, context)
         for key in _SYSTEM:
             if (system := text_of(fields.pop(key, ""), f'"{key}"')).strip():
                 if not messages or messages[0].role != "system":
@@ -58,9 +71,30 @@ class Layouts:
                 elif messages[0].content != system:
                     raise BadRow("there are two system prompts", "Remove one")
         tools = read_tools(fields.pop("tools", None) or fields.pop("functions", None))
+        options = json_object(fields.pop("chat_template_kwargs", None), '"chat_template_kwargs"')
+        options = {name: option for name, option in options.items() if option is not None}
+        kinds.check_media(fields, messages)
+        remarks = reader.remarks | kinds.check_rating(fields)
         _check_order(messages)
-        unread = [key for key, content in fields.items() if content not in ("", [])]
-        return Row(layout, Conversation(tuple(messages), tools), unread)
+        unread = [*(key[:40] for key in filled_keys(fields)), *dict.fromkeys(reader.unread)]
+        return Row(layout, Conversation(tuple(messages), tools, options), unread, remarks)
+
+    def _check_preference(self, fields: dict[str, Any]) -> None:
+        """Preference data is read only if the user has named the answers to learn."""
+        named = self.prompt_field and Record.key(self.prompt_field)
+        if self.completion_field or not kinds.is_preference(fields):
+            return
+        if named and _is_whole(named, fields):
+            return
+        key = kinds.chosen_key(fields) or next(
+            (key for key in (*_ANSWERS, *_CONVERSATIONS) if key in fields), "chosen"
+        )
+        is_whole = _is_whole(key, fields) and len(list_of(fields[key], f'"{key}"')) > 1
+        flag = "--prompt-field" if is_whole else "--completion-field"
+        raise BadRow(
+            "this is preference data, with a chosen and a rejected answer",
+            f"To train on the chosen answers alone, pass {flag} {key}",
+        )
 
     def _choose(self, fields: dict[str, Any], keys: list[str]) -> tuple[str, str | None]:
         """The keys of the prompt and the answer, or of a whole conversation and None."""
@@ -87,10 +121,13 @@ class Layouts:
             return whole, None
         raise _no_layout(fields, keys)
 
-    def _pair(self, fields: dict[str, Any], prompt: str, answer: str) -> list[Any]:
+    def _pair(self, fields: dict[str, Any], prompt: str, answer: str) -> tuple[list[Any], range]:
+        """The messages, and which of them are the prompt's. Alpaca's history is trained on."""
         if prompt == answer:
             raise BadRow(f'"{prompt}" is both the prompt and the answer', _NAME_THEM)
         asked, answered = fields.pop(prompt, None), fields.pop(answer, None)
+        if isinstance(answered, dict) and {"role", "from"} & {*map(Record.key, answered)}:
+            answered = [answered]
         if _holds_messages(prompt, asked):
             asked = list_of(asked, f'"{prompt}"')
             if _holds_messages(answer, answered):
@@ -103,14 +140,17 @@ class Layouts:
                 _said("user", exchange[0], "history"),
                 _said("assistant", exchange[1], "history"),
             ]
+        start = len(items)
         if _is_messages(asked):
             items += asked
         else:
             text = asked if self.prompt_field else _with_extras(fields, prompt, asked)
             items.append(_said("user", text, prompt))
-        return items + (
-            answered if _is_messages(answered) else [_said("assistant", answered, answer)]
-        )
+        if not _is_messages(answered):
+            answered = [_said("assistant", answered, answer)]
+        elif answered[: len(items)] == items:  # The answer repeats its prompt.
+            answered = answered[len(items) :]
+        return items + answered, range(start, len(items))
 
 
 def _with_extras(fields: dict[str, Any], prompt: str, asked: Any) -> Any:
@@ -152,7 +192,7 @@ def _holds_messages(key: str, value: Any) -> bool:
 def _is_whole(key: str, fields: dict[str, Any]) -> bool:
     """Whether the field holds messages that end with the assistant's."""
     value = list_of(fields.get(key), f'"{key}"') if _holds_messages(key, fields.get(key)) else []
-    return _is_messages(value) and read_messages(value)[-1].role == "assistant"
+    return _is_messages(value) and MessageReader().read(value)[-1].role == "assistant"
 
 
 def _said(role: str, value: Any, key: str) -> dict[str, str]:
@@ -169,6 +209,8 @@ def _no_layout(fields: dict[str, Any], keys: list[str]) -> BadRow:
             f'If "{wrapped}" holds the rows, put each on its own line; '
             f"if it holds messages, name it with --prompt-field",
         )
+    if filled_keys(fields) == ["text"]:
+        return BadRow(problem, "Plain text is for pretraining: give it to a recipe's --data-path")
     return BadRow(problem, _NAME_THEM)
 
 

@@ -3,13 +3,16 @@
 import json
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from toolkit_sft.data.conversation import Conversation, Message
 
-SYSTEM, TOOLS, REASONING = "system", "tools", "reasoning"
+SYSTEM, LATER_SYSTEM, TOOLS, REASONING = "system", "later-system", "tools", "reasoning"
 WARNINGS = {
     SYSTEM: "has no system role, so the system prompt starts the first user message",
+    LATER_SYSTEM: "takes a system or developer message only as the first, so each other one is "
+    "joined to the system prompt or to a user message",
     TOOLS: "cannot express tools, so they are written as text in <tools>, <tool_call> and "
     "<tool_response> tags",
     REASONING: "cannot express reasoning, so it starts the answer, in <think> tags",
@@ -20,6 +23,7 @@ def features(conversation: Conversation) -> set[str]:
     messages = conversation.messages
     used = {
         SYSTEM: messages[0].role == "system",
+        LATER_SYSTEM: any(message.role == "system" for message in messages[1:]),
         TOOLS: conversation.tools or any(m.tool_calls or m.role == "tool" for m in messages),
         REASONING: any(message.reasoning for message in messages),
     }
@@ -35,6 +39,8 @@ def adapt(conversation: Conversation, lacks: Collection[str]) -> Conversation:
             system = messages.pop(0).content if messages[0].role == "system" else ""
             messages.insert(0, Message("system", _joined(system, listing)))
         tools = ()
+    if LATER_SYSTEM in lacks:
+        messages = _with_one_system(messages)
     if REASONING in lacks:
         messages = [
             replace(m, content=_joined(_tagged("think", m.reasoning), m.content), reasoning="")
@@ -44,7 +50,19 @@ def adapt(conversation: Conversation, lacks: Collection[str]) -> Conversation:
         system = messages.pop(0).content
         asked = messages.pop(0).content if messages[0].role == "user" else ""
         messages.insert(0, Message("user", _joined(system, asked)))
-    return Conversation(tuple(messages), tools)
+    return replace(conversation, messages=tuple(messages), tools=tools)
+
+
+def _with_one_system(messages: list[Message]) -> list[Message]:
+    written = messages[:1]
+    for previous, message in pairwise(messages):
+        last = written[-1]
+        joins_last = message.role == "system" and last.role in ("system", "user")
+        if joins_last or (previous.role == "system" and message.role == last.role == "user"):
+            written[-1] = replace(last, content=_joined(last.content, message.content))
+        else:
+            written.append(replace(message, role="user") if message.role == "system" else message)
+    return written
 
 
 def _with_tools_as_text(messages: list[Message]) -> list[Message]:

@@ -10,7 +10,35 @@ from toolkit import Finding
 from toolkit_sft.data import plain_text
 
 CUT_PROMPT, CUT_COMPLETION, SPECIAL_TEXT = "cut-prompt", "cut-completion", "special-text"
-_LISTED_ONE_BY_ONE = 20
+OMITTED, LOSS_ON_PROMPT, ZERO_LABEL = "template-omits", "loss-on-prompt", "zero-label"
+_WARNINGS = {
+    ZERO_LABEL: (
+        "the label is 0 or -1, and the answer is trained on all the same",
+        "If that label rates the answer as bad, remove those rows.",
+    ),
+    LOSS_ON_PROMPT: (
+        "a mask puts a system, user or tool message in the loss, but it is context only",
+        "Only the assistant's turns are trained on.",
+    ),
+    OMITTED: (
+        "the model's chat template leaves some text out of the prompt, such as the reasoning of "
+        "an untrained reply or a part of a tool's definition",
+        "It does so at inference too. To keep the text, choose another --chat-template.",
+    ),
+    SPECIAL_TEXT: (
+        "the text spells a special token, and is read as it",
+        "If the rows already carry a chat template, remove it: the model's is applied.",
+    ),
+    CUT_PROMPT: (
+        "the prompt is too long, and loses some content",
+        "To keep it, raise --max-prompt-length and --max-length.",
+    ),
+    CUT_COMPLETION: (
+        "the answer is cut, and is not taught to stop",
+        "To keep it, raise --max-completion-length and --max-length.",
+    ),
+}
+_MOST_MESSAGES, _MOST_NAMES, _MOST_RANGES = 20, 20, 5
 
 
 class Problem(BaseModel):
@@ -39,7 +67,7 @@ class FileReport(BaseModel):
     """Counts of sequence lengths in tokens or, with no tokenizer, row lengths in characters."""
     supervised_tokens: int = 0
     remarks: Counter[str] = Counter()
-    """How many rows were cut, or need what the template lacks."""
+    """How many rows earn each warning, such as for being cut."""
     example: list[tuple[str, bool]] = []
     """The first row, in runs of text that are supervised or not."""
 
@@ -62,7 +90,9 @@ class FileReport(BaseModel):
             problem = "has no usable row" if self.problems else "holds no rows"
             yield Finding("error", "data", f"{self.name} {problem}.", "Check the file.")
         if self.unread:
-            names = ", ".join(name[:40] for name, _ in self.unread.most_common(10))
+            names = ", ".join(name for name, _ in self.unread.most_common(_MOST_NAMES))
+            if len(self.unread) > _MOST_NAMES:
+                names += f" and {len(self.unread) - _MOST_NAMES:,} more"
             yield Finding("info", "unread", f"{self.name}: these fields are not used: {names}.")
         for feature, consequence in plain_text.WARNINGS.items():
             if count := self.remarks[feature]:
@@ -71,29 +101,21 @@ class FileReport(BaseModel):
                     "Prompt it in that way too, or choose another --model-name or --chat-template."
                 )
                 yield Finding("warning", f"template-{feature}", message, fix)
-        if count := self.remarks[SPECIAL_TEXT]:
-            message = f"{self._share(count)}: the text spells a special token, and is read as it."
-            fix = "If the rows already carry a chat template, remove it: the model's is applied."
-            yield Finding("warning", SPECIAL_TEXT, message, fix)
-        if count := self.remarks[CUT_PROMPT]:
-            message = f"{self._share(count)}: the prompt is too long, and loses some content."
-            fix = "To keep it, raise --max-prompt-length and --max-length."
-            yield Finding("warning", CUT_PROMPT, message, fix)
-        if count := self.remarks[CUT_COMPLETION]:
-            message = f"{self._share(count)}: the answer is cut, and is not taught to stop."
-            fix = "To keep it, raise --max-completion-length and --max-length."
-            yield Finding("warning", CUT_COMPLETION, message, fix)
+        for code, (what, fix) in _WARNINGS.items():
+            if count := self.remarks[code]:
+                yield Finding("warning", code, f"{self._share(count)}: {what}.", fix)
 
     def _share(self, count: int) -> str:
         return f"{self.name}, {count:,} of {self.rows:,} rows"
 
     def _bad_rows(self, skipped: bool) -> Iterator[Finding]:
-        """Reports every bad row. If there are many, rows with the same problem share a message."""
+        """If many rows are bad, or all are, those with the same problem share a message."""
         groups: dict[object, list[Problem]] = defaultdict(list)
+        few = self.rows and len(self.problems) <= _MOST_MESSAGES
         for bad in self.problems:
-            few = len(self.problems) <= _LISTED_ONE_BY_ONE
             groups[bad.path, bad.problem, few and bad.line].append(bad)
-        for first, *others in groups.values():
+        listed = list(groups.values())
+        for first, *others in listed[:_MOST_MESSAGES]:
             message = first.message
             if others:
                 lines = _ranges([bad.line for bad in (first, *others)])
@@ -103,6 +125,10 @@ class FileReport(BaseModel):
             else:
                 advice = ", or pass --skip-invalid." if self.rows else "."
                 yield Finding("error", "record", message, first.fix + advice)
+        if rest := sum(map(len, listed[_MOST_MESSAGES:])):
+            message = f"{self.name}: {rest:,} more rows are invalid."
+            fix = "toolkit data check --json lists every one."
+            yield Finding("warning" if skipped else "error", "record", message, fix)
         if skipped and self.problems:
             total = self.rows + len(self.problems)
             message = (
@@ -136,5 +162,7 @@ class Survey(BaseModel):
 
 
 def _ranges(lines: list[int]) -> str:
-    runs = ([n for _, n in run] for _, run in groupby(enumerate(lines), lambda p: p[1] - p[0]))
-    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(lines), lambda p: p[1] - p[0])]
+    named = (f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:_MOST_RANGES])
+    rest = sum(map(len, runs[_MOST_RANGES:]))
+    return ", ".join(named) + f" and {rest:,} more" * bool(rest)

@@ -124,6 +124,7 @@ class _Reader:
         encoded = self._encoder.encode(row.conversation) if self._encoder else None
         report.layouts[row.layout] += 1
         report.unread.update(row.unread)
+        report.remarks.update(row.remarks)
         if self._encoder is None or encoded is None:
             report.lengths[sum(len(m.content) + len(m.reasoning) for m in messages)] += 1
             report.example = report.example or _as_text(row.conversation)

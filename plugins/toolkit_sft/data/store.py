@@ -1,6 +1,7 @@
 """The tokenized sequences that the driver hands to the workers, and their order in each step."""
 
 import hashlib
+import json
 from array import array
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,7 +13,10 @@ from toolkit.data import shuffled
 from toolkit_sft.settings import SftSettings
 
 TOKENIZER = "tokenizer"
-_TOKENS = "tokens.bin"
+_TOKENS, _SPLITS = "tokens.bin", ("train", "dev")
+# It says which version of the encoder wrote the tokens. Version 1 wrote no such file.
+_ENCODING, _VERSION = "encoding.json", 2
+FILES = (_TOKENS, *(f"{name}.npy" for name in _SPLITS), TOKENIZER, _ENCODING)
 _SUPERVISED = 1 << 31  # The top bit of a token.
 
 
@@ -31,15 +35,25 @@ class StoreWriter:
     def finish(self, **splits: Iterable[int]) -> str:
         """Each split lists sequence indices, in `add` order. Returns a hash of all the data."""
         self._file.close()
-        with (self._folder / _TOKENS).open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256")
         ends = np.array(self._ends, np.int64)
         for name, members in splits.items():
             chosen = np.fromiter(members, np.int64)
             spans = np.stack([ends[chosen], ends[chosen + 1]], axis=1)
             np.save(self._folder / f"{name}.npy", spans)
-            digest.update(name.encode() + spans.tobytes())
-        return digest.hexdigest()
+        (self._folder / _ENCODING).write_text(json.dumps({"version": _VERSION}))
+        return fingerprint(self._folder)
+
+
+def fingerprint(folder: Path) -> str:
+    with (folder / _TOKENS).open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    for name in _SPLITS:
+        digest.update(name.encode() + np.load(folder / f"{name}.npy").tobytes())
+    return digest.hexdigest()
+
+
+def is_from_earlier_encoder(folder: Path) -> bool:
+    return (folder / _TOKENS).is_file() and not (folder / _ENCODING).exists()
 
 
 class Split:

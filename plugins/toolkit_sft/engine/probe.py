@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import GenerationConfig
 
 from toolkit import Finding, UserError
-from toolkit.data import user_path
+from toolkit.data import Tokenizer, user_path
 from toolkit_sft.data.encoding import Encoder
 from toolkit_sft.data.scan import survey
 from toolkit_sft.data.store import TOKENIZER, StoreWriter
@@ -26,7 +26,9 @@ class _Settings(Model, Data):
     attn_implementation: str  # Empty for the model's own choice.
 
 
-def study(values: dict[str, Any], folder: str, with_model: bool) -> dict[str, Any]:
+def study(
+    values: dict[str, Any], folder: str, with_model: bool, own_tokenizer: str | None = None
+) -> dict[str, Any]:
     settings, answer = _Settings(**values), Answer()
     vocabulary = None
     if with_model:
@@ -34,7 +36,7 @@ def study(values: dict[str, Any], folder: str, with_model: bool) -> dict[str, An
             answer.model, vocabulary = _measure(settings)
     encoder = None
     with _reported(answer, f"The tokenizer of {settings.model_name} cannot be loaded"):
-        tokenizer, own_template = _load_tokenizer(settings, answer)
+        tokenizer, own_template = _load_tokenizer(settings, answer, own_tokenizer)
         encoder = Encoder(tokenizer, settings)
     if encoder:
         answer.tokenizing = Tokenizing(
@@ -81,9 +83,9 @@ def _measure(settings: _Settings) -> tuple[ModelFacts, int]:
     return facts, vocabulary
 
 
-def _load_tokenizer(settings: _Settings, answer: Answer) -> tuple[Any, bool]:
-    tokenizer: Any = AutoTokenizer.from_pretrained(
-        location(settings.model_name), trust_remote_code=settings.trust_remote_code
+def _load_tokenizer(settings: _Settings, answer: Answer, own: str | None) -> tuple[Any, bool]:
+    tokenizer = Tokenizer.for_transformers(
+        own or location(settings.model_name), trust_remote_code=settings.trust_remote_code
     )
     # Given a model's config.json and no vocabulary, transformers makes up an empty tokenizer.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:

@@ -27,6 +27,8 @@ def describe_run(run: Run[SftSettings]) -> Description:
             else ""
         ),
     }
+    if study.kept:
+        rows |= _stored(study)
     if gpus := chosen_gpus(settings):
         names = " and ".join(f"GPU {gpu}" for gpu in gpus)
         unused = "; on the CPU it only sets the workers" if settings.device == "cpu" else ""
@@ -79,6 +81,16 @@ def _data(settings: SftSettings, survey: Survey) -> str:
         f"{_file(survey.train)}\n"
         f"{survey.train_sequences:,} sequences to train on; epochs: {epochs:.3g}"
     )
+
+
+def _stored(study: Study) -> dict[str, str]:
+    survey, report = study.survey, study.survey.train
+    total = sum(length * count for length, count in report.lengths.items())
+    return {
+        "Data": f"{survey.train_sequences:,} sequences to train on, as stored in {study.kept}",
+        "Held out": f"{survey.dev_rows:,} stored sequences",
+        "Tokens": f"{total:,}, of which {report.supervised_tokens:,} are supervised",
+    }
 
 
 def _held_out(settings: SftSettings, survey: Survey) -> str:

@@ -1,8 +1,9 @@
 """Inspects the model and the data for the plan, once, and caches the result for all hooks."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -13,6 +14,7 @@ from toolkit.data import user_path
 from toolkit_sft.data.report import Survey
 from toolkit_sft.data.scan import survey
 from toolkit_sft.planning import base_model
+from toolkit_sft.planning.stored_tokens import tokens_to_keep
 from toolkit_sft.settings import Data, Model, SftSettings
 
 _RELEVANT = {*Data.model_fields, *Model.model_fields} - {*Settings.model_fields} | {"seed"}
@@ -79,6 +81,8 @@ class Study:
     tokenizing: Tokenizing | None
     scratch: TemporaryDirectory[str]
     """Holds the tokens until `prepare` takes them, or the command ends."""
+    kept: Path | None = None
+    """The folder of an earlier release's tokens, if the run goes on with those instead."""
 
 
 def study_run(run: Run[SftSettings]) -> Study:
@@ -89,13 +93,19 @@ def study_run(run: Run[SftSettings]) -> Study:
         settings = settings.model_copy(update={"dev_file": None})
     if "attn_implementation" not in run.given and settings.attn_implementation in ("sdpa", "eager"):
         settings = settings.model_copy(update={"attn_implementation": ""})  # Let the model say.
-    return study(settings)
+    if tokenizer := run.prepared.get("evaluated_tokenizer"):
+        return study(settings, tokenizer=tokenizer)
+    fresh = study(settings)
+    if kept := tokens_to_keep(run, fresh.survey, Path(fresh.scratch.name)):
+        return replace(fresh, kept=kept[0], survey=kept[1])
+    return fresh
 
 
-def study(settings: SftSettings, with_model: bool = True) -> Study:
+def study(settings: SftSettings, with_model: bool = True, tokenizer: str | None = None) -> Study:
+    """`tokenizer` is a folder to use in place of the model's own tokenizer."""
     values = settings.model_dump(mode="json", include=_RELEVANT)
     values["gradient_checkpointing"] = False  # The plan tries both, and must not tokenize twice.
-    return _study(json.dumps(values), with_model)
+    return _study(json.dumps(values), with_model, tokenizer)
 
 
 @cache
@@ -108,14 +118,14 @@ def context_length(model_name: str) -> int | UserError | None:
 
 
 @cache
-def _study(as_json: str, with_model: bool) -> Study:
+def _study(as_json: str, with_model: bool, tokenizer: str | None) -> Study:
     values: dict[str, Any] = json.loads(as_json)
     scratch = TemporaryDirectory(prefix="toolkit-")
     try:
         if isinstance(refusal := context_length(values["model_name"]), UserError):
             raise refusal
         probe = "toolkit_sft.engine.probe:study"
-        answer = Answer(**run_probe(probe, values, scratch.name, with_model))
+        answer = Answer(**run_probe(probe, values, scratch.name, with_model, tokenizer))
     except UserError as error:
         answer = Answer(findings=error.findings)
     # With no tokenizer the rows can still be checked, so that every problem is reported at once.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit import Run, RunFolder
-from toolkit_sft.data.store import TOKENIZER
+from toolkit_sft.data.store import FILES, TOKENIZER
 from toolkit_sft.planning.base_model import fetch_weights
 from toolkit_sft.planning.inspection import study_run
 from toolkit_sft.settings import SftSettings
@@ -17,14 +17,20 @@ def prepare_run(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, 
     weights, study = fetch_weights(run.settings.model_name), study_run(run)
     # Other nodes' workers start only once node 0's have, so they find these in place.
     if run.settings.node_rank == 0:
-        target = RunFolder(run.folder).prepared
-        for made in Path(study.scratch.name).iterdir():
-            shutil.rmtree(target / made.name, ignore_errors=True)
-            (target / made.name).unlink(missing_ok=True)  # The driver keeps a link to the old file.
-            target.mkdir(exist_ok=True)
-            (shutil.copytree if made.is_dir() else shutil.copyfile)(made, target / made.name)
+        _copy_tokens(study.kept or Path(study.scratch.name), RunFolder(run.folder).prepared)
     return {
         "weights": str(weights),
         "tokenizer": str(RunFolder(Path()).prepared / TOKENIZER),
         "data_fingerprint": study.survey.fingerprint,
     }
+
+
+def _copy_tokens(source: Path, target: Path) -> None:
+    target.mkdir(exist_ok=True)
+    if source.samefile(target):
+        return
+    for name in FILES:
+        shutil.rmtree(target / name, ignore_errors=True)
+        (target / name).unlink(missing_ok=True)  # The driver keeps a link to the old file.
+        if (made := source / name).exists():
+            (shutil.copytree if made.is_dir() else shutil.copyfile)(made, target / name)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from toolkit import Run, RunFolder, SavedModel, UserError
-from toolkit_sft.data.store import TOKENIZER
+from toolkit_sft.data.store import TOKENIZER, is_from_earlier_encoder
 from toolkit_sft.planning.inspection import study_run
 from toolkit_sft.saved.kinds import base_folder, is_adapter, on_one_worker
 from toolkit_sft.saved.loading import as_final
@@ -29,12 +29,17 @@ def prepare_evaluation(
             base = final
         run = replace(run, resume=None)
     changes: dict[str, Any] = {"model_name": str(base)}
-    if (template := stored / TOKENIZER / "chat_template.jinja").is_file():
-        changes["chat_template"] = str(template)
+    # The run's own tokenizer holds its template too. The base's may have changed since.
+    homes = (stored / TOKENIZER, saved.path)
+    if own := next((home for home in homes if (home / "tokenizer_config.json").is_file()), None):
+        prepared["evaluated_tokenizer"], changes["chat_template"] = str(own), None
+    if is_from_earlier_encoder(stored):
+        what = "the tokenizer" if data else "the tokens and the tokenizer"
+        say(f"An earlier release started this run. It is evaluated with {what} that it stored.")
     if data:
         changes |= {"train_file": data, "dev_file": data, "max_dev_rows": None}
         run = replace(run, given=run.given | {"dev_file"})
-    run = replace(run, settings=on_one_worker(settings, **changes))
+    run = replace(run, settings=on_one_worker(settings, **changes), prepared=prepared)
     if data or not stored.is_dir():
         _check_data(run, say)
         prepared.pop("data_fingerprint", None)

@@ -4,7 +4,7 @@ from typing import Any
 
 from toolkit import Generation, RunFolder, SavedModel, UserError
 from toolkit.training.torch import stream_tokens
-from toolkit_sft.data.conversation import BadRow, Message
+from toolkit_sft.data.conversation import BadRow, Conversation, Message
 from toolkit_sft.data.store import Split
 from toolkit_sft.data.template import Template
 from toolkit_sft.saved.loading import load_trained
@@ -41,7 +41,7 @@ def _asked(tokenizer: Any, prompt: str, system: str | None) -> list[int]:
         raise UserError(message, "Give a fine-tune, or an instruction-tuned model.")
     messages = [*([Message("system", system)] if system else []), Message("user", prompt)]
     try:
-        text, _ = Template(tokenizer).split(messages, Message("assistant", "Yes"), ())
+        turn = Template(tokenizer).split(Conversation((*messages, Message("assistant", "Yes"))))
     except BadRow as error:
         raise UserError(f"The prompt cannot be used: {error.problem}.", error.fix) from None
-    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    return tokenizer(turn.prompt, add_special_tokens=False, verbose=False)["input_ids"]

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from toolkit import RunFolder, SavedModel, UserError
+from toolkit.data import Tokenizer
 from toolkit.training.torch import dtype_of, read_weights
 from toolkit_sft.data.store import TOKENIZER
 from toolkit_sft.engine.export import write_final
@@ -108,7 +109,7 @@ def load_trained(saved: SavedModel, device: str, precision: str | None = None) -
             model = with_adapter(model, final)
         home = final if any(final.glob("tokenizer*")) else base
         trust = trusts_code(saved)
-        return model, transformers.AutoTokenizer.from_pretrained(home, trust_remote_code=trust)
+        return model, Tokenizer.for_transformers(home, trust_remote_code=trust)
 
 
 def with_adapter(base: Any, final: Path) -> Any:

@@ -14,6 +14,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN2
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN3_5
 
+from tests.core.data.test_published_tokenizer import name_class
 from tests.sft import tiny
 from toolkit import UserError
 from toolkit.saved.gguf.writer import convert
@@ -129,7 +130,7 @@ def test_llama_cpp_gives_the_tokens_and_the_logits_of_transformers(case):
     model = save(case)
     convert("model", "model.gguf", "tiny", None)
     tokens, error = run_llama_cpp(model)
-    assert tokens == transformers.AutoTokenizer.from_pretrained("model")(TEXT).input_ids
+    assert tokens == Tokenizer.from_file("model/tokenizer.json").encode(TEXT).ids
     assert error < (5e-3 if "gemma2" in case else 1e-4)  # llama.cpp's GELU is a table in fp16.
 
 
@@ -153,6 +154,19 @@ def test_the_file_keeps_the_type_the_template_and_the_token_that_ends_a_turn():
     assert (fields["tokenizer.ggml.eos_token_id"], fields["tokenizer.ggml.eot_token_id"]) == (2, 0)
     assert fields["tokenizer.chat_template"] == tiny.template("smollm2")
     assert {tensor.tensor_type.name for tensor in reader.tensors} == {"F32", "BF16"}
+
+
+def test_the_vocabulary_is_the_published_one_with_the_converter_s_control_tokens():
+    save("smollm2")
+    tokenizer = make_tokenizer("digits")
+    tokenizer.add_tokens(added := ["<|fim_pad|>", "<\uff5cUser\uff5c>", "<unused3>", "<think>"])
+    tokenizer.save_pretrained("model")
+    name_class("model", "GPT2Tokenizer")
+    convert("model", "model.gguf", "tiny", None)
+    fields = {name: f.contents() for name, f in gguf.GGUFReader("model.gguf").fields.items()}
+    assert fields["tokenizer.ggml.pre"] == "smollm"
+    types = [fields["tokenizer.ggml.token_type"][i] for i in tokenizer.convert_tokens_to_ids(added)]
+    assert types == [*[gguf.TokenType.CONTROL] * 3, gguf.TokenType.USER_DEFINED]
 
 
 @pytest.mark.parametrize(

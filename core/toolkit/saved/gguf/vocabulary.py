@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import gguf
-import transformers
 from gguf import TokenType
 from transformers.models.qwen2 import tokenization_qwen2
 from transformers.models.qwen3_5 import tokenization_qwen3_5
 
+from toolkit.data.tokenizer import Tokenizer
 from toolkit.saved.gguf.families import OTHERWISE
 from toolkit.support.findings import UserError
 
@@ -23,11 +23,13 @@ _SPLITTERS = {
     (tokenization_qwen3_5.PRETOKENIZE_REGEX,): "qwen35",
     (_QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|"),): "llama-bpe",
 }
+# llama.cpp's converter makes these added tokens control tokens, even if not marked special.
+_LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<(pad|mask|2mass)>|\[@BOS@\]")
 
 
 def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, rows: int) -> None:
     """`rows` is the embedding's row count, which may exceed the number of tokens."""
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokenizer = Tokenizer.for_transformers(folder, trust_remote_code=False)
     # Given a config.json and no vocabulary, transformers makes up an empty tokenizer.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise UserError("The model has no tokenizer, and GGUF needs one.", "Use --format merged.")
@@ -42,7 +44,8 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, rows: int) -> None:
     types = [TokenType.NORMAL if index in known else TokenType.UNUSED for index in range(rows)]
     for index, added in tokenizer.added_tokens_decoder.items():
         if index < rows:
-            types[index] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
+            is_control = added.special or _LOOKS_SPECIAL.fullmatch(added.content)
+            types[index] = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
     if in_pieces:
         _write_pieces(writer, tokenizer, tokens, types, merges)
     else:

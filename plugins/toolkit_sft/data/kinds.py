@@ -1,0 +1,56 @@
+"""Recognizes rows that are not examples to imitate: preferences, bad answers and media."""
+
+import re
+from typing import Any
+
+from toolkit_sft.data.conversation import BadRow, Message, filled_keys
+from toolkit_sft.data.report import ZERO_LABEL
+
+_REJECTED = re.compile(r"rejected(_(response|messages|answer|completion|output))?|response_k")
+_CHOSEN = re.compile(r"chosen(_(response|messages|answer|completion|output))?|response_j")
+_RATINGS = ("label", "kto_tag")
+_MEDIA_KEY = re.compile(r"(image|img|video|audio)s?(_(url|path|file)s?)?")
+_SUFFIX = r"\.(jpe?g|png|gif|webp|bmp|tiff?|mp[34]|avi|mov|mkv|webm|wav|flac|ogg|m4a)\b"
+# A file, a URL or base64. The name of a container's image is none of these.
+_MEDIA_VALUE = re.compile(rf"{_SUFFIX}|^(https?|data):|^[\w+/]{{200}}", re.I)
+_PLACEHOLDER = re.compile(r"<\|?(image|video|audio)")
+_INLINE = re.compile(rf"<(img|video|audio)>[^<>\s]{{1,2000}}{_SUFFIX}</\1>", re.I)
+
+
+def is_preference(fields: dict[str, Any]) -> bool:
+    """Not if `messages` repeats the chosen answer: such a row is published for both uses."""
+    rejects = any(map(_REJECTED.fullmatch, filled_keys(fields)))
+    return rejects and not ("chosen" in fields and fields["chosen"] == fields.get("messages"))
+
+
+def chosen_key(fields: dict[str, Any]) -> str | None:
+    return next(filter(_CHOSEN.fullmatch, filled_keys(fields)), None)
+
+
+def check_rating(unused: dict[str, Any]) -> set[str]:
+    """Refuses an answer that is marked as bad. A 0 may be a class instead, so it is a remark."""
+    ratings = {key: str(unused[key]).strip().lower() for key in _RATINGS if key in unused}
+    for key, rating in ratings.items():
+        if rating == "false":
+            problem = f'this is rated data, and "{key}" marks the answer as bad'
+            raise BadRow(problem, "Fine-tuning imitates every answer, so remove the row")
+        if rating == "true":
+            del unused[key]
+    return {ZERO_LABEL for rating in ratings.values() if rating in ("0", "0.0", "-1", "-1.0")}
+
+
+def check_media(unused: dict[str, Any], messages: list[Message]) -> None:
+    fix = "Only text is trained on, so remove the row"
+    asked = [message.content for message in messages if message.role == "user"]
+    for key in filter(_MEDIA_KEY.fullmatch, filled_keys(unused)):
+        items = unused[key] if isinstance(unused[key], list) else [unused[key]]
+        if any(map(_is_medium, items)) or any(map(_PLACEHOLDER.search, asked)):
+            raise BadRow(f'the row needs media: it has "{key}"', f"{fix}, or that field")
+    if tag := next(filter(None, map(_INLINE.search, asked)), None):
+        raise BadRow(f"the row needs media: it names a file in <{tag[1]}>", fix)
+
+
+def _is_medium(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(_MEDIA_VALUE.search(value))
+    return isinstance(value, bytes | dict | list)
