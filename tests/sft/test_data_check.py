@@ -71,6 +71,8 @@ def test_findings_stay_brief_however_many_rows_are_bad():
     write_rows("rows.jsonl", [pair, ROWS[0]] * 300)
     (finding,) = surveyed().findings(skip_invalid=False)
     assert finding.message.startswith("rows.jsonl, lines 1, 3, 5, 7, 9 and 295 more: this is pref")
+    Path("rows.jsonl").write_text(json.dumps([pair] * 30))
+    assert next(surveyed().findings(False)).message.startswith("rows.jsonl, line 1 (30 rows): ")
     write_rows("rows.jsonl", [ROWS[0], *({f"key{n}": "a"} for n in range(300))])
     *listed, rest = surveyed().findings(skip_invalid=False)
     assert (len(listed), rest.message) == (20, "rows.jsonl: 280 more rows are invalid.")

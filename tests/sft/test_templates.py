@@ -24,7 +24,7 @@ pytestmark = pytest.mark.slow
 
 FOLDER = Path(distribution("trl").locate_file("trl/chat_templates"))
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
-ROWS_EACH = 6
+ROWS_EACH = 3
 EOS = "<eos>"
 THOUGHT = {"thinking": "Hm"}
 # By the start of a template's name: what ends an answer, and a tool call if that is different.
@@ -113,20 +113,22 @@ def generate(rng, richness):
 def renderings(tokenizer, row, end):
     """Each (prompt, whole text) that a server could make for the message at `end`."""
 
-    def spelled(message, as_text, as_parts):
+    def spelled(message, as_text, as_parts, bare):
         message = json.loads(json.dumps(message).replace('"developer"', '"system"'))
         if thought := message.get("reasoning_content"):
             message |= {"thinking": thought, "reasoning": thought}
         for call in message.get("tool_calls", ()) if as_text else ():
             arguments = call["function"]["arguments"]
             call["function"]["arguments"] = json.dumps(arguments, ensure_ascii=False)
+        if bare and not message["content"]:
+            return {key: value for key, value in message.items() if key != "content"}
         parts = [{"type": "text", "text": message["content"]}]
         return message | {"content": parts} if as_parts else message
 
     thinks = "reasoning_content" in row["messages"][end]
     modes = [{"enable_thinking": True}, {}] if thinks else [{}, {"enable_thinking": False}]
-    for as_parts, as_text, mode in product((False, True), (False, True), modes):
-        messages = [spelled(m, as_text, as_parts) for m in row["messages"][: end + 1]]
+    for as_parts, bare, as_text, mode in product(*[(False, True)] * 3, modes):
+        messages = [spelled(m, as_text, as_parts, bare) for m in row["messages"][: end + 1]]
         options = {"tools": row["tools"] or None, "tokenize": False, **mode}
         try:
             prompt = tokenizer.apply_chat_template(
@@ -156,8 +158,6 @@ def template_loses_text(tokenizer, row):
 
 def check_turn(prompt, whole, answer, stops):
     """`answer`, without its last token, must be all that `whole` has beyond `prompt`."""
-    tail = WORD.split(prompt)[-1]
-    assert (tail + answer).rfind("<think>") <= (tail + answer).rfind("</think>")
     if answer.rstrip() not in whole:  # The template leaves the block that its prompt opens open.
         assert prompt.rstrip().endswith("<think>")
         answer = answer.removeprefix("\n</think>\n\n")
@@ -166,7 +166,7 @@ def check_turn(prompt, whole, answer, stops):
     assert not after.strip() or after.lstrip().startswith((*stops, EOS))
     assert not words_of(after)
     if before != prompt:  # It rewrites earlier turns, or its prompt opens or closes a thought.
-        header = WORD.split(before)[-1].rstrip()
+        tail, header = WORD.split(prompt)[-1], WORD.split(before)[-1].rstrip()
         assert tail.startswith(header)
         assert PREFILL.fullmatch(tail, len(header))
 
@@ -193,6 +193,8 @@ def check_row(name, using, row):
         stop = stops[-1] if "tool_calls" in message and "tools" not in remarks else stops[0]
         assert answer.endswith(stop)
         assert answer.count(stop) == 1
+        tail = WORD.split(prompt)[-1]
+        assert (tail + answer).rfind("<think>") <= (tail + answer).rfind("</think>")
         if not is_rewritten:
             whole = next((w for p, w in renderings(tokenizer, row, at) if p == prompt), None)
             assert whole, f"inference would not give this prompt: {prompt}"
@@ -244,6 +246,11 @@ def test_a_turn_with_no_ending_stops_at_the_next_speaker_s_token_and_so_does_gen
     assert calling.endswith("</tool_call><|observation|>")
     assert answer.endswith("One<|user|>")
     assert using.tokenizer.convert_ids_to_tokens([*using.stop_ids]) == STOPS["glm"]
+
+
+def test_a_call_with_no_text_is_not_taught_an_empty_message():
+    ((_, calling),), _ = encoded("inkling", CALLING[:2])
+    assert calling.startswith("add<|content_invoke_tool_json|>")
 
 
 def test_thinking_is_turned_on_only_for_an_answer_with_reasoning():

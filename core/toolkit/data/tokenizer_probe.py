@@ -7,6 +7,7 @@ from typing import Any
 
 import tokenizers
 import transformers
+from transformers.utils.hub import cached_file
 
 _MODEL_OPTIONS = (
     *("byte_fallback", "ignore_merges", "fuse_unk", "unk_token"),
@@ -35,9 +36,7 @@ def load(name: str, **options: Any) -> Any:
     if not is_rebuilt:
         return tokenizer
     try:
-        path = transformers.utils.cached_file(
-            name, "tokenizer.json", revision=options.get("revision")
-        )
+        path = cached_file(name, "tokenizer.json", revision=options.get("revision"))
     except OSError:
         path = None
     backend = tokenizer.backend_tokenizer

@@ -44,8 +44,9 @@ def check_media(unused: dict[str, Any], messages: list[Message]) -> None:
     asked = [message.content for message in messages if message.role == "user"]
     for key in filter(_MEDIA_KEY.fullmatch, filled_keys(unused)):
         items = unused[key] if isinstance(unused[key], list) else [unused[key]]
-        if any(map(_is_medium, items)) or any(map(_PLACEHOLDER.search, asked)):
-            raise BadRow(f'the row needs media: it has "{key}"', f"{fix}, or that field")
+        if (is_placed := any(map(_PLACEHOLDER.search, asked))) or any(map(_is_medium, items)):
+            otherwise = "" if is_placed else ", or that field if the text does not need it"
+            raise BadRow(f'the row needs media: it has "{key}"', fix + otherwise)
     if tag := next(filter(None, map(_INLINE.search, asked)), None):
         raise BadRow(f"the row needs media: it names a file in <{tag[1]}>", fix)
 

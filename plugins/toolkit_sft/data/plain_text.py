@@ -11,7 +11,7 @@ from toolkit_sft.data.conversation import Conversation, Message
 SYSTEM, LATER_SYSTEM, TOOLS, REASONING = "system", "later-system", "tools", "reasoning"
 WARNINGS = {
     SYSTEM: "has no system role, so the system prompt starts the first user message",
-    LATER_SYSTEM: "takes a system or developer message only as the first, so each other one is "
+    LATER_SYSTEM: "cannot place every system or developer message, so each after the first is "
     "joined to the system prompt or to a user message",
     TOOLS: "cannot express tools, so they are written as text in <tools>, <tool_call> and "
     "<tool_response> tags",

@@ -118,8 +118,10 @@ class FileReport(BaseModel):
         for first, *others in listed[:_MOST_MESSAGES]:
             message = first.message
             if others:
-                lines = _ranges([bad.line for bad in (first, *others)])
-                message = f"{first.path}, {first.unit}s {lines}: {first.problem}."
+                lines = list(dict.fromkeys(bad.line for bad in (first, *others)))
+                place = f"s {_ranges(lines)}" if lines[1:] else f" {first.line}"
+                place += f" ({1 + len(others):,} rows)" * (len(lines) <= len(others))
+                message = f"{first.path}, {first.unit}{place}: {first.problem}."
             if skipped:
                 yield Finding("warning", "record", message)
             else:

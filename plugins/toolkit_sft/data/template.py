@@ -65,7 +65,7 @@ class Template:
         self._tokenizer = tokenizer
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters}
         self._reasoning_key, self._arguments_as_text = "reasoning_content", False
-        self._content_as_parts = False
+        self._content_as_parts = self._hides_empty_content = False
         self._shapes: dict[str, bool] = {}
         added = [t for t in tokenizer.added_tokens_decoder.values() if t.content.strip()]
         self.special_tokens = tuple(token.content for token in added if token.special)
@@ -84,8 +84,10 @@ class Template:
             )
             if not works()
         }
-        as_text = plain_text.TOOLS in self.lacks
-        self._after_call = self._after_answer if as_text else self._call_ending()
+        self._after_call = self._after_answer
+        if plain_text.TOOLS not in self.lacks:
+            self._hides_empty_content = self._writes_empty_content()
+            self._after_call = self._call_ending()
 
     def split(self, conversation: Conversation) -> Turn:
         """The turn of the last message. Losing a part of it, or a whole message, is a `BadRow`."""
@@ -199,6 +201,8 @@ class Template:
         fields: dict[str, Any] = {"role": message.role, "content": message.content}
         if self._content_as_parts:
             fields["content"] = [{"type": "text", "text": message.content}]
+        if self._hides_empty_content and message.tool_calls and not message.content:
+            del fields["content"]
         if message.reasoning:
             fields[self._reasoning_key] = message.reasoning
         if message.answers:
@@ -275,6 +279,16 @@ class Template:
             marked = omissions.marked([system, system, _ASK, _REPLY, system, _ASK])
             prompt = self._render(marked, (), True)
             return all(message.content in prompt for message in marked)
+        return False
+
+    def _writes_empty_content(self) -> bool:
+        """Whether a call's empty text gets marks of its own, which a model would not generate."""
+        texts = []
+        with suppress(BadRow):
+            for hides in (False, True):
+                self._hides_empty_content = hides
+                texts.append(self._render([_ASK, _CALLING], _TOOLS))
+            return _MARK in texts[1] and len(texts[1]) < len(texts[0])
         return False
 
     def _writes_reasoning(self) -> bool:
