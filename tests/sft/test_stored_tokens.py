@@ -101,9 +101,10 @@ def answer_ids(folder, split):
 
 
 def test_new_data_is_evaluated_with_the_run_s_tokenizer_and_a_new_run_has_the_published_one(run):
-    own = transformers.AutoTokenizer.from_pretrained("run/prepared/tokenizer")(TEXT).input_ids
+    answer = f" {TEXT}"  # As it follows "Assistant:" in the run's template.
+    own = transformers.AutoTokenizer.from_pretrained("run/prepared/tokenizer")(answer).input_ids
+    assert own != publish("model").encode(answer).ids
     published = publish("model").encode(TEXT).ids
-    assert own != published
     tiny.write_rows("new.jsonl", [{"prompt": "Hi", "completion": TEXT}])
     said, scratch = [], run.settings.model_copy(update={"output_dir": "scratch"})
     saved = SavedModel(run.resume.path, run.resume.step, run)

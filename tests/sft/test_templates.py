@@ -156,8 +156,15 @@ def template_loses_text(tokenizer, row):
     return False
 
 
-def check_turn(prompt, whole, answer, stops):
-    """`answer`, without its last token, must be all that `whole` has beyond `prompt`."""
+def check_turn(prompt, answer, candidates, stops):
+    """`answer`, without its last token, must be all that the template writes beyond `prompt`."""
+    whole = None
+    for text in (text for given, text in candidates if given == prompt):
+        is_exact = text.startswith(prompt + answer.rstrip())
+        whole = text if is_exact else whole or text
+        if is_exact:
+            break
+    assert whole, f"inference would not give this prompt: {prompt}"
     if answer.rstrip() not in whole:  # The template leaves the block that its prompt opens open.
         assert prompt.rstrip().endswith("<think>")
         answer = answer.removeprefix("\n</think>\n\n")
@@ -196,9 +203,7 @@ def check_row(name, using, row):
         tail = WORD.split(prompt)[-1]
         assert (tail + answer).rfind("<think>") <= (tail + answer).rfind("</think>")
         if not is_rewritten:
-            whole = next((w for p, w in renderings(tokenizer, row, at) if p == prompt), None)
-            assert whole, f"inference would not give this prompt: {prompt}"
-            check_turn(prompt, whole, answer.removesuffix(stop), stops)
+            check_turn(prompt, answer.removesuffix(stop), renderings(tokenizer, row, at), stops)
     if not {*words_of(row)} <= {*words_of(found)}:
         assert "template-omits" in remarks
     elif "template-omits" in remarks:

@@ -122,10 +122,10 @@ class Template:
             # The prompt opens a block that the template never closes, and strips from answers.
             thought = answer.content.rpartition("</think>")[0].strip().removeprefix("<think>")
             completion = f"{thought.strip()}\n</think>\n\n{completion.lstrip()}"
-        omissions.check_answer(answer, completion)
         ending = self._after_call if answer.tool_calls else self._after_answer
         is_ended = ending.written and ending.written in completion
         text = completion.rpartition(ending.written)[0] if is_ended else completion.rstrip()
+        omissions.check_answer(answer, text + ending.generated)
         if not text.strip():
             raise BadRow("the chat template writes nothing for an answer")
         return prompt, text + ending.generated
@@ -287,8 +287,9 @@ class Template:
         with suppress(BadRow):
             for hides in (False, True):
                 self._hides_empty_content = hides
-                texts.append(self._render([_ASK, _CALLING], _TOOLS))
-            return _MARK in texts[1] and len(texts[1]) < len(texts[0])
+                texts.append(self._render([_ASK, _CALLING], _TOOLS).partition(_MARK))
+            (with_text, *rest), (without, *same) = texts
+            return len(without) < len(with_text) and rest == same
         return False
 
     def _writes_reasoning(self) -> bool:
