@@ -41,12 +41,16 @@ class Tokenizer:
     def load(cls, name: str) -> Self:
         """From a folder or a hub name, in any format that transformers reads."""
         path = user_path(name)
-        source = str(path.parent if path.is_file() else path) if path.exists() else name
+        source, _, revision = name.partition("@")
+        if path.exists():
+            source, revision = str(path.parent if path.is_file() else path), ""
         fix = "Give a folder that holds a tokenizer, or a hub name. A gated one needs HF_TOKEN."
-        if not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        if not path.exists() and (name.startswith((".", "/", "~")) or source.count("/") > 1):
             raise UserError(f"The tokenizer {name} does not exist.", fix, code="tokenizer")
         try:
-            saved = run_probe("toolkit.data.tokenizer_probe:tokenizer_files", source)
+            saved = run_probe(
+                "toolkit.data.tokenizer_probe:tokenizer_files", source, revision or None
+            )
         except UserError as error:
             message = f"Cannot load the tokenizer {name}: {str(error)[:400]}"
             raise UserError(message, fix, code="tokenizer") from None

@@ -48,9 +48,9 @@ def load(name: str, **options: Any) -> Any:
     return PreTrainedTokenizerFast.from_pretrained(name, **defaults, **options)
 
 
-def tokenizer_files(name: str) -> dict[str, str]:
+def tokenizer_files(name: str, revision: str | None) -> dict[str, str]:
     """A tokenizer in any format that transformers reads, as transformers saves it."""
-    tokenizer = load(name, trust_remote_code=False)
+    tokenizer = load(name, revision=revision, trust_remote_code=False)
     # Given a model's config.json and no vocabulary, transformers makes up an empty tokenizer.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError("it has no vocabulary")

@@ -28,10 +28,13 @@ class _Row:
 
 
 def survey(
-    settings: Data, encoder: Encoder | None = None, store: StoreWriter | None = None
+    settings: Data,
+    encoder: Encoder | None = None,
+    store: StoreWriter | None = None,
+    may_sample: bool = False,
 ) -> Survey:
-    """With no `encoder`, each row counts as one sequence."""
-    reader = _Reader(settings, encoder, store)
+    """With no `encoder`, each row counts as one sequence. `may_sample` is for a dry run."""
+    reader = _Reader(settings, encoder, store, may_sample)
     report, train = reader.read(settings.train_file, "train")
     found = Survey(train=report)
     if settings.dev_file:
@@ -76,9 +79,12 @@ def _digest(value: object) -> bytes:
 
 
 class _Reader:
-    def __init__(self, settings: Data, encoder: Encoder | None, store: StoreWriter | None) -> None:
+    def __init__(
+        self, settings: Data, encoder: Encoder | None, store: StoreWriter | None, may_sample: bool
+    ) -> None:
         self._layouts = Layouts(settings.prompt_field, settings.completion_field)
         self._encoder, self._store, self._count = encoder, store, 0
+        self._may_sample = may_sample
 
     def read(self, name: str, split: str) -> tuple[FileReport, list[_Row]]:
         report, rows, distinct = FileReport(name=name), list[_Row](), set[bytes]()
@@ -88,7 +94,7 @@ class _Reader:
                 report.notes.append(finding)
 
         try:
-            for record in read_source(name, split, self._layouts.columns, note):
+            for record in read_source(name, split, self._layouts.columns, note, self._may_sample):
                 try:
                     conversation, sequences = self._take(record, report)
                 except BadRow as bad:

@@ -9,11 +9,14 @@ from peft import PeftModel
 from safetensors import safe_open
 from torch import Tensor
 
+from toolkit_sft.planning.base_model import commit_of
+
 
 def write_final(
     folder: Path, model: Any, weights: dict[str, Tensor], base: Path, tokenizer: Path
 ) -> None:
     if isinstance(model, PeftModel):
+        model.active_peft_config.revision = commit_of(base)
         model.save_pretrained(str(folder), state_dict=weights, save_embedding_layers=False)
     else:
         model.save_pretrained(folder, state_dict={**_never_loaded(model, base), **weights})

@@ -27,7 +27,7 @@ from toolkit import UserError
 from toolkit.training.torch import dtype_of
 from toolkit_sft.engine.linear_attention import leave_fla_out
 from toolkit_sft.engine.quantized import Quantized
-from toolkit_sft.planning.base_model import location
+from toolkit_sft.planning.base_model import location, revision
 from toolkit_sft.settings import Model, SftSettings
 
 _NOT_CAUSAL = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForPreTraining")
@@ -215,7 +215,7 @@ def _adapted(keys: Iterable[str]) -> set[str]:
 
 def _config(settings: Model, place: str) -> Any:
     config = transformers.AutoConfig.from_pretrained(
-        place, trust_remote_code=settings.trust_remote_code
+        place, revision=revision(settings.model_name), trust_remote_code=settings.trust_remote_code
     )
     name = _architecture(config) or config.model_type
     unknown = not _loads(auto_class(config), config)

@@ -18,7 +18,7 @@ from toolkit_sft.data.template import plain_template
 from toolkit_sft.engine import model as models
 from toolkit_sft.engine import routers, suitability
 from toolkit_sft.engine.quantized import Quantized
-from toolkit_sft.planning.base_model import location
+from toolkit_sft.planning.base_model import location, revision
 from toolkit_sft.planning.fast_path import why_plain
 from toolkit_sft.planning.inspection import Answer, ModelFacts, Sizes, Tokenizing
 from toolkit_sft.settings import Data, Model
@@ -29,7 +29,11 @@ class _Settings(Model, Data):
 
 
 def study(
-    values: dict[str, Any], folder: str, with_model: bool, own_tokenizer: str | None = None
+    values: dict[str, Any],
+    folder: str,
+    with_model: bool,
+    own_tokenizer: str | None = None,
+    may_sample: bool = False,
 ) -> dict[str, Any]:
     settings, answer = _Settings(**values), Answer()
     vocabulary = None
@@ -45,7 +49,7 @@ def study(
             own_template=own_template, end_of_turn=encoder.template.end_of_turn
         )
         store = StoreWriter(Path(folder))
-        answer.survey = survey(settings, encoder, store)
+        answer.survey = survey(settings, encoder, store, may_sample)
         if vocabulary and store.largest_id >= vocabulary:
             message = (
                 f"The tokenizer gives the id {store.largest_id:,}, but the model has "
@@ -98,7 +102,9 @@ def _measure(settings: _Settings) -> tuple[ModelFacts, int]:
 
 def _load_tokenizer(settings: _Settings, answer: Answer, own: str | None) -> tuple[Any, bool]:
     tokenizer = Tokenizer.for_transformers(
-        own or location(settings.model_name), trust_remote_code=settings.trust_remote_code
+        own or location(settings.model_name),
+        revision=revision(settings.model_name),
+        trust_remote_code=settings.trust_remote_code,
     )
     # Given a model's config.json and no vocabulary, transformers makes up an empty tokenizer.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
@@ -123,7 +129,8 @@ def _generation_config(settings: Model, encoder: Encoder) -> GenerationConfig:
     """The base's config, with the end-of-turn token as first EOS. Qwen3.5's own EOS differs."""
     config: Any = GenerationConfig()
     with suppress(OSError, ValueError):  # Many models have none.
-        config = GenerationConfig.from_pretrained(location(settings.model_name))
+        name = settings.model_name
+        config = GenerationConfig.from_pretrained(location(name), revision=revision(name) or "main")
     stops = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     stops = [*encoder.stop_ids, *stops, encoder.tokenizer.eos_token_id]
     config.eos_token_id = list(dict.fromkeys(stop for stop in stops if stop is not None))

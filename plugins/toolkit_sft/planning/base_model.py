@@ -1,12 +1,11 @@
 """What `--model-name` names: a Hugging Face folder, or a repository on the hub."""
 
 import json
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
-from toolkit import Checkpoint, Run, RunFolder, UserError
+from toolkit import Checkpoint, RunFolder, UserError
 from toolkit.data import ModelSource, content_digest, safetensors_files
-from toolkit_sft.settings import SftSettings
 
 _GIVE = "Give a folder with config.json and the weights, or a hub name such as Qwen/Qwen3.5-2B."
 _SMALL_FILES = ["*.json", "*.py"]
@@ -26,14 +25,8 @@ def revision(name: str) -> str | None:
     return _source(name).location()[1]
 
 
-def pinned(run: Run[SftSettings]) -> str:
-    """`--model-name`, and for a hub model its commit: the checkpoint's, or else the newest."""
-    name = run.settings.model_name
-    if local_folder(name):
-        return name
-    is_same = run.resume and run.resume.settings.get("model_name") == name
-    commit = run.resume and is_same and commit_of(run.resume.prepared.get("weights", ""))
-    return f"{location(name)}@{commit or _newest_commit(name)}"
+def newest_commit(name: str) -> str:
+    return _source(name).download_file("config.json").parent.name
 
 
 def commit_of(folder: str | Path) -> str | None:
@@ -47,11 +40,6 @@ def digest(folder: Path) -> str:
     if any(folder.glob("model*.safetensors")) or not weights:
         weights = safetensors_files(folder)
     return content_digest([folder / "config.json", *weights])
-
-
-@cache
-def _newest_commit(name: str) -> str:
-    return _source(name).download_file("config.json").parent.name
 
 
 def context_length(name: str) -> int | None:

@@ -7,7 +7,7 @@ from toolkit import Finding, Machine, Run, UserError
 from toolkit_sft.planning import base_model
 from toolkit_sft.planning.environment import chosen_gpus
 from toolkit_sft.planning.fast_path import slow_paths
-from toolkit_sft.planning.inspection import ModelFacts, context_length, study_run
+from toolkit_sft.planning.inspection import ModelFacts, context_length, pinned_model, study_run
 from toolkit_sft.settings import SftSettings
 
 # What gives a checkpoint's tensors their names, shapes and meaning.
@@ -20,7 +20,7 @@ def check_run(run: Run[SftSettings], machine: Machine) -> list[Finding]:
         *_devices(settings, machine),
         *_options(run),
         *study.findings,
-        *_model(settings),
+        *_model(run),
         *_data(run),
         *_resume(run),
     ]
@@ -74,8 +74,8 @@ def _options(run: Run[SftSettings]) -> Iterator[Finding]:
         yield Finding("info", "options", message)
 
 
-def _model(settings: SftSettings) -> Iterator[Finding]:
-    positions = context_length(settings.model_name)
+def _model(run: Run[SftSettings]) -> Iterator[Finding]:
+    settings, positions = run.settings, context_length(pinned_model(run))
     if isinstance(positions, UserError):
         return
     if positions and settings.max_length > positions:

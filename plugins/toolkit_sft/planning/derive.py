@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from toolkit import Machine, Run
-from toolkit_sft.planning.inspection import context_length, study_run
+from toolkit_sft.planning.inspection import context_length, pinned_model, study_run
 from toolkit_sft.settings import SftSettings
 
 Derived = Iterator[tuple[str, Any, str]]
@@ -61,7 +61,7 @@ def _batch(run: Run[SftSettings]) -> Derived:
 
 
 def _length(run: Run[SftSettings]) -> Derived:
-    positions = context_length(run.settings.model_name)
+    positions = context_length(pinned_model(run))
     if isinstance(positions, int) and 1 < positions < run.settings.max_length:
         yield "max_length", positions, "the model's limit"
 

@@ -91,8 +91,25 @@ class Study:
     """The folder of an earlier release's tokens, if the run goes on with those instead."""
 
 
+def pinned_model(run: Run[SftSettings]) -> str:
+    """`--model-name`, and for a hub model its commit: the checkpoint's, or else the newest."""
+    name = run.settings.model_name
+    if run.resume and run.resume.settings.get("model_name") == name:
+        commit = base_model.commit_of(run.resume.prepared.get("weights", ""))
+        if commit and not user_path(name).exists():
+            return f"{name.partition('@')[0]}@{commit}"
+    return _at_newest_commit(name)
+
+
+@cache
+def _at_newest_commit(name: str) -> str:
+    if isinstance(context_length(name), UserError) or base_model.local_folder(name):
+        return name
+    return f"{base_model.location(name)}@{base_model.newest_commit(name)}"
+
+
 def study_run(run: Run[SftSettings]) -> Study:
-    settings = run.settings
+    settings = run.settings.model_copy(update={"model_name": pinned_model(run)})
     # The recipe's default dev file is optional, but one that the user names must exist.
     default = settings.dev_file and "dev_file" not in run.given and user_path(settings.dev_file)
     if default and default.suffix and not default.exists():
@@ -101,17 +118,22 @@ def study_run(run: Run[SftSettings]) -> Study:
         settings = settings.model_copy(update={"attn_implementation": ""})  # Let the model say.
     if tokenizer := run.prepared.get("evaluated_tokenizer"):
         return study(settings, tokenizer=tokenizer)
-    fresh = study(settings)
+    fresh = study(settings, may_sample=run.dry_run and not run.resume)
     if kept := tokens_to_keep(run, fresh.survey, Path(fresh.scratch.name)):
         return replace(fresh, kept=kept[0], survey=kept[1])
     return fresh
 
 
-def study(settings: SftSettings, with_model: bool = True, tokenizer: str | None = None) -> Study:
+def study(
+    settings: SftSettings,
+    with_model: bool = True,
+    tokenizer: str | None = None,
+    may_sample: bool = False,
+) -> Study:
     """`tokenizer` is a folder to use in place of the model's own tokenizer."""
     values = settings.model_dump(mode="json", include=_RELEVANT)
     values["gradient_checkpointing"] = False  # The plan tries both, and must not tokenize twice.
-    return _study(json.dumps(values), with_model, tokenizer)
+    return _study(json.dumps(values), with_model, tokenizer, may_sample)
 
 
 @cache
@@ -124,18 +146,18 @@ def context_length(model_name: str) -> int | UserError | None:
 
 
 @cache
-def _study(as_json: str, with_model: bool, tokenizer: str | None) -> Study:
+def _study(as_json: str, with_model: bool, tokenizer: str | None, may_sample: bool) -> Study:
     values: dict[str, Any] = json.loads(as_json)
     scratch = TemporaryDirectory(prefix="toolkit-")
     try:
         if isinstance(refusal := context_length(values["model_name"]), UserError):
             raise refusal
         probe = "toolkit_sft.engine.probe:study"
-        answer = Answer(**run_probe(probe, values, scratch.name, with_model, tokenizer))
+        answer = Answer(**run_probe(probe, values, scratch.name, with_model, tokenizer, may_sample))
     except UserError as error:
         answer = Answer(findings=error.findings)
     # With no tokenizer the rows can still be checked, so that every problem is reported at once.
     found = answer.survey or survey(
-        Data(**{k: v for k, v in values.items() if k in Data.model_fields})
+        Data(**{k: v for k, v in values.items() if k in Data.model_fields}), may_sample=may_sample
     )
     return Study(found, answer.findings, answer.model, answer.tokenizing, scratch)

@@ -7,14 +7,14 @@ from typing import Any
 
 from toolkit import Run, RunFolder
 from toolkit_sft.data.store import FILES, TOKENIZER
-from toolkit_sft.planning.base_model import fetch_weights
-from toolkit_sft.planning.inspection import study_run
+from toolkit_sft.planning.base_model import commit_of, digest, fetch_weights
+from toolkit_sft.planning.inspection import pinned_model, study_run
 from toolkit_sft.settings import SftSettings
 
 
 def prepare_run(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, Any]:
     say(f"Reading the weights of {run.settings.model_name}")
-    weights, study = fetch_weights(run.settings.model_name), study_run(run)
+    weights, study = fetch_weights(pinned_model(run)), study_run(run)
     # Other nodes' workers start only once node 0's have, so they find these in place.
     if run.settings.node_rank == 0:
         _copy_tokens(study.kept or Path(study.scratch.name), RunFolder(run.folder).prepared)
@@ -22,6 +22,8 @@ def prepare_run(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, 
         "weights": str(weights),
         "tokenizer": str(RunFolder(Path()).prepared / TOKENIZER),
         "data_fingerprint": study.survey.fingerprint,
+        "model_revision": commit_of(weights),
+        "input_digests": {"model_name": digest(weights)},
     }
 
 

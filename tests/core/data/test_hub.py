@@ -8,7 +8,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from tests.support import TINY, errors, plan, toolkit
+from tests.support import TINY, codes, errors, plan, toolkit
 from toolkit import UserError
 from toolkit.data import HubDataset, hub_client
 
@@ -134,6 +134,14 @@ def test_a_plan_reads_only_the_start_of_a_large_dataset_and_a_run_reads_it_all(h
         assert f"acme/{name}/train.{name}" in error["message"]
         assert 'no key "text"' in error["message"]
         assert 0 < hub.served < 0.7 * len(content)
+    row = json.dumps({"question": "q", "answer": "a" * 7000}).encode() + b"\n"
+    hub.add("acme/chats", {"train.jsonl": row * 10_000})
+    hub.served = 0
+    found = plan(
+        "recipe", "qwen-lora-sft", "--train-file", "acme/chats", "--model-name", "./absent"
+    )
+    assert "sample" in codes(found, "warning")
+    assert hub.served < 5 << 20
     hub.add("acme/small", {"train.jsonl.zst": pyarrow.compress(lines[:101_300], "zstd", True)})
     text = "from toolkit.data import Text; print(len([*Text.find('acme/small', 'body').pieces(0)]))"
     assert toolkit("-c", text, command=[sys.executable]).stdout == "100\n"
