@@ -76,7 +76,7 @@ def build_model(run: Run[SftSettings], worker: Worker) -> Any:
 
     read = run.prepared.get("stand_ins", {}).get("read")
     adapter = run.prepared.get("evaluated_adapter")
-    saved = Path(adapter) if adapter else run.resume and run.resume.path
+    saved = Path(adapter) if adapter else run.resume.path if run.resume else None
     model = load_model(run.settings, run.prepared["weights"], worker.device, read, saved)
     if "evaluated_adapter" in run.prepared:
         from toolkit_sft.saved.loading import load_adapter

@@ -64,9 +64,11 @@ def load_adapter(model: Any, final: Path) -> None:
     for name, module in model.named_modules():
         if ".lora_" in name and any(p.is_meta for p in module.parameters(recurse=False)):
             module.to_empty(device="cpu", recurse=False)  # A copy to the meta device does nothing.
-    missing = peft.set_peft_model_state_dict(model, weights).missing_keys
+    result: Any = peft.set_peft_model_state_dict(model, weights)
     # peft renames some families' keys as it loads them, and then skips them.
-    names = {name: name.replace(".default.", ".") for name in missing if ".lora_" in name}
+    names = {
+        name: name.replace(".default.", ".") for name in result.missing_keys if ".lora_" in name
+    }
     model.load_state_dict({name: weights[key] for name, key in names.items()}, strict=False)
 
 

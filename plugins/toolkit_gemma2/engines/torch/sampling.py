@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from toolkit import Export, Generation, UserError
+from toolkit.data import Tokenizer
 from toolkit.training.torch import dtype_of, stream_tokens
 from toolkit_gemma2.saved.export import export_weights
 from toolkit_gemma2.weights.folder import WeightsFolder
@@ -34,7 +35,7 @@ def continue_text(source: WeightsFolder, generation: Generation, precision: str 
             use_kernels=False,  # On a GPU, transformers would download code from the hub.
             device_map={"": generation.device},
         )
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = Tokenizer.for_transformers(str(folder), trust_remote_code=False)
     model.generation_config.do_sample = True  # A pretrained model's greedy text goes in circles.
     prompt = tokenizer(generation.prompt or "", verbose=False)["input_ids"]
     if not prompt:
