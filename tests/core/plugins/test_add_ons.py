@@ -109,7 +109,7 @@ def test_its_mistakes_break_no_help_and_a_bad_schedule_trains_nothing(plugin):
         + """
     @hookimpl
     def register_commands():
-        def odd(value: complex): ...
+        def odd(value: "Undefined"): ...
         return {"odd": odd}
 
     @hookimpl
