@@ -65,8 +65,9 @@ class WeightsAndBiases(Tracker):
     def _init(self, run_id: str | None) -> Any:
         wandb, run, shared = _wandb(), self.run, self.run.shareable_settings()
         home(run).mkdir(exist_ok=True)
-        # W&B's metadata has the command line, and so whatever is masked in the settings.
-        private = {"x_disable_meta": True} if shared != run.settings.model_dump(mode="json") else {}
+        # W&B's metadata has the command line, and so any secret in the settings or after `--`.
+        may_leak = run.extra_args or shared != run.settings.model_dump(mode="json")
+        private = {"x_disable_meta": True} if may_leak else {}
         return wandb.init(
             id=run_id or uuid.uuid4().hex[:12],
             resume="allow",

@@ -10,7 +10,7 @@ from typer.core import TyperGroup
 from toolkit.cli.app import as_command
 from toolkit.cli.output import show_findings, terminal
 from toolkit.plugins.registry import Registry
-from toolkit.support.files import user_path
+from toolkit.support.files import local_path
 from toolkit.support.findings import Finding, UserError, has_errors
 
 
@@ -74,8 +74,8 @@ def preprocess(
         if line not in shown:
             console.print(line)
 
-    prefix = user_path(output_prefix + SUFFIX)
-    if old := [name for end in (".bin", ".idx") if user_path(name := f"{prefix}{end}").exists()]:
+    prefix = local_path(output_prefix + SUFFIX)
+    if old := [name for end in (".bin", ".idx") if local_path(name := f"{prefix}{end}").exists()]:
         console.print(f"This replaces {' and '.join(old)}, once the new files are complete.")
     tokenize(texts, loaded, prefix, say, append_eod)
     console.print(f"Wrote {prefix}.bin and {prefix}.idx")

@@ -11,7 +11,7 @@ import typer
 from toolkit.cli.output import short_path, show_rows, terminal
 from toolkit.machine.detection import detect_machine
 from toolkit.saved.opening import choose_device, open_saved
-from toolkit.support.files import user_path
+from toolkit.support.files import local_path, user_path
 from toolkit.support.findings import UserError
 from toolkit.support.probe import run_aloud
 
@@ -70,7 +70,7 @@ def _from_anywhere(data: str | None) -> str | None:
         raise UserError("--data is empty.", "Name a file, or drop the flag.")
     if data is None or (re.match(r"\w+:", data) and not user_path(data).exists()):
         return data
-    return str(user_path(data).absolute())
+    return str(local_path(data).absolute())
 
 
 def _figure_rows(figures: dict[str, Any]) -> list[tuple[str, str]]:

@@ -30,4 +30,4 @@ def export(
     layout = tensor_model_parallel_size, pipeline_model_parallel_size
     saved = export_saved(run, format, output, layout, dtype, terminal(stderr=True).print)
     origin = f", from the checkpoint of step {saved.step:,}" if saved.is_checkpoint else ""
-    terminal().print(f"Wrote {short_path(files.user_path(output).resolve())}{origin}")
+    terminal().print(f"Wrote {short_path(files.local_path(output).resolve())}{origin}")

@@ -32,7 +32,7 @@ def report(
     folders = list(dict.fromkeys(map(_folder, runs)))
     target = (folders[0] if len(folders) == 1 else Path.cwd()) / REPORT_FILE
     if output is not None:
-        target = files.user_path(output).resolve()
+        target = files.local_path(output).resolve()
     named_page = output is not None and target.suffix == ".html" and target.is_file()
     if is_foreign(target) and not named_page:
         message = f"{short_path(target)} exists, and is not a report."

@@ -18,7 +18,7 @@ from toolkit.runs.folder import RunFolder, lacks_final
 from toolkit.runs.status import Status, read_status
 from toolkit.settings import spellings
 from toolkit.support import files, units
-from toolkit.support.files import user_path
+from toolkit.support.files import local_path
 from toolkit.support.findings import UserError
 
 _Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or just its name.")]
@@ -33,7 +33,7 @@ def runs(
     as_json: _Json = False,
 ) -> None:
     """List runs, the newest last, and say which are live."""
-    places = [user_path(folder) for folder in folders or ()]
+    places = [local_path(folder) for folder in folders or ()]
     if missing := [place for place in places if not place.is_dir()]:
         raise UserError(f"{missing[0]} is not a folder.", "Check the path.")
     found = {run for place in places for run in index.runs_under(place)}

@@ -14,7 +14,7 @@ from toolkit.data.record import Record
 from toolkit.data.records import JSON_SUFFIXES, data_suffix, parquet_rows
 from toolkit.data.sources import find_files
 from toolkit.support.decoding import Notify, read_blocks
-from toolkit.support.files import user_path
+from toolkit.support.files import local_path
 from toolkit.support.findings import Finding, UserError
 
 PIECE_CHARS = 1 << 18
@@ -57,11 +57,11 @@ class Text:
     def find(cls, name: str, key: str = "text") -> Self:
         if name == BUILTIN:
             return cls(name, ())
-        if not user_path(name).exists() and (hub := HubDataset.parse(name)):
+        if not local_path(name).exists() and (hub := HubDataset.parse(name)):
             return cls(name, (), key, hub=hub)
         pipes: list[Path] = []
         found = find_files(name, pipes.append)
-        if user_path(name).is_file():
+        if local_path(name).is_file():
             return cls(name, tuple(found), key)
         wanted = {
             file

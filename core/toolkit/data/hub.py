@@ -15,7 +15,7 @@ from typing import Any, Self
 from toolkit.data import hub_client
 from toolkit.data.record import Record
 from toolkit.data.records import data_suffix, read_records
-from toolkit.support.files import user_path
+from toolkit.support.files import local_path
 from toolkit.support.findings import Finding, UserError, did_you_mean
 
 _NAME = re.compile(r"(hf:)?([\w][\w.-]*/[\w][\w.-]*)(?::([^:]*)(?::([^:]+))?)?")
@@ -57,7 +57,7 @@ class HubDataset:
             raise UserError(f"{name} is not the name of a hub dataset.", fix, code="data")
         if not match:
             return None
-        if not match[1] and (user_path(match[2]).parent.exists() or data_suffix(name) in _FORMATS):
+        if not match[1] and (local_path(match[2]).parent.exists() or data_suffix(name) in _FORMATS):
             return None
         return cls(name, match[2], match[3] or None, match[4])
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolkit.support.files import user_path
+from toolkit.support.files import local_path
 from toolkit.support.findings import UserError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -31,7 +31,7 @@ class ModelSource:
 
     def local_folder(self) -> Path | None:
         """None for a hub name. A mistyped path is an error here, and is not sent to the hub."""
-        name, path = self.name, user_path(self.name)
+        name, path = self.name, local_path(self.name)
         repository = name.partition("@")[0]
         if path.is_dir():
             return path.absolute()

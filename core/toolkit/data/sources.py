@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from toolkit.data.indexed import TokenFile
-from toolkit.support.files import user_path
+from toolkit.support.files import local_path
 from toolkit.support.findings import Finding, UserError, did_you_mean, unreadable
 from toolkit.support.ownership import RUN_ENTRIES, is_run_folder
 
@@ -23,7 +23,7 @@ def find_files(name: str, skip: Callable[[Path], None] = lambda path: None) -> l
     Follows symlinks, except in cycles. Runs and caches are left out. So are pipes and devices,
     which are given to `skip`. Raises `UserError` if `name` is not a file or a folder.
     """
-    path = user_path(name)
+    path = local_path(name)
     if path.is_file():
         return [path]
     if path.is_dir():
@@ -94,7 +94,7 @@ def _words(item: str) -> list[str]:
 
 def _exists(name: str) -> bool:
     try:
-        path = user_path(name)
+        path = local_path(name)
         return path.exists() or TokenFile.find(path) is not None
     except OSError:  # A long blend is too long to be a file's name.
         return False

@@ -11,7 +11,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from toolkit.data.documents import Text
 from toolkit.support import files
-from toolkit.support.files import user_path
+from toolkit.support.files import local_path
 from toolkit.support.findings import UserError
 from toolkit.support.probe import run_probe
 
@@ -40,7 +40,7 @@ class Tokenizer:
     @classmethod
     def load(cls, name: str) -> Self:
         """From a folder or a hub name, in any format that transformers reads."""
-        path = user_path(name)
+        path = local_path(name)
         source, _, revision = name.partition("@")
         if path.exists():
             source, revision = str(path.parent if path.is_file() else path), ""

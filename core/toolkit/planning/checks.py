@@ -18,7 +18,7 @@ from toolkit.settings.common import RunOptions, Settings
 from toolkit.settings.compiling import CompileSettings
 from toolkit.settings.spellings import flag
 from toolkit.support import files, ownership, units
-from toolkit.support.files import user_path
+from toolkit.support.files import local_path
 from toolkit.support.findings import Finding, did_you_mean
 from toolkit.support.redaction import redact
 
@@ -59,7 +59,7 @@ def check_folder(run: Run[Settings]) -> Iterator[Finding]:
         message = f"A run would overwrite {foreign[0]}{more}, which the toolkit did not make."
         yield Finding("error", "output-dir", message, "Choose another --output-dir.")
     elif run.resume and _is_in_folder(run.resume.path.resolve(), run.folder):
-        named = user_path(run.settings.resume_from_checkpoint or "").absolute() == run.resume.path
+        named = local_path(run.settings.resume_from_checkpoint or "").absolute() == run.resume.path
         if named and saved and saved[-1].step > run.resume.step:
             message = (
                 f"Going back to step {run.resume.step} moves the later checkpoints, up to step "
@@ -187,7 +187,7 @@ def _resume(run: Run[Settings]) -> Iterator[Finding]:
 def skipped_checkpoints(run: Run[Settings]) -> Iterator[Finding]:
     """Warn of each damaged checkpoint that the resume skipped for an earlier one."""
     wanted = run.settings.resume_from_checkpoint
-    if run.resume is None or user_path(wanted or "").absolute() == run.resume.path:
+    if run.resume is None or local_path(wanted or "").absolute() == run.resume.path:
         return
     for later in sorted(run.resume.path.parent.glob("step-*")):
         skipped = later.name[5:].isdecimal() and int(later.name[5:]) > run.resume.step

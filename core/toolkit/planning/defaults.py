@@ -10,7 +10,7 @@ from toolkit.runs.checkpoints import MANIFEST, list_checkpoints
 from toolkit.runs.folder import RUN_FILE
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
-from toolkit.support.files import user_path
+from toolkit.support.files import local_path
 
 DEFAULT = "default"  # The source of a run folder that nobody named.
 
@@ -65,7 +65,7 @@ def _default_folder(run: Run[Settings]) -> Path:
     resume = run.settings.resume_from_checkpoint
     newest = resume == "latest" or resumes_if_possible(run)
     if resume and not newest:
-        path = user_path(str(resume))
+        path = local_path(str(resume))
         folder = path.absolute().parent.parent if (path / MANIFEST).exists() else path
         if (folder / RUN_FILE).exists():
             return folder

@@ -68,7 +68,7 @@ def _drop_follow_on_errors(plan: Plan) -> None:
     plan.findings = [
         f
         for f in plan.findings
-        if f.scope == "settings" or f.code == "encoding" or is_the_user_s(f.message)
+        if f.scope == "settings" or f.code in ("encoding", "plugin") or is_the_user_s(f.message)
     ]
 
 

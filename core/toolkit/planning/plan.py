@@ -33,9 +33,9 @@ from toolkit.runs.slurm_job import own_job
 from toolkit.settings import resolve
 from toolkit.settings.common import Settings, redefines
 from toolkit.settings.roles import MEMORY_SAVERS, with_role
-from toolkit.settings.spellings import value_type
+from toolkit.settings.spellings import key, value_type
 from toolkit.support.decoding import Notify
-from toolkit.support.files import is_url, user_path
+from toolkit.support.files import local_path, user_path
 from toolkit.support.findings import Finding, Scope, UserError, has_errors
 from toolkit.support.redaction import redact, redact_env, redact_texts
 
@@ -70,7 +70,9 @@ class Request:
 
     def given(self, settings: type[Settings], notify: Notify) -> list[resolve.Value]:
         """The values of --config, the environment and the flags, lowest precedence first."""
-        config = resolve.from_config(user_path(self.config), notify) if self.config else []
+        if self.config == "":
+            raise UserError("--config is empty.", "Is a shell variable unset?", code="config")
+        config = resolve.from_config(local_path(self.config), notify) if self.config else []
         return [*config, *resolve.from_environment(settings, os.environ), *self.flags]
 
 
@@ -187,7 +189,7 @@ def _resolve(plan: Plan) -> Run[Settings]:
     data_files = filter(None, map(recipe.values.get, recipe.settings.data_settings))
     if (
         bare
-        and not any(user_path(name).exists() for name in data_files if not is_url(str(name)))
+        and not any(user_path(name).exists() for name in data_files)
         and request.may_fall_back
         and not request.only_plans
         and not plan.machine.accelerators
@@ -199,7 +201,8 @@ def _resolve(plan: Plan) -> Run[Settings]:
             message += f" {plan.machine.accelerator_problem}"
         plan.fallback = Finding("warning", "local-profile", message)
 
-    resolved = resolve.resolve(recipe.settings, recipe.layers(plan.profile) + given)
+    layers = recipe.layers(plan.profile) + given
+    resolved = resolve.resolve(recipe.settings, layers, _stored_settings(layers))
     plan.sources = resolved.sources
     plan.findings += resolved.findings
     # Store the run under the recipe that the file extends, so it resumes without the file.
@@ -213,6 +216,14 @@ def _resolve(plan: Plan) -> Run[Settings]:
         request.extra_args,
         dry_run=request.dry_run,
     )
+
+
+def _stored_settings(values: Iterable[resolve.Value]) -> dict[str, Any]:
+    """The settings of the run that `--output-dir` holds, if any."""
+    folders = [value.value for value in values if key(value.key) == key("output_dir")]
+    with suppress(UserError, IndexError, TypeError, ValueError):
+        return dict(read_run_file(user_path(folders[-1]) / RUN_FILE)["settings"])
+    return {}
 
 
 def _derive(plan: Plan, run: Run[Settings]) -> Run[Settings]:

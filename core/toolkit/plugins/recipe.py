@@ -55,7 +55,8 @@ class Recipe:
     @classmethod
     def from_yaml(cls, path: str | Path, settings: type[Settings] | None = None) -> Self:
         """Read every field but `settings` from a YAML file. `name` defaults to the file's."""
-        return cls(settings=settings, **_fields(read_mapping(Path(path)), _FILE_KEYS))
+        content = read_mapping(Path(path), may_repeat=True)  # A plugin's users cannot mend it.
+        return cls(settings=settings, **_fields(content, _FILE_KEYS))
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from toolkit.plugins.installed import InstalledRecipe, Plugin
 from toolkit.plugins.recipe import COMMAND_FLAGS, FILE_SUFFIXES, Recipe, RecipeFile
 from toolkit.settings.common import Settings
 from toolkit.settings.spellings import by_key, flag
-from toolkit.support.files import user_path
+from toolkit.support.files import local_path
 from toolkit.support.findings import Finding, UserError, did_you_mean, summarize
 from toolkit.support.redaction import redact
 
@@ -83,7 +83,7 @@ class Registry:
         is_path = os.sep in word or word.lower().endswith(FILE_SUFFIXES)
         if not is_path or any(word == recipe.name for recipe in self.recipes):
             return self.find(word)
-        file = RecipeFile.read(user_path(word))
+        file = RecipeFile.read(local_path(word))
         try:
             base = self.find(file.extends)
         except UserError as error:

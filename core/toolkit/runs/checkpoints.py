@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from toolkit.support import files
-from toolkit.support.files import user_path
+from toolkit.support.files import local_path
 from toolkit.support.findings import UserError
 
 FORMAT_VERSION = 1
@@ -92,7 +92,7 @@ def find_checkpoint(wanted: str, folder: Path, checksums: bool = True) -> Checkp
 
     For a run folder, this returns the newest checkpoint that is not damaged.
     """
-    path = folder if wanted == "latest" else user_path(wanted).absolute()
+    path = folder if wanted == "latest" else local_path(wanted).absolute()
     candidates = [path] if (path / MANIFEST).is_file() else [c.path for c in list_checkpoints(path)]
     if not candidates:
         state = "holds no complete checkpoint" if path.exists() else "does not exist"

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from toolkit.runs.folder import RUN_FILE
-from toolkit.support.files import default_cache, user_path
+from toolkit.support.files import default_cache, local_path
 from toolkit.support.findings import UserError, did_you_mean
 
 
@@ -35,7 +35,7 @@ def runs_under(folder: Path) -> list[Path]:
 
 def find_run(text: str) -> Path:
     """A run folder, or the name of a known one."""
-    if text and _is_run(path := user_path(text)):
+    if text and _is_run(path := local_path(text)):
         return path.absolute()
     known = known_runs()
     named = [folder for folder in known if folder.name == text]

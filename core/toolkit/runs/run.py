@@ -12,7 +12,7 @@ from toolkit.runs.checkpoints import Checkpoint, checkpoint_path, write_manifest
 from toolkit.runs.folder import FINAL, RUN_FILE
 from toolkit.settings.common import RunOptions, Settings
 from toolkit.support import files, ownership
-from toolkit.support.files import user_path
+from toolkit.support.files import local_path
 from toolkit.support.redaction import redact_values
 
 FORMAT_VERSION = 1
@@ -58,7 +58,7 @@ class Run(Generic[SettingsT]):
     @property
     def folder(self) -> Path:
         """The run folder, as an absolute path."""
-        return user_path(self.settings.output_dir or "").absolute()
+        return local_path(self.settings.output_dir or "").absolute()
 
     @property
     def options(self) -> RunOptions:

@@ -13,7 +13,7 @@ from pathlib import Path
 from toolkit.runs.checkpoints import list_checkpoints
 from toolkit.settings.resolve import Value
 from toolkit.support import files
-from toolkit.support.files import user_path
+from toolkit.support.files import local_path
 from toolkit.support.findings import UserError
 
 SCRIPT = "slurm.sh"
@@ -27,7 +27,7 @@ _ENDED = (
 _SAME_STATE = {"SIGNALING": "RUNNING", "RESIZING": "RUNNING", "STAGE_OUT": ENDING}
 # Variables that would hide the job from squeue and scancel, make sbatch wait or submit an array,
 # or ask for devices and cores a second time.
-_UNSET = re.compile(
+IGNORED_VARIABLES = re.compile(
     r"(SQUEUE|SCANCEL)_.*|SBATCH_(WAIT|ARRAY_INX|GRES|GPUS(_PER_.*)?)|SLURM_CPUS_PER_(TASK|GPU)"
 )
 _JOB_FILE = Path(".control", "slurm.json")
@@ -57,7 +57,7 @@ def job_values(flags: Iterable[Value]) -> Iterator[Value]:
         values["node_rank"] = os.environ.get("SLURM_NODEID", 0)
         values["master_addr"] = os.environ[MASTER_VARIABLE]
         values["master_port"] = given.get("master_port", 20000 + int(job) % 10000)
-    begun = user_path(given.get("output_dir", "")) / _BEGUN_FILE
+    begun = local_path(given.get("output_dir", "")) / _BEGUN_FILE
     if begun.exists() and begun.read_text() == job and list_checkpoints(begun.parent.parent):
         values["resume_from_checkpoint"] = "latest"
     yield from (Value(name, value, "Slurm", given=False) for name, value in values.items())
@@ -76,7 +76,7 @@ def submit_script(folder: Path, script: str) -> str:
     (folder / SCRIPT).write_bytes(os.fsencode(script))
     # SBATCH_* variables outrank the script's lines, and the command line outranks both.
     options = map(shlex.split, re.findall(r"^#SBATCH (.*)", script, re.MULTILINE))
-    answer = _ask("sbatch", "--parsable", *(word for (word,) in options), SCRIPT, cwd=folder)
+    answer = _ask("sbatch", *(word for (word,) in options), "--parsable", SCRIPT, cwd=folder)
     job, _, cluster = answer.split()[-1].partition(";")
     files.write_versioned(folder / _JOB_FILE, 1, {"job": job, "cluster": cluster or None})
     return job
@@ -114,9 +114,9 @@ def _on(cluster: str | None) -> list[str]:
 
 
 def _ask(*argv: str, cwd: Path | None = None, timeout: float | None = None) -> str:
-    env = {name: value for name, value in os.environ.items() if not _UNSET.fullmatch(name)}
+    env = {name: value for name, value in os.environ.items() if not IGNORED_VARIABLES.fullmatch(name)}
     try:
-        done = subprocess.run(argv, cwd=cwd, env=env, capture_output=True, timeout=timeout)
+        done = subprocess.run(argv, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise UserError(f"{argv[0]} failed: {error}", "Check Slurm.", code="slurm") from None
     if done.returncode:

@@ -27,7 +27,7 @@ def export_saved(
     say: Callable[[str], None],
 ) -> SavedModel:
     """Returns the saved model that was exported."""
-    target = files.user_path(output).resolve()
+    target = files.local_path(output).resolve()
     added = [name for plugin in Registry.discover().usable for name in plugin.export_formats]
     if format not in (known := [*dict.fromkeys([*_FORMATS, *added])]):
         fix = did_you_mean(format, known, f"Choose from {', '.join(known)}.")

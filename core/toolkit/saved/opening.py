@@ -29,7 +29,7 @@ from toolkit.runs.index import find_run
 from toolkit.runs.retention import hold
 from toolkit.runs.run import Run, known_settings, read_run_file, restore_run
 from toolkit.saved.model import SavedModel
-from toolkit.support.files import user_path
+from toolkit.support.files import local_path
 from toolkit.support.findings import UserError
 
 
@@ -90,7 +90,7 @@ def open_saved(name: str, newest: bool = True) -> Opened:
 
 def find_saved(name: str) -> Path:
     """A folder, or else the run that `toolkit status` knows by this name."""
-    path = user_path(name).absolute()
+    path = local_path(name).absolute()
     if name and path.is_dir():
         return path
     if not name or "/" in name or path.exists():

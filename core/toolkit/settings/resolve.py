@@ -71,8 +71,11 @@ def from_environment(settings: type[Settings], environ: Mapping[str, str]) -> li
     ]
 
 
-def resolve(settings: type[Settings], values: list[Value]) -> Resolved:
-    """Later values win. Raises `UserError` only if no valid settings can be made at all."""
+def resolve(settings: type[Settings], values: list[Value], stored: Mapping[str, Any] | None = None) -> Resolved:
+    """Later values win. Raises `UserError` only if no valid settings can be made at all.
+
+    The limits do not apply to a value that the run has `stored` already.
+    """
     findings: list[Finding] = []
     stacks: dict[str, list[Value]] = {}
     for value in under_field_names(settings, values, findings):
@@ -88,7 +91,14 @@ def resolve(settings: type[Settings], values: list[Value]) -> Resolved:
                 raise UserError.of(findings) from None
         else:
             # Not a validator: a stored run must open, and a recipe knows its own values.
-            outside = (name for name, value in top.items() if value.source != "recipe")
+            then = stored or {}
+            outside = (
+                name
+                for name, value in top.items()
+                if value.source != "recipe"
+                and (value.given or not value.source.startswith("profile "))
+                and not (name in then and then[name] == getattr(valid, name))
+            )
             problems = {name: why for name in outside if (why := setting_problem(valid, name))}
             findings += [_invalid(top[name], problem) for name, problem in problems.items()]
             if not (bad := {*problems}):

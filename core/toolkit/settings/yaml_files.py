@@ -35,7 +35,7 @@ class Section(dict[str, Any]):
         return f"{self.path}, line {self.lines[key]}"
 
 
-def read_mapping(path: Path, depth: int = 0) -> Section:
+def read_mapping(path: Path, depth: int = 0, may_repeat: bool = False) -> Section:
     """The file's mapping, without `format_version`. Mappings up to `depth` deep are `Section`s."""
     text, warnings = "", list[Finding]()
     for block in read_blocks(path, warnings.append):
@@ -44,7 +44,7 @@ def read_mapping(path: Path, depth: int = 0) -> Section:
             message = f"{path} has over {MAX_CHARS:,} characters, too many for a settings file."
             raise UserError(message, _SHAPE, code="config")
     try:
-        loader = _Loader(path, text)
+        loader = _Loader(path, text, may_repeat)
         root = loader.get_single_node() or yaml.MappingNode("", [])
         if not isinstance(root, yaml.MappingNode):
             raise UserError(f"{path} does not hold names with values.", _SHAPE, code="config")
@@ -71,9 +71,9 @@ def read_mapping(path: Path, depth: int = 0) -> Section:
 class _Loader(yaml.SafeLoader):
     """Checks the limits and the keys of each node as it is parsed, before any value is built."""
 
-    def __init__(self, path: Path, text: str) -> None:
+    def __init__(self, path: Path, text: str, may_repeat: bool) -> None:
         super().__init__(text)
-        self._path = path
+        self._path, self._may_repeat = path, may_repeat
         self._values = self._chars = self._depth = 0
         self._sizes: dict[yaml.Node, tuple[int, int, int]] = {}  # Values, characters and levels.
         self._own_keys: dict[yaml.Node, dict[str, int]] = {}
@@ -128,7 +128,7 @@ class _Loader(yaml.SafeLoader):
             line = key.start_mark.line + 1
             if not isinstance(key, yaml.ScalarNode):
                 raise self._refusal(line, "a key is a list or a mapping, and not a name")
-            if key.value in written and key.tag != _MERGE:
+            if key.value in written and key.tag != _MERGE and not self._may_repeat:
                 problem = f"{key.value} is already set on line {written[key.value]}"
                 raise self._refusal(line, problem, "Keep one of the two.")
             written[key.value] = line

@@ -62,6 +62,8 @@ def _unusable(text: str, is_option: bool) -> str | None:
         return "holds a character that an #SBATCH line cannot"
     if is_option and not _OPTION.fullmatch(text):
         return "is not one of sbatch's long options, such as qos=high"
+    if is_option and text.endswith("="):
+        return "has no value"
     if is_option and text.removeprefix("--").partition("=")[0] in _OURS:
         return "is the toolkit's to set"
     return None

@@ -1,5 +1,7 @@
 """`--slurm`: plan here, and train in an allocation."""
 
+import os
+
 from toolkit.planning.capacity import DOES_NOT_FIT
 from toolkit.planning.plan import DETECTED, Plan
 from toolkit.runs import index, slurm_job
@@ -21,6 +23,11 @@ def adapt(plan: Plan, words: list[str], dry_run: bool) -> None:
     if plan.run.settings.device == "cpu" and plan.sources.get("device") == DETECTED:
         message = "--device is auto and this machine has no GPU, so the job asks for none."
         plan.findings.append(Finding("warning", "slurm", message, "Pass --device cuda, or cpu."))
+    for name in sorted(n for n in os.environ if n.startswith(("SBATCH_GRES", "SBATCH_GPUS"))):
+        if slurm_job.IGNORED_VARIABLES.fullmatch(name):
+            message = f"{name} is ignored, since the job's script asks for its own devices."
+            fix = "To choose their type, pass --slurm-option gres=gpu:TYPE:COUNT."
+            plan.findings.append(Finding("warning", "slurm", message, fix))
     if not slurm_job.is_installed():
         missing = "slurm", "There is no sbatch here.", "Submit from a login node."
         plan.findings.append(Finding("warning" if dry_run else "error", *missing))

@@ -15,13 +15,18 @@ from toolkit.support.redaction import redact_values
 
 
 def user_path(text: str | Path) -> Path:
-    """A path as a user wrote it, with `~` expanded. Raises `UserError` for a URL or a NUL."""
+    """A path as a user wrote it, with `~` expanded. `~nobody` is a missing file, not a crash."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def local_path(text: str | Path) -> Path:
+    """`user_path` for what can only be a path. Raises `UserError` for a URL or a NUL."""
     if is_url(str(text)):
         fix = "Give a path on this machine. Mount remote storage, or copy the files."
         raise UserError(f"{redact_values(str(text))} is a URL, and not a path.", fix, code="path")
     if "\0" in str(text):
         raise UserError(f"{str(text)!r} holds a NUL character.", "Correct the path.", code="path")
-    return Path(os.path.expanduser(text))  # noqa: PTH111 (`Path.expanduser` raises for ~nobody)
+    return user_path(text)
 
 
 def is_url(text: str) -> bool:

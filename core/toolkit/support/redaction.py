@@ -12,6 +12,7 @@ MASK = "<redacted>"
 _SECRET_NAME = re.compile(
     r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API|ACCESS)_?KEY)(_|$)"
 )
+_NOT_A_SECRET = re.compile(r"_(DIR|PATH|FILE|CACHE)$|(^|_)(BOS|EOS|PAD|UNK)_TOKEN$")
 _SHORTEST_SECRET = 8  # Shorter values, such as "1" or "true", occur in ordinary text.
 _BLOCK_BYTES = 2**20
 
@@ -88,4 +89,5 @@ def _secrets(extra_env: Mapping[str, str] | None) -> list[str]:
 
 @cache  # Every finding is masked, and a bad file can have a finding for each row.
 def _is_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(str(name).upper()))
+    name = str(name).upper()
+    return bool(_SECRET_NAME.search(name)) and not _NOT_A_SECRET.search(name)

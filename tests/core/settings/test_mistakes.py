@@ -5,7 +5,9 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import json
 import pytest
+from toolkit.support.files import local_path, user_path
 import yaml
 from pydantic import Field
 
@@ -13,7 +15,6 @@ from tests.support import LOCAL, codes, errors
 from toolkit import Recipe, Settings, UserError
 from toolkit.cli.app import app
 from toolkit.cli.recipe import _resuming
-from toolkit.data import user_path
 from toolkit.planning.plan import Request
 from toolkit.plugins.registry import Registry
 from toolkit.settings import spellings
@@ -88,10 +89,24 @@ def test_a_key_may_respell_one_that_it_overrides_from_a_merge(plan):
         assert (planned["settings"]["max_steps"], errors(planned)) == (2, [])
 
 
-def test_a_plugin_s_own_file_may_not_set_a_key_twice():
+def test_a_plugin_s_own_file_may_set_a_key_twice_since_its_users_cannot_mend_it():
     Path("r.yaml").write_text("values:\n  seed: 1\n  seed: 2")
-    with pytest.raises(UserError, match="line 3: seed is already set on line 2"):
-        Recipe.from_yaml("r.yaml")
+    assert Recipe.from_yaml("r.yaml").values == {"seed": 2}
+
+
+def test_an_empty_config_is_refused_and_a_path_is_no_secret(command, monkeypatch):
+    assert "--config is empty" in command(*LOCAL, "--config", "", "--print-config")[1]
+    monkeypatch.setenv("TOKEN_DIR", "/data/tokens")
+    assert "/data/tokens/a" in command(*LOCAL, "--data-path", "/data/tokens/a", "--print-config")[0]
+
+
+def test_a_value_that_a_run_has_stored_is_within_the_limits(plan):
+    flags = [*LOCAL, "--clip-grad", "1e100", "--output-dir", "run"]
+    assert errors(plan(*flags))
+    Path("run").mkdir()
+    stored = {"format_version": 1, "recipe": "a", "plugin": "a", "settings": {"clip_grad": 1e100}}
+    Path("run/run.json").write_text(json.dumps(stored))
+    assert not errors(plan(*flags))
 
 
 def test_a_profile_says_what_it_replaces_in_a_file_and_its_advice_works(command):
@@ -213,9 +228,10 @@ def test_a_url_in_a_command_is_not_taken_for_a_path(command, words):
 
 def test_a_folder_whose_name_ends_in_a_colon_is_still_a_path():
     with pytest.raises(UserError, match="is a URL"):
-        user_path(Path("s3://bucket/run"))
+        local_path(Path("s3://bucket/run"))
+    assert not user_path("s3://bucket/run").exists()  # A plugin may ask, and then download it.
     Path("s3:/bucket/run").mkdir(parents=True)
-    assert user_path("s3:/bucket/run").is_dir()
+    assert local_path("s3:/bucket/run").is_dir()
 
 
 @pytest.mark.parametrize("name", ["bit-transformer", "gemma2-9b", "qwen-lora-sft"])

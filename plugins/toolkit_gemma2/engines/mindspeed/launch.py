@@ -96,7 +96,7 @@ def _folder(run: Run[Gemma2Settings]) -> Iterator[Finding]:
         message = f"MindSpeed's workers are still using {run.folder}."
         yield Finding("error", "folder-in-use", message, "Wait for them to save and end.")
     elif precious := saves.must_be_kept(run):
-        message = f"{saves.save_folder(run)} is emptied at each launch, and {precious}."
+        message = f"{saves.save_folder(run)} loses its saves at each launch, and {precious}."
         yield Finding(
             "error", "save-folder", message, "Move it elsewhere. --load can read it there."
         )
