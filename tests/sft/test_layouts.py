@@ -221,3 +221,35 @@ def test_a_label_of_0_may_be_a_class_so_it_earns_a_warning():
 def test_a_bad_row_says_what_is_wrong(row, problem):
     with pytest.raises(BadRow, match=problem):
         read(row)
+
+
+@pytest.mark.parametrize("nothing", [False, [], ""])
+def test_an_empty_value_is_no_reasoning_and_no_rejected_answer(nothing):
+    row = {"messages": [USER, {**ASSISTANT, "thinking": nothing}], "rejected": nothing}
+    assert read(row).messages[-1] == Message("assistant", "7")
+
+
+@pytest.mark.parametrize(
+    ("row", "problem"),
+    [
+        ({"messages": [{**USER, "images": ["a.png"]}, ASSISTANT]}, "needs media"),
+        ({"messages": [USER, {**ASSISTANT, "kto_tag": False}]}, "rated data"),
+        ({"messages": [USER, ASSISTANT], "weight": 0}, "leaves the row out"),
+        ({"messages": [USER, {**ASSISTANT, "thinking": True}]}, "is a switch"),
+        (
+            {
+                "messages": [USER, {**ASSISTANT, "thinking": "hm"}],
+                "chat_template_kwargs": {"enable_thinking": False},
+            },
+            "turns thinking off",
+        ),
+    ],
+)
+def test_what_changes_a_rows_meaning_is_refused_at_any_level(row, problem):
+    with pytest.raises(BadRow, match=problem):
+        read(row)
+
+
+def test_a_recipe_that_names_the_fields_itself_may_read_rated_rows():
+    row = {"prompt": "Q", "completion": "7", "label": False}
+    assert Layouts("prompt", "completion", reads_others=True).read(row).unread == ["label"]

@@ -17,6 +17,7 @@ from tests.sft.one_step import ALONE, one_step
 from toolkit import UserError
 from toolkit.runs.run import seal_checkpoint
 from toolkit.training.torch.distributed import process_group
+from toolkit_sft.engine import model as models
 from toolkit_sft.engine.model import load_model
 from toolkit_sft.engine.task import SftTask
 from toolkit_sft.planning import inspection
@@ -90,6 +91,18 @@ def test_beside_fused_experts_exactly_the_named_layers_are_adapted(model_folder)
     for model in (task.model.model, peft.PeftModel.from_pretrained(base, "final")):
         adapted = [name for name, module in model.named_modules() if hasattr(module, "lora_A")]
         assert [name.partition("layers.")[2] for name in adapted] == expected
+
+
+def test_an_adapter_that_the_first_release_put_on_fused_experts_is_rebuilt(model_folder):
+    folder = model_folder("qwen2_moe")
+    settings = planned(folder).run.settings.model_copy(update={"lora_dropout": 0.0})
+    base = tiny.load_base("qwen2_moe", folder)
+    short = sorted({name.rpartition(".")[2] for name in models.linear_layers(base)})
+    then = peft.get_peft_model(base, peft.LoraConfig(r=settings.lora_r, target_modules=short))
+    then.save_pretrained("then")
+    now = models.make_trainable(tiny.load_base("qwen2_moe", folder), settings, Path("then"))
+    assert any("experts.lora_A" in name for name in now.state_dict())
+    assert now.state_dict().keys() == then.state_dict().keys()
 
 
 def test_the_routers_loss_has_the_model_s_weight_but_not_in_a_run_begun_without_it(model_folder):

@@ -114,9 +114,13 @@ def _on(cluster: str | None) -> list[str]:
 
 
 def _ask(*argv: str, cwd: Path | None = None, timeout: float | None = None) -> str:
-    env = {name: value for name, value in os.environ.items() if not IGNORED_VARIABLES.fullmatch(name)}
+    env = {
+        name: value for name, value in os.environ.items() if not IGNORED_VARIABLES.fullmatch(name)
+    }
     try:
-        done = subprocess.run(argv, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout)
+        done = subprocess.run(
+            argv, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise UserError(f"{argv[0]} failed: {error}", "Check Slurm.", code="slurm") from None
     if done.returncode:

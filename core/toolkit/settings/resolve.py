@@ -71,7 +71,9 @@ def from_environment(settings: type[Settings], environ: Mapping[str, str]) -> li
     ]
 
 
-def resolve(settings: type[Settings], values: list[Value], stored: Mapping[str, Any] | None = None) -> Resolved:
+def resolve(
+    settings: type[Settings], values: list[Value], stored: Mapping[str, Any] | None = None
+) -> Resolved:
     """Later values win. Raises `UserError` only if no valid settings can be made at all.
 
     The limits do not apply to a value that the run has `stored` already.

@@ -13,13 +13,15 @@ _MEDIA_KEY = re.compile(r"(image|img|video|audio)s?(_(url|path|file)s?)?")
 _SUFFIX = r"\.(jpe?g|png|gif|webp|bmp|tiff?|mp[34]|avi|mov|mkv|webm|wav|flac|ogg|m4a)\b"
 # A file, a URL or base64. The name of a container's image is none of these.
 _MEDIA_VALUE = re.compile(rf"{_SUFFIX}|^(https?|data):|^[\w+/]{{200}}", re.I)
+_THOUGHT = re.compile(r"\A\s*<think>(?!\s*</think>)")
 _PLACEHOLDER = re.compile(r"<\|?(image|video|audio)")
 _INLINE = re.compile(rf"<(img|video|audio)>[^<>\s]{{1,2000}}{_SUFFIX}</\1>", re.I)
 
 
 def is_preference(fields: dict[str, Any]) -> bool:
     """Not if `messages` repeats the chosen answer: such a row is published for both uses."""
-    rejects = any(map(_REJECTED.fullmatch, filled_keys(fields)))
+    answers = (key for key in filled_keys(fields) if not isinstance(fields[key], bool))
+    rejects = any(map(_REJECTED.fullmatch, answers))
     return rejects and not ("chosen" in fields and fields["chosen"] == fields.get("messages"))
 
 
@@ -29,6 +31,8 @@ def chosen_key(fields: dict[str, Any]) -> str | None:
 
 def check_rating(unused: dict[str, Any]) -> set[str]:
     """Refuses an answer that is marked as bad. A 0 may be a class instead, so it is a remark."""
+    if str(unused.get("weight")).strip() in ("0", "0.0"):
+        raise BadRow('a "weight" of 0 leaves the row out of training', "Remove the row")
     ratings = {key: str(unused[key]).strip().lower() for key in _RATINGS if key in unused}
     for key, rating in ratings.items():
         if rating == "false":
@@ -55,3 +59,10 @@ def _is_medium(value: Any) -> bool:
     if isinstance(value, str):
         return bool(_MEDIA_VALUE.search(value))
     return isinstance(value, bytes | dict | list)
+
+
+def check_thinking(options: dict[str, Any], messages: list[Message]) -> None:
+    answers = (m for m in messages if m.role == "assistant" and m.trained)
+    thinks = (m.reasoning.strip() or _THOUGHT.search(m.content) for m in answers)
+    if options.get("enable_thinking") is False and any(thinks):
+        raise BadRow("the row turns thinking off, and has reasoning", "Remove one of the two")

@@ -38,6 +38,7 @@ class Row:
 class Layouts:
     prompt_field: str | None = None
     completion_field: str | None = None
+    reads_others: bool = False  # A recipe that extends this one may use ratings and media.
 
     @property
     def columns(self) -> set[str]:

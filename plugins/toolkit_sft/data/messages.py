@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from toolkit.data import Record
+from toolkit_sft.data import kinds
 from toolkit_sft.data.conversation import (
     BadRow,
     Message,
@@ -49,7 +50,8 @@ _WHOLE = 'Give the whole message a "weight" of 0 or 1'
 class MessageReader:
     """Reads one row's messages, and notes what it does not use."""
 
-    def __init__(self) -> None:
+    def __init__(self, reads_others: bool = False) -> None:
+        self._reads_others = reads_others
         self.unread: list[str] = []
         self.remarks: set[str] = set()
 
@@ -74,6 +76,9 @@ class MessageReader:
                     waiting = [call for call in waiting if call is not message.answers]
                 elif message.tool_calls:
                     waiting = list(message.tool_calls)
+                if not self._reads_others:
+                    kinds.check_media(fields, [message])
+                    self.remarks |= kinds.check_rating(fields) if role == "assistant" else set()
                 self._leave(fields, "a message")
                 messages.append(message)
         return messages
@@ -85,14 +90,16 @@ class MessageReader:
         if role == _CALL:
             role, body, calls = "assistant", None, [*calls, *list_of(body, f"the call in {what}")]
         thought = _take(fields, _REASONING, what)
-        reasoning = "" if thought is None else text_of(thought, f"the reasoning in {what}")
+        if thought is True:
+            raise BadRow(f"the reasoning in {what} is a switch, and not text")
+        reasoning = text_of(thought, f"the reasoning in {what}") if thought else ""
         if isinstance(body, list):
             parts = [self._part(item, what) for item in body]
             if any(own for _, _, own in parts):  # A part with no mask has the message's.
                 masks = {mask for _, _, own in parts for mask in own or masks or {usual}}
             content, thought = (
-                "".join(value for kind, value, _ in parts if kind in kinds)
-                for kinds in (_TEXT_PARTS, _REASONING)
+                "".join(value for kind, value, _ in parts if kind in wanted)
+                for wanted in (_TEXT_PARTS, _REASONING)
             )
             reasoning += "" if thought == reasoning else thought
             calls = [*calls, *(value for kind, value, _ in parts if _ROLES.get(kind) == _CALL)]

@@ -44,8 +44,7 @@ def load_model(
     config = _config(settings, folder)
     if quantized := Quantized.of(config, settings):
         config.quantization_config = quantized.values_to_load_with()
-    if config.model_type == "rwkv":  # Else an evaluation divides some weights, but no adapter.
-        config.rescale_every = 0
+    keep_weights_unscaled(config)
     # Full fine-tuning needs fp32 master weights. A frozen base does not.
     dtype = dtype_of(settings.precision) if settings.lora_r else torch.float32
     options: dict[str, Any] = {}
@@ -128,6 +127,12 @@ def decoder_of(model: Any) -> Any:
     return base.base_model if decoder is base.get_output_embeddings() else decoder
 
 
+def keep_weights_unscaled(config: Any) -> None:
+    """For inference, RWKV divides some of its weights, but not their adapters."""
+    if config.model_type == "rwkv":
+        config.rescale_every = 0
+
+
 def linear_layers(base: Any) -> dict[str, Any]:
     """The text model's linear layers that an adapter can wrap, excluding the head."""
     inside = {*decoder_of(base).modules()} - {base.get_output_embeddings()}
@@ -153,7 +158,10 @@ def make_trainable(base: Any, settings: Model, saved: Path | None = None) -> nn.
             base.get_output_embeddings().requires_grad_(True)
         return base
     layers, stored = linear_layers(base), _adapted(_saved_keys(saved) if saved else ())
-    # An earlier release may have adapted other layers for the same settings.
+    # An earlier release may have adapted other layers for the same settings, or fused experts.
+    if stored - layers.keys():
+        layers = chosen_layers(layers, settings.lora_target_modules)
+        return _with_adapter(base, settings, layers, spares_experts=False)
     if kept := {name: layer for name, layer in layers.items() if name in stored}:
         return _with_adapter(base, settings, kept)
     layers = chosen_layers(layers, settings.lora_target_modules)
@@ -167,11 +175,15 @@ def make_trainable(base: Any, settings: Model, saved: Path | None = None) -> nn.
     return model
 
 
-def _with_adapter(base: Any, settings: Model, layers: dict[str, Any]) -> Any:
+def _with_adapter(
+    base: Any, settings: Model, layers: dict[str, Any], spares_experts: bool = True
+) -> Any:
     whole = _is_whole(base.config)
     # With fused experts, peft cuts a regex down to short names, and applies short names to the
     # experts' tensors too. Only full paths avoid that.
-    in_full = any(p.ndim == 3 and "expert" in name for name, p in base.named_parameters())
+    in_full = spares_experts and any(
+        p.ndim == 3 and "expert" in name for name, p in base.named_parameters()
+    )
     config = LoraConfig(
         r=settings.lora_r,
         lora_alpha=_whole_if_it_is(settings.lora_alpha),

@@ -18,7 +18,13 @@ from toolkit.training.torch import dtype_of, read_weights
 from toolkit_sft.data.store import TOKENIZER
 from toolkit_sft.engine.export import write_final
 from toolkit_sft.engine.linear_attention import leave_fla_out
-from toolkit_sft.engine.model import auto_class, build_on_meta, load_model, make_trainable
+from toolkit_sft.engine.model import (
+    auto_class,
+    build_on_meta,
+    keep_weights_unscaled,
+    load_model,
+    make_trainable,
+)
 from toolkit_sft.saved.kinds import base_folder, is_adapter, on_one_worker
 
 
@@ -88,8 +94,10 @@ def load_base(saved: SavedModel, folder: Path, device: str, precision: str | Non
         return adapted.unload().eval()
     trust = {"trust_remote_code": trusts_code(saved)}
     config = transformers.AutoConfig.from_pretrained(folder, **trust)
+    keep_weights_unscaled(config)
     model = auto_class(config).from_pretrained(
         folder,
+        config=config,
         dtype=dtype_of(precision) if precision else "auto",
         device_map={"": device},
         use_kernels=False,

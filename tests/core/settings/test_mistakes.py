@@ -5,9 +5,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-import json
 import pytest
-from toolkit.support.files import local_path, user_path
 import yaml
 from pydantic import Field
 
@@ -19,6 +17,7 @@ from toolkit.planning.plan import Request
 from toolkit.plugins.registry import Registry
 from toolkit.settings import spellings
 from toolkit.settings.resolve import Value, from_config, resolve
+from toolkit.support.files import local_path, user_path
 
 SFT = ["recipe", "qwen-lora-sft"]
 SECRET = 'hf_a-"long"-made-up-value-of-a-token' + "x" * 100 + "the-end"

@@ -46,10 +46,18 @@ def train(task, steps):
         ({}, {"lr": 0.3}, {"lr": 0.02}, (0.02, 0.3)),
         ({}, {"lr": 0.3}, {}, (0.02, 0.3)),
         ({"lr": 1e-3}, {"lr": 0.0}, {}, (1e-3, 0.0)),
+        ({"lr": 0.5}, {"lr": 0.3}, {"lr": 0.5}, (0.5, 0.3)),
         ({}, {}, {}, (0.02, 0.02)),
         ({"lr": 0.0}, {"lr": 0.0}, {}, (0.02, 0.02)),
     ],
-    ids=["one has its own", "no default", "as torch's default", "none has", "placeholders"],
+    ids=[
+        "one has its own",
+        "no default",
+        "as torch's default",
+        "as the default",
+        "none has",
+        "placeholders",
+    ],
 )
 def test_the_schedule_scales_each_group_s_own_rate(first, second, defaults, peaks):
     optimizer = torch.optim.SGD([{"params": [torch.zeros(1)], "lr": peak} for peak in peaks])

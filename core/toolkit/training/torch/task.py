@@ -1,6 +1,7 @@
 """The part of a task that is the same for any torch model."""
 
 import hashlib
+import inspect
 import math
 import resource
 import sys
@@ -253,9 +254,10 @@ class TorchTask(Task):
         for index, group in enumerate(groups):
             if (self.optimizer, index) not in self._own_rates:
                 rate = group.get("lr")
-                # By identity: a group without a rate is given the default itself, and a rate of
-                # its own may well equal the default.
-                inherited = rate is getattr(self.optimizer, "defaults", {}).get("lr")
+                # By identity, since a rate of its own may well equal the optimizer's usual one.
+                usual = inspect.signature(type(self.optimizer)).parameters.get("lr")
+                is_default = rate is getattr(self.optimizer, "defaults", {}).get("lr")
+                inherited = is_default and (not rate or (usual and rate is usual.default))
                 shared = inherited or all(other.get("lr") == rate for other in groups)
                 self._own_rates[self.optimizer, index] = None if shared else float(rate)
 
