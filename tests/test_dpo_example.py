@@ -130,6 +130,14 @@ def test_bad_pairs_and_settings_that_it_cannot_honour_are_refused():
         assert part in messages
 
 
+def test_a_recipe_that_names_the_answer_may_have_rated_rows_but_a_user_s_flag_may_not():
+    tiny.write_rows("pairs.jsonl", [{**pair, "label": False} for pair in PAIRS])
+    flags = ["--profile", "local", "--train-file", "pairs.jsonl", "--model-name", "./absent"]
+    assert "rated data" not in str(errors(plan("recipe", "qwen-lora-dpo", *flags)))
+    flags += ["--completion-field", "chosen"]
+    assert "rated data" in str(errors(plan("recipe", "qwen-lora-sft", *flags)))
+
+
 def test_it_passes_the_plugin_checks_on_the_public_api_alone():
     check_plugin("dpo")
     code = "\n".join(path.read_text() for path in SOURCE.glob("src/*/*.py"))

@@ -117,7 +117,9 @@ def test_after_ctrl_c_a_resume_is_the_unbroken_run_bit_for_bit(start, tmp_path):
 
     Path("cache").rename("lost")
     resume = ["--resume-from-checkpoint", "latest", "--data-cache-path", "cache"]
-    assert "differ" not in toolkit(*run, "--output-dir", "broken", *resume).output
+    said = toolkit(*run, "--output-dir", "broken", *resume).output
+    assert "differ" not in said
+    assert f"{losses[0]:.4f} -> {losses[30]:.4f}" in said  # The summary is of the whole run.
     for field in ("loss", "grad_norm", "lr"):
         assert series("broken", field) == series("unbroken", field)
     final = [Path(name, "final/model.safetensors").read_bytes() for name in ("broken", "unbroken")]

@@ -63,7 +63,7 @@ class Layouts:
             items, context = self._pair(fields, prompt, answer)
             layout = "alpaca" if (prompt, answer) == ("instruction", "output") else ""
             layout = layout or f"{prompt}/{answer}"
-        reader = MessageReader()
+        reader = MessageReader(self.reads_others)
         messages = reader.read(items, context)
         for key in _SYSTEM:
             if (system := text_of(fields.pop(key, ""), f'"{key}"')).strip():
@@ -74,8 +74,11 @@ class Layouts:
         tools = read_tools(fields.pop("tools", None) or fields.pop("functions", None))
         options = json_object(fields.pop("chat_template_kwargs", None), '"chat_template_kwargs"')
         options = {name: option for name, option in options.items() if option is not None}
-        kinds.check_media(fields, messages)
-        remarks = reader.remarks | kinds.check_rating(fields)
+        kinds.check_thinking(options, messages)
+        remarks = reader.remarks
+        if not self.reads_others:
+            kinds.check_media(fields, messages)
+            remarks |= kinds.check_rating(fields)
         _check_order(messages)
         unread = [*(key[:40] for key in filled_keys(fields)), *dict.fromkeys(reader.unread)]
         return Row(layout, Conversation(tuple(messages), tools, options), unread, remarks)
@@ -193,7 +196,8 @@ def _holds_messages(key: str, value: Any) -> bool:
 def _is_whole(key: str, fields: dict[str, Any]) -> bool:
     """Whether the field holds messages that end with the assistant's."""
     value = list_of(fields.get(key), f'"{key}"') if _holds_messages(key, fields.get(key)) else []
-    return _is_messages(value) and MessageReader().read(value)[-1].role == "assistant"
+    reader = MessageReader(reads_others=True)  # Only the roles matter here.
+    return _is_messages(value) and reader.read(value)[-1].role == "assistant"
 
 
 def _said(role: str, value: Any, key: str) -> dict[str, str]:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from toolkit import Finding, UserError
 from toolkit.data import Record
@@ -21,6 +21,16 @@ from toolkit_sft.settings import Data
 _MOST_HELD_OUT = 500
 
 
+class Reading(NamedTuple):
+    may_sample: bool = False
+    """For a dry run: read only the start of a large hub dataset."""
+    reads_others: bool = False
+    """The recipe names the answer's field itself, and may use a row's rating or media."""
+
+
+IN_FULL = Reading()
+
+
 @dataclass(frozen=True, slots=True)
 class _Row:
     prompt: bytes  # A digest.
@@ -31,10 +41,10 @@ def survey(
     settings: Data,
     encoder: Encoder | None = None,
     store: StoreWriter | None = None,
-    may_sample: bool = False,
+    reading: Reading = IN_FULL,
 ) -> Survey:
-    """With no `encoder`, each row counts as one sequence. `may_sample` is for a dry run."""
-    reader = _Reader(settings, encoder, store, may_sample)
+    """With no `encoder`, each row counts as one sequence."""
+    reader = _Reader(settings, encoder, store, reading)
     report, train = reader.read(settings.train_file, "train")
     found = Survey(train=report)
     if settings.dev_file:
@@ -80,11 +90,11 @@ def _digest(value: object) -> bytes:
 
 class _Reader:
     def __init__(
-        self, settings: Data, encoder: Encoder | None, store: StoreWriter | None, may_sample: bool
+        self, settings: Data, encoder: Encoder | None, store: StoreWriter | None, reading: Reading
     ) -> None:
-        self._layouts = Layouts(settings.prompt_field, settings.completion_field)
+        self._layouts = Layouts(settings.prompt_field, settings.completion_field, reading.reads_others)
         self._encoder, self._store, self._count = encoder, store, 0
-        self._may_sample = may_sample
+        self._may_sample = reading.may_sample
 
     def read(self, name: str, split: str) -> tuple[FileReport, list[_Row]]:
         report, rows, distinct = FileReport(name=name), list[_Row](), set[bytes]()

@@ -1,6 +1,6 @@
 """Runs in a subprocess before launch: measures the model, and tokenizes the data."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 from toolkit import Finding, UserError
 from toolkit.data import Tokenizer, user_path
 from toolkit_sft.data.encoding import Encoder
-from toolkit_sft.data.scan import survey
+from toolkit_sft.data.scan import Reading, survey
 from toolkit_sft.data.store import TOKENIZER, StoreWriter
 from toolkit_sft.data.template import plain_template
 from toolkit_sft.engine import model as models
@@ -33,7 +33,7 @@ def study(
     folder: str,
     with_model: bool,
     own_tokenizer: str | None = None,
-    may_sample: bool = False,
+    reading: Iterable[bool] = (),
 ) -> dict[str, Any]:
     settings, answer = _Settings(**values), Answer()
     vocabulary = None
@@ -49,7 +49,7 @@ def study(
             own_template=own_template, end_of_turn=encoder.template.end_of_turn
         )
         store = StoreWriter(Path(folder))
-        answer.survey = survey(settings, encoder, store, may_sample)
+        answer.survey = survey(settings, encoder, store, Reading(*reading))
         if vocabulary and store.largest_id >= vocabulary:
             message = (
                 f"The tokenizer gives the id {store.largest_id:,}, but the model has "

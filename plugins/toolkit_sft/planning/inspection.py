@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from toolkit import Finding, Run, Settings, UserError, run_probe
 from toolkit.data import user_path
 from toolkit_sft.data.report import Survey
-from toolkit_sft.data.scan import survey
+from toolkit_sft.data.scan import IN_FULL, Reading, survey
 from toolkit_sft.planning import base_model
 from toolkit_sft.planning.stored_tokens import tokens_to_keep
 from toolkit_sft.settings import Data, Model, SftSettings
@@ -116,9 +116,10 @@ def study_run(run: Run[SftSettings]) -> Study:
         settings = settings.model_copy(update={"dev_file": None})
     if "attn_implementation" not in run.given and settings.attn_implementation in ("sdpa", "eager"):
         settings = settings.model_copy(update={"attn_implementation": ""})  # Let the model say.
+    reads_others = bool(settings.completion_field) and "completion_field" not in run.given
     if tokenizer := run.prepared.get("evaluated_tokenizer"):
-        return study(settings, tokenizer=tokenizer)
-    fresh = study(settings, may_sample=run.dry_run and not run.resume)
+        return study(settings, tokenizer=tokenizer, reading=Reading(reads_others=reads_others))
+    fresh = study(settings, reading=Reading(run.dry_run and not run.resume, reads_others))
     if kept := tokens_to_keep(run, fresh.survey, Path(fresh.scratch.name)):
         return replace(fresh, kept=kept[0], survey=kept[1])
     return fresh
@@ -128,12 +129,12 @@ def study(
     settings: SftSettings,
     with_model: bool = True,
     tokenizer: str | None = None,
-    may_sample: bool = False,
+    reading: Reading = IN_FULL,
 ) -> Study:
     """`tokenizer` is a folder to use in place of the model's own tokenizer."""
     values = settings.model_dump(mode="json", include=_RELEVANT)
     values["gradient_checkpointing"] = False  # The plan tries both, and must not tokenize twice.
-    return _study(json.dumps(values), with_model, tokenizer, may_sample)
+    return _study(json.dumps(values), with_model, tokenizer, reading)
 
 
 @cache
@@ -146,18 +147,18 @@ def context_length(model_name: str) -> int | UserError | None:
 
 
 @cache
-def _study(as_json: str, with_model: bool, tokenizer: str | None, may_sample: bool) -> Study:
+def _study(as_json: str, with_model: bool, tokenizer: str | None, reading: Reading) -> Study:
     values: dict[str, Any] = json.loads(as_json)
     scratch = TemporaryDirectory(prefix="toolkit-")
     try:
         if isinstance(refusal := context_length(values["model_name"]), UserError):
             raise refusal
         probe = "toolkit_sft.engine.probe:study"
-        answer = Answer(**run_probe(probe, values, scratch.name, with_model, tokenizer, may_sample))
+        answer = Answer(**run_probe(probe, values, scratch.name, with_model, tokenizer, reading))
     except UserError as error:
         answer = Answer(findings=error.findings)
     # With no tokenizer the rows can still be checked, so that every problem is reported at once.
     found = answer.survey or survey(
-        Data(**{k: v for k, v in values.items() if k in Data.model_fields}), may_sample=may_sample
+        Data(**{k: v for k, v in values.items() if k in Data.model_fields}), reading=reading
     )
     return Study(found, answer.findings, answer.model, answer.tokenizing, scratch)

@@ -66,6 +66,8 @@ def test_offsets_past_32_bits_are_exact():
 def test_a_prefix_is_found_however_it_is_spelt(spelling):
     write("v1.5_text_document", [[[1, 2]]])
     assert TokenFile.find(Path(spelling)) == Path("v1.5_text_document")
+    Path("v1.5_text_document/cache").mkdir(parents=True)  # Megatron leaves its indices there.
+    assert TokenFile.find(Path(spelling)) == Path("v1.5_text_document")
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,7 @@ def test_a_run_is_seen_stopped_and_resumed_from_another_directory(start, tmp_pat
     final = json.loads((folder / "final/weight.json").read_text())
     assert final == [sum(range((step + 1) * 8)), AWKWARD]
     assert "completed" in toolkit("runs").output
+    assert json.loads(toolkit("eval", "mine", "--json").stdout)["step"] == step + 1
 
 
 @pytest.mark.slow
