@@ -92,7 +92,9 @@ class _Reader:
     def __init__(
         self, settings: Data, encoder: Encoder | None, store: StoreWriter | None, reading: Reading
     ) -> None:
-        self._layouts = Layouts(settings.prompt_field, settings.completion_field, reading.reads_others)
+        self._layouts = Layouts(
+            settings.prompt_field, settings.completion_field, reading.reads_others
+        )
         self._encoder, self._store, self._count = encoder, store, 0
         self._may_sample = reading.may_sample
 

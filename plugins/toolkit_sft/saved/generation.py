@@ -1,6 +1,7 @@
 """`toolkit generate` for a fine-tune: answers `--prompt`, or the first held-out prompt."""
 
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,7 @@ def _asked(tokenizer: Any, prompt: str, system: str | None, example: list[int]) 
                 raise UserError(f"The prompt cannot be used: {error.problem}.", error.fix) from None
 
     def shared(ids: list[int]) -> int:
-        return len(commonprefix([ids, example])) + len(commonprefix([ids[::-1], example[::-1]]))
+        """How many tokens match at the start, and at the end."""
+        return sum(sum(takewhile(bool, map(eq, ids[::way], example[::way]))) for way in (1, -1))
 
     return max(forms, key=shared)
