@@ -59,14 +59,15 @@ def _own_environment(tmp_path_factory, request):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _warm_probes(_own_environment, request):
-    """Importing transformers takes most of a probe's time. See `tests/warm/`."""
+def _warm_processes(_own_environment, request):
+    """Imports take most of a small run's time. See `tests/warm/`."""
     if sys.platform != "linux" or request.config.getoption("--gpu"):
         yield
         return
     with pytest.MonkeyPatch.context() as patch, TemporaryDirectory() as folder:
         patch.setenv("PYTHONPATH", str(ROOT / "tests" / "warm"), prepend=os.pathsep)
-        patch.setenv("WARM_PROBES", address := f"{folder}/socket")
+        patch.setenv("WARM_SERVER", address := f"{folder}/socket")
+        patch.setenv("WARM_WORKERS", "1")
         argv = [sys.executable, ROOT / "tests" / "warm" / "server.py", address]
         with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
             server.stdout.readline()  # It listens, until its input is closed.
@@ -103,7 +104,13 @@ def with_triton():
 
 
 @pytest.fixture
-def start(tmp_path):
+def fresh_workers(monkeypatch):
+    """Workers and torchrun start as a user's do. For tests of signals, deaths and imports."""
+    monkeypatch.delenv("WARM_WORKERS", raising=False)
+
+
+@pytest.fixture
+def start(tmp_path, fresh_workers):
     """Starts the command in the background, in a process group of its own like a shell's job."""
     started = []
 

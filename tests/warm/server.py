@@ -1,8 +1,9 @@
-"""Imports torch, transformers and peft once, and forks for each probe of `sitecustomize.py`."""
+"""Imports torch, transformers and peft once, and forks for each caller in `sitecustomize.py`."""
 
 import gc
 import json
 import os
+import runpy
 import socket
 import socketserver
 import sys
@@ -10,17 +11,26 @@ import threading
 from importlib import import_module
 from io import StringIO
 
+import numpy as np
 from sitecustomize import conditions
 
 from toolkit.support import probe
 
 CONDITIONS = conditions()
+IMPORTED = (
+    "toolkit_sft.engine.probe",
+    "toolkit_sft.engine.task",
+    "toolkit.training.torch",
+    "torch.distributed.launcher",
+    "torch.distributed.pipelining",
+    "torch.distributed.tensor.parallel",
+)
 
 
-class Probe(socketserver.StreamRequestHandler):
+class Caller(socketserver.StreamRequestHandler):
     def handle(self):
         _, outputs, _, _ = socket.recv_fds(self.request, 1, 2)
-        theirs, folder, env, sys.path, question = json.loads(self.rfile.readline())
+        theirs, folder, env, sys.path, command, question = json.loads(self.rfile.readline())
         if theirs != CONDITIONS:
             return self.wfile.write(b"not here\n")
         for number, descriptor in enumerate(outputs, 1):
@@ -28,11 +38,22 @@ class Probe(socketserver.StreamRequestHandler):
         os.chdir(folder)
         os.environ.clear()
         os.environ.update(env)
-        sys.stdin = StringIO(question)
+        sys.stdin, sys.argv = StringIO(question), command[1:]
+        # Forks must not agree by accident, where fresh processes would differ.
+        np.random.seed()
+        sys.modules["torch"].seed()
         threading.Thread(target=self.end_with_the_caller, daemon=True).start()
-        probe._answer()
+        code = 0
+        try:
+            if question:
+                probe._answer()
+            else:
+                runpy.run_module(command[1], run_name="__main__", alter_sys=True)
+        except SystemExit as ending:
+            code = ending.code or 0
+        sys.stdout.flush()
         sys.stderr.flush()
-        return self.wfile.write(b"done\n")
+        return self.wfile.write(b"%d\n" % code)
 
     def end_with_the_caller(self):
         self.request.recv(1)
@@ -41,8 +62,8 @@ class Probe(socketserver.StreamRequestHandler):
 
 class Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
     def verify_request(self, *_):
-        """The first probe pays for the imports, so that a run with none does not."""
-        for name in ("toolkit_sft.engine.probe", "toolkit.training.torch"):
+        """The first caller pays for the imports, so that a run with none does not."""
+        for name in IMPORTED:
             import_module(name)
         gc.freeze()
         return True
@@ -50,7 +71,7 @@ class Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
 
 if __name__ == "__main__":
     gc.set_threshold(probe.IMPORT_THRESHOLD)
-    with Server(sys.argv[1], Probe) as server:
+    with Server(sys.argv[1], Caller) as server:
         print(flush=True)
         threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()
         server.serve_forever()

@@ -1,40 +1,56 @@
-"""Hands a probe that would import transformers to `server.py`, which has imported it already.
+"""Hands a process that would import torch to `server.py`, which has imported it already.
 
-Python runs this at start-up, since the tests put its folder on PYTHONPATH. The probe still gets a
-process of its own, with the same files, folder and environment. Workers are never handed over.
+Python runs this at start-up, since the tests put its folder on PYTHONPATH. A probe, a torch worker
+or torchrun still gets a process of its own, with the same files, folder and environment. The
+original only waits for it, and passes on no signal.
 """
 
 import os
 import sys
 
-HANDED_OVER = ("toolkit_sft.", "toolkit.saved.", "toolkit.data.", "toolkit_gemma2.engines.torch.")
+PROBES = ("toolkit_sft.", "toolkit.saved.", "toolkit.data.", "toolkit_gemma2.engines.torch.")
+WORKER, TORCHRUN = "toolkit.training.worker", "torch.distributed.run"
 READ_AT_IMPORT = ("HF_", "TRANSFORMERS_", "TORCH", "CUDA_", "OMP_", "XDG_", "LD_")
+SET_BY_TORCHRUN = ("TORCHELASTIC_", "TORCH_NCCL_")
 
 
 def conditions():
-    """A probe goes to the server only if these are the same for both."""
+    """A process goes to the server only if these are the same for both."""
     namespaces = [os.stat(f"/proc/self/ns/{kind}").st_ino for kind in ("mnt", "net")]  # noqa: PTH116
-    variables = {name: text for name, text in os.environ.items() if name.startswith(READ_AT_IMPORT)}
+    variables = {
+        name: text
+        for name, text in os.environ.items()
+        if name.startswith(READ_AT_IMPORT) and not name.startswith(SET_BY_TORCHRUN)
+    }
     return [sys.prefix, namespaces, variables]
 
 
-def hand_over(address):
+def hand_over(address, command):
     import io
     import json
     import socket
 
-    sys.stdin = io.StringIO(question := sys.stdin.read())
-    if not json.loads(question)[0].startswith(HANDED_OVER):
-        return
+    question = ""
+    if command[0] == "-c":
+        sys.stdin = io.StringIO(question := sys.stdin.read())
+        if not json.loads(question)[0].startswith(PROBES):
+            return
+    elif command[1] == WORKER:
+        with open(command[2], "rb") as run_file:  # noqa: PTH123
+            if json.load(run_file)["settings"].get("engine") != "torch":
+                return
     with socket.socket(socket.AF_UNIX) as server, server.makefile("rwb") as stream:
         server.connect(address)
         socket.send_fds(server, [b"."], [1, 2])
-        asked = [conditions(), os.getcwd(), dict(os.environ), sys.path, question]  # noqa: PTH109
+        asked = [conditions(), os.getcwd(), dict(os.environ), sys.path, command, question]  # noqa: PTH109
         stream.write(json.dumps(asked).encode() + b"\n")
         stream.flush()
         if (reply := stream.readline()) != b"not here\n":
-            os._exit(0 if reply else 1)
+            os._exit(int(reply or 1))
 
 
-if sys.orig_argv[-1].endswith("_answer()") and "WARM_PROBES" in os.environ:
-    hand_over(os.environ["WARM_PROBES"])
+if (_address := os.environ.get("WARM_SERVER")) and sys.orig_argv[1:2] == ["-P"]:
+    _command = sys.orig_argv[2:]
+    _trains = _command[:2] in (["-m", WORKER], ["-m", TORCHRUN]) and "WARM_WORKERS" in os.environ
+    if _trains or _command[-1].endswith("_answer()"):
+        hand_over(_address, _command)

@@ -34,6 +34,7 @@ def start_two_nodes(start):
     return [start(*ENDLESS, *flags, "--output-dir", "run", "--node-rank", n) for n in (1, 0)]
 
 
+@pytest.mark.usefixtures("fresh_workers")
 def test_the_failing_ranks_own_error_is_shown_and_not_its_peers_or_torchruns(plugin):
     plugin("fault", RANK_1_FAILS)
     said = toolkit(*BIGRAM, "--output-dir", "run", expect=1).output
