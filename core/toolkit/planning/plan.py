@@ -231,9 +231,10 @@ def _derive(plan: Plan, run: Run[Settings]) -> Run[Settings]:
         known = get_args(value_type(type(run.settings), "device"))
         device = next((a.kind for a in plan.machine.accelerators if a.kind in known), "cpu")
         run = _with_values(plan, run, {"device": (device, DETECTED)})
-    if run.settings.precision == "auto" and not redefines(run.settings, "precision"):
+    automatic = run.settings.precision == "auto" and not redefines(run.settings, "precision")
+    if automatic:
         run = replace(run, given=run.given - {"precision"})  # An engine may know better.
-        run = _with_values(plan, run, {"precision": automatic_precision(run, plan.machine)})
+        run = _with_automatic_precision(plan, run)
     if isinstance(file := plan.recipe.lineage[0], RecipeFile) and run.settings.output_dir is None:
         derived = derive_defaults(replace(run, recipe=file.name, profile=plan.profile))
         run = _with_values(plan, run, {"output_dir": derived["output_dir"]})
@@ -242,7 +243,16 @@ def _derive(plan: Plan, run: Run[Settings]) -> Run[Settings]:
             for derived in derive(run=run, machine=plan.machine):
                 free = {name: entry for name, entry in derived.items() if name not in run.given}
                 run = _with_values(plan, run, free)
+                automatic = automatic and "precision" not in free
+                if automatic and "device" in free:
+                    run = _with_automatic_precision(plan, run)
     return run
+
+
+def _with_automatic_precision(plan: Plan, run: Run[Settings]) -> Run[Settings]:
+    precision, reason = automatic_precision(run, plan.machine)
+    plan.sources["precision"] = reason
+    return _with_values(plan, run, {"precision": (precision, reason)})
 
 
 def _save_memory(plan: Plan, run: Run[Settings]) -> Run[Settings]:

@@ -65,6 +65,15 @@ def test_precision_auto_is_the_fastest_type_and_the_plan_says_so(on, device, exp
     assert "fastest" in planned.sources["precision"]
 
 
+@pytest.mark.parametrize("cpu_bf16", [False, True])
+def test_precision_auto_follows_the_device_that_an_engine_chooses(cpu_bf16):
+    registry, values = Registry.discover(), (Value("engine", "mindspeed", "flag"),)
+    request, on = Request("local", flags=values), Machine(2, GIB, cpu_bf16=cpu_bf16)
+    planned = make_plan(registry, registry.find("gemma2-9b"), request, on)
+    assert planned.sources["precision"] == "the fastest on these devices"
+    assert (planned.run.settings.device, planned.run.settings.precision) == ("npu", "bf16")
+
+
 @pytest.mark.parametrize("name", ["gemma2-9b", "qwen-lora-sft", "bit-transformer"])
 def test_every_local_profile_chooses_its_precision(name):
     assert Registry.discover().find(name).profiles["local"]["precision"] == "auto"
