@@ -35,7 +35,7 @@ def test_the_published_file_is_used_and_its_saved_copy_is_true_for_transformers_
     assert transformers.AutoTokenizer.from_pretrained("model")(TEXT).input_ids != ids
     assert Tokenizer.for_transformers("model")(TEXT).input_ids == ids
 
-    ours = Tokenizer(tokenizer_files("model"))
+    ours = Tokenizer(tokenizer_files("model", revision=None))
     assert ours.encode([TEXT]) == [ids]
     assert ours.special_id("eos") == 0, "which only the class names"
     ours.save(Path("saved"))
