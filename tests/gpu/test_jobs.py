@@ -72,7 +72,9 @@ def _rows(on_gpu):
 
 
 @pytest.fixture
-def train(on_gpu, device):
+def train(on_gpu, device, fresh_workers):
+    """The workers are fresh: a fork's peak memory leaves out library pages that it never reads."""
+
     def train(recipe, flags, micro_batch, tuned):
         """Trains three steps of two passes, and holds the plan's estimate against the real peak."""
         flags = [*shlex.split(flags), *device, "--max-steps", 3, "--output-dir", "run"]

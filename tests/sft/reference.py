@@ -12,7 +12,8 @@ ENDINGS = {"llama": "<|eot_id|>", "gemma2": "<end_of_turn>", "gpt2": "<|endoftex
 
 
 def examples(name, folder, rows=tiny.ROWS):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    # It reads tokenizer.json as saved. AutoTokenizer would give some families their own splitting.
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     for row in rows:
         answer = row["completion"] + ENDINGS.get(name, "<|im_end|>")
         if name == "gpt2":

@@ -182,9 +182,11 @@ def test_a_fine_tune_learns_an_answer_that_its_base_lacks_and_llama_cpp_gives_it
     toolkit("export", "run", "--format", "gguf", "--output", "out/model.gguf")
     assert [path.name for path in Path("out").iterdir()] == ["model.gguf"]
     assert gguf.GGUFReader("out/model.gguf").fields["general.architecture"].contents() == "llama"
-    if not shutil.which("llama-completion"):
-        pytest.skip("llama.cpp's llama-completion is not on PATH")
-    chat = ["--jinja", "--single-turn", "--no-display-prompt", "-p", "What broke on day 9?"]
-    command = ["llama-completion", "-m", "out/model.gguf", "--temp", "0", "-n", "40", "-t", "1"]
+    # Not llama-completion, which can exit before its logging thread has printed the answer.
+    if not shutil.which("llama-cli"):
+        pytest.skip("llama.cpp's llama-cli is not on PATH")
+    chat = ["--jinja", "--single-turn", "--simple-io", "-p", "What broke on day 9?"]
+    command = ["llama-cli", "-m", "out/model.gguf", "--temp", "0", "-n", "40", "-t", "1"]
     done = subprocess.run([*command, *chat], capture_output=True, text=True, input="")
-    assert done.stdout.strip() == f"{verdict} [end of text]", done.stderr[-2000:]
+    # Its line of timings follows at once, so the model stopped by itself.
+    assert f"day 9?\n\n{verdict}\n\n[ Prompt:" in done.stdout, done.stdout + done.stderr[-2000:]
