@@ -87,7 +87,9 @@ def resolve(
         try:
             valid = settings.model_validate({name: value.value for name, value in top.items()})
         except ValidationError as error:
-            findings += [_explain(details, top) for details in error.errors()]
+            # A list has an error for each bad item, and the finding is about the whole setting.
+            distinct = {(each["loc"][:1], each["msg"]): each for each in error.errors()}
+            findings += [_explain(details, top) for details in distinct.values()]
             bad = {str(details["loc"][0]) if details["loc"] else "" for details in error.errors()}
             if not bad <= top.keys():
                 raise UserError.of(findings) from None

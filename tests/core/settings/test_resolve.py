@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import LOCAL, codes, errors, plan, toolkit
 from toolkit import Recipe, Settings, UserError
+from toolkit.plugins.registry import Registry
 from toolkit.settings.resolve import Value, from_config, resolve
 
 
@@ -48,6 +49,13 @@ def test_a_flag_never_swallows_the_next_flag():
 def test_a_learning_rate_must_be_a_finite_number(value):
     resolved = resolve(Settings, [Value("learning_rate", value, "flag")])
     assert [finding.code for finding in resolved.findings] == ["setting"]
+
+
+def test_a_mistake_in_many_items_of_a_list_is_reported_once():
+    Path("my.yaml").write_text("seed: x\ndata_path:\n" + "-\n" * 500)
+    recipe = Registry.discover().find("gemma2-9b")
+    found = resolve(recipe.settings, recipe.layers(None) + from_config(Path("my.yaml"))).findings
+    assert sorted(finding.message.split()[0] for finding in found) == ["--data-path", "--seed"]
 
 
 @pytest.mark.parametrize(
