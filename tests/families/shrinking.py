@@ -79,7 +79,9 @@ _SPECIAL = {
     "mamba2": {"head_dim": 16},
     "ministral": {"head_dim": 8},
     "nemotron": {"num_key_value_heads": 2},
-    "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8}
+    # With few heads, ReLU leaves many of the indexer's scores at 0, and padding changes how `topk`
+    # breaks those ties.
+    "qwen4_exp_text": {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 8}
     | {"indexer_budget": 16, "indexer_compress_ratio": 4},
     "reformer": {"is_decoder": True, "axial_pos_shape": (16, 16), "axial_pos_embds_dim": (16, 16)},
     "zaya": {"num_experts_per_tok": 1},
