@@ -24,6 +24,7 @@ from toolkit.settings.common import Settings
 from toolkit.settings.spellings import flag
 from toolkit.support import files, units
 from toolkit.support.findings import Finding, UserError
+from toolkit.support.redaction import with_references, with_secrets
 
 _CARD = "card.json"
 _CARD_SECONDS = 5  # For a network file system to show a new file.
@@ -82,7 +83,8 @@ def _host(run: Run[Settings], port: int, deadline: float, agreed: Callable[[], N
 
 def _visit(run: Run[Settings], port: int, deadline: float) -> Any:
     node, token = run.settings.node_rank, uuid.uuid4().hex
-    files.write_json(Control(run.folder, node).path / _CARD, {"token": token, **_card(run)})
+    card = {"token": token, **with_references(_card(run))}
+    files.write_json(Control(run.folder, node).path / _CARD, card)
     while True:
         try:
             with socket.create_connection((run.settings.master_addr, port), timeout=5) as host:
@@ -143,7 +145,7 @@ def _read_card(path: Path, token: str) -> dict[str, Any] | None:
             for folder in (path.parent.parent, path.parent):
                 list(folder.iterdir())  # Refreshes NFS's cache of missing names.
             if (card := json.loads(path.read_bytes()))["token"] == token:
-                return card
+                return with_secrets(card)
         time.sleep(0.2)
     return None
 

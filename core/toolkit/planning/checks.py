@@ -12,7 +12,7 @@ from toolkit.runs.checkpoints import find_damage, list_checkpoints, read_manifes
 from toolkit.runs.control import Control
 from toolkit.runs.folder import FINAL, RUN_FILE
 from toolkit.runs.presence import is_beating
-from toolkit.runs.run import Run
+from toolkit.runs.run import Run, missing_secrets
 from toolkit.runs.slurm_job import SCRIPT
 from toolkit.settings.common import RunOptions, Settings
 from toolkit.settings.compiling import CompileSettings
@@ -20,7 +20,7 @@ from toolkit.settings.spellings import flag
 from toolkit.support import files, ownership, units
 from toolkit.support.files import local_path
 from toolkit.support.findings import Finding, did_you_mean
-from toolkit.support.redaction import redact
+from toolkit.support.redaction import redact_values, unset_secrets, with_references
 
 _DEVICE_NAMES = {"cuda": ("CUDA device", "GPUs"), "npu": ("Ascend NPU", "NPUs")}
 
@@ -204,11 +204,13 @@ def _retention(settings: Settings) -> Iterator[Finding]:
 
 
 def _secrets(run: Run[Settings]) -> Iterator[Finding]:
-    values = {flag(name): value for name, value in run.settings.model_dump(mode="json").items()}
-    for name, value in {**values, "What follows --": run.extra_args}.items():
-        if redact(str(value)) != str(value):
-            message = f"{name} holds the value of a secret variable, which run.json will store."
-            fix = "Leave it in the environment, which the workers inherit."
+    yield from missing_secrets(run)
+    stored = with_references(run.settings.model_dump(mode="json"))
+    for name, masked in redact_values(stored).items():
+        is_referred = bool(unset_secrets(stored[name]))
+        if name in run.given and stored[name] and masked != stored[name] and not is_referred:
+            message = f"{flag(name)} may hold a secret, which run.json would store."
+            fix = "Export the secret as a variable named *_TOKEN. Then only that name is stored."
             yield Finding("warning", "secret", message, fix)
 
 

@@ -12,6 +12,7 @@ from typing import Any, Self
 from toolkit.support import files
 from toolkit.support.files import local_path
 from toolkit.support.findings import UserError
+from toolkit.support.redaction import with_secrets
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
@@ -84,7 +85,7 @@ def write_manifest(path: Path, step: int, facts: Mapping[str, Any]) -> None:
 def read_manifest(path: Path) -> dict[str, Any]:
     keys = ("step", "recipe", "settings", "data_fingerprint", "files")
     with files.read_versioned(path / MANIFEST, FORMAT_VERSION, *keys) as manifest:
-        return manifest
+        return with_secrets(manifest)
 
 
 def find_checkpoint(wanted: str, folder: Path, checksums: bool = True) -> Checkpoint:

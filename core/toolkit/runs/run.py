@@ -1,7 +1,7 @@
 """One run: what hooks receive, and `run.json`, which is all that a worker is given."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -11,9 +11,11 @@ from typing import Any, Generic, TypeVar
 from toolkit.runs.checkpoints import Checkpoint, checkpoint_path, write_manifest
 from toolkit.runs.folder import FINAL, RUN_FILE
 from toolkit.settings.common import RunOptions, Settings
+from toolkit.settings.spellings import flag
 from toolkit.support import files, ownership
 from toolkit.support.files import local_path
-from toolkit.support.redaction import redact_values
+from toolkit.support.findings import Finding
+from toolkit.support.redaction import redact_values, unset_secrets, with_references, with_secrets
 
 FORMAT_VERSION = 1
 _LIBRARIES = (
@@ -103,10 +105,10 @@ def seal_checkpoint(run: Run[Settings], step: int, folder: Path) -> None:
     """Write the manifest, which records what a resume compares, once all else is in `folder`."""
     facts = {
         "recipe": run.recipe,
-        "settings": run.settings.model_dump(mode="json"),
+        "settings": with_references(run.settings.model_dump(mode="json")),
         "add_on_settings": _add_on_settings(run.settings),
         "data_fingerprint": run.prepared.get("data_fingerprint"),
-        "prepared": dict(run.prepared),
+        "prepared": with_references(dict(run.prepared)),
     }
     write_manifest(folder, step, facts)
 
@@ -129,14 +131,14 @@ def write_run_file(run: Run[Settings], plugin: str) -> None:
         "recipe": run.recipe,
         "plugin": plugin,
         "profile": run.profile,
-        "settings": run.settings.model_dump(mode="json"),
+        "settings": with_references(run.settings.model_dump(mode="json")),
         "add_on_settings": _add_on_settings(run.settings),
         "given": sorted(run.given),
-        "extra_args": run.extra_args,
+        "extra_args": with_references(run.extra_args),
         "working_directory": str(Path.cwd()),  # What relative paths in the settings start from.
         "resume": run.resume and {"step": run.resume.step, "path": str(run.resume.path)},
         "data_fingerprint": run.prepared.get("data_fingerprint"),
-        "prepared": dict(run.prepared),
+        "prepared": with_references(dict(run.prepared)),
         "versions": library_versions(),
     }
     files.write_json(run.folder / RUN_FILE, stored)
@@ -144,7 +146,16 @@ def write_run_file(run: Run[Settings], plugin: str) -> None:
 
 def read_run_file(path: Path) -> dict[str, Any]:
     with files.read_versioned(path, FORMAT_VERSION, "recipe", "plugin", "settings") as stored:
-        return stored
+        return with_secrets(stored)
+
+
+def missing_secrets(run: Run[Settings]) -> Iterator[Finding]:
+    """Errors for the stored settings that refer to a secret variable which is not set here."""
+    values = {flag(name): value for name, value in run.settings.model_dump(mode="json").items()}
+    for name, value in {**values, "What follows --": run.extra_args}.items():
+        for variable in unset_secrets(value):
+            message = f"{name} held the value of ${variable}, which is not stored and is not set."
+            yield Finding("error", "secret", message, f"Export {variable} on every node.")
 
 
 def restore_run(

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ _SECRET_NAME = re.compile(
 _NOT_A_SECRET = re.compile(r"_(DIR|PATH|FILE|CACHE)$|(^|_)(BOS|EOS|PAD|UNK)_TOKEN$")
 _SHORTEST_SECRET = 8  # Shorter values, such as "1" or "true", occur in ordinary text.
 _BLOCK_BYTES = 2**20
+_REFERENCE = re.compile(r"<redacted:([^<>=\s]+)>")
 
 
 def redact(text: str, extra_env: Mapping[str, str] | None = None) -> str:
@@ -25,11 +26,38 @@ def redact(text: str, extra_env: Mapping[str, str] | None = None) -> str:
 
 def redact_texts(value: Any) -> Any:
     """`redact` each string in JSON values. Unlike `redact_values`, it changes nothing else."""
+    return _each_text(value, redact)
+
+
+def with_references(value: Any) -> Any:
+    """For storing JSON values: each secret in them becomes `<redacted:NAME>`, by its variable."""
+    names = {os.environ[name]: name for name in sorted(os.environ) if _is_secret(name)}
+    if not (secrets := _secrets(None)):
+        return value
+    any_secret = re.compile("|".join(map(re.escape, secrets)))
+    return _each_text(value, partial(any_secret.sub, lambda found: f"<redacted:{names[found[0]]}>"))
+
+
+def with_secrets(value: Any) -> Any:
+    """Undoes `with_references`, for the variables that are set here."""
+
+    def secret(reference: re.Match[str]) -> str:
+        return (_is_secret(reference[1]) and os.environ.get(reference[1])) or reference[0]
+
+    return _each_text(value, partial(_REFERENCE.sub, secret))
+
+
+def unset_secrets(value: Any) -> list[str]:
+    """The variables that the result of `with_secrets` still refers to."""
+    return sorted(filter(_is_secret, {*_REFERENCE.findall(str(value))}))
+
+
+def _each_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {name: redact_texts(item) for name, item in value.items()}
+        return {name: _each_text(item, change) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [redact_texts(item) for item in value]
-    return redact(value) if isinstance(value, str) else value
+        return [_each_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def redact_env(env: Mapping[str, str]) -> dict[str, str]:

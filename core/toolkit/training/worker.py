@@ -13,7 +13,7 @@ from pathlib import Path
 from toolkit.plugins.registry import Registry
 from toolkit.runs.control import NODE_VARIABLE, Control, WorkerState, rank_log
 from toolkit.runs.presence import Pulse
-from toolkit.runs.run import Run, read_run_file, restore_run
+from toolkit.runs.run import Run, missing_secrets, read_run_file, restore_run
 from toolkit.runs.signals import STACK_SIGNAL, Signals
 from toolkit.settings.common import RunOptions, Settings, is_fp16
 from toolkit.support.findings import UserError
@@ -40,6 +40,8 @@ def main(run_file: Path) -> None:
         stored, registry = read_run_file(run_file), Registry.discover()
         recipe = registry.find_stored(stored)
         run = restore_run(run_file, stored, recipe.settings, node_rank)
+        if missing := [*missing_secrets(run)]:
+            raise UserError.of(missing)
         settings, hooks = run.settings, registry.hooks_for(recipe)
         Pulse(control, _orphan_timer(control, RunOptions.of(settings).hang_timeout))
         worker = _identify(run.settings, rank)

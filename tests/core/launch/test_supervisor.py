@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import events, processes_of, series, toolkit, wait_until
+from tests.support import codes, events, plan, processes_of, series, toolkit, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -111,6 +111,28 @@ def test_a_workers_error_is_shown_and_no_secret_is_kept(plugin):
     assert "Rank 0: OSError: <redacted>" in done.output
     assert "Traceback" in Path("run/logs/rank-0.log").read_text()
     assert not [f for f in Path("run").rglob("*") if f.is_file() and secret in f.read_text()]
+
+
+def test_a_secret_in_a_flag_is_stored_by_its_variables_name_and_the_run_resumes():
+    def kept():
+        return [f for f in Path("run").rglob("*") if f.is_file() and "hf_made" in f.read_text()]
+
+    secret = 'hf_made"up\\1'
+    words = *COUNTER, "--note", f"key={secret}", "--stop-at-step", 3
+    toolkit(*words, expect=None, env={"MY_TOKEN": secret})
+    assert saved() == ["step-000003"]
+    assert not kept()
+    refused = toolkit("resume", "run", expect=2)
+    assert "--note held the value of $MY_TOKEN" in refused.output
+    toolkit("resume", "run", env={"MY_TOKEN": "hf_made_anew"})
+    assert kept() == [Path("run/final/weight.json")]  # The counter exports its note.
+    assert json.loads(kept()[0].read_text())[1] == "key=hf_made_anew"
+
+
+def test_a_password_that_is_in_no_variable_earns_a_warning():
+    words = *COUNTER, "--note", "https://al:a-password@host"
+    assert "secret" in codes(plan(*words), "warning")
+    assert "secret" not in codes(plan(*words, env={"MY_PASSWORD": "a-password"}), "warning")
 
 
 def test_a_non_finite_loss_reaches_neither_the_weights_nor_a_checkpoint():
