@@ -9,7 +9,7 @@ from toolkit import Worker
 from toolkit.plugins.registry import Registry
 from toolkit.runs.folder import RUN_FILE
 from toolkit.runs.run import read_run_file, restore_run
-from toolkit.training.loop import learning_rate, split_batch
+from toolkit.training.loop import learning_rate, share_of_step
 from toolkit.training.torch.distributed import process_group
 
 
@@ -23,7 +23,7 @@ def main(run_file: Path, folder: Path) -> None:
         model = hooks.call.build_model(run=run, worker=worker)
         task = hooks.call.build_task(run=run, worker=worker, model=model)
         for step in range(1, settings.max_steps + 1):
-            batches = split_batch(task.train_samples(step), settings.micro_batch_size, 0, 1)
+            batches = share_of_step(task, settings, step)
             tally = task.backward(step, batches)
             task.scale_gradients(1 / tally.targets)
             task.update(learning_rate(settings, step))

@@ -21,7 +21,7 @@ from toolkit.runs.run import read_run_file, restore_run
 from toolkit.settings.compiling import compiles
 from toolkit.support.findings import Finding, UserError, summarize
 from toolkit.support.redaction import redact
-from toolkit.training.loop import split_batch
+from toolkit.training.loop import share_of_step
 from toolkit.training.task import Worker
 from toolkit.training.torch.kernels import loss
 from toolkit.training.torch.task import TorchTask
@@ -121,9 +121,7 @@ class _Stage:
         # A model is built on the host, which is the device only on the CPU.
         built, ledger.peak = ledger.peak * (self._device == "cpu"), ledger.live
         with self.attempt(_PASSES):
-            share = settings.micro_batch_size, task.data_rank, settings.data_parallel_size
-            micro_batches = split_batch(task.train_samples(1), *share)
-            task.backward(1, micro_batches[: self._passes])
+            task.backward(1, share_of_step(task, settings, 1)[: self._passes])
             trace.traced.append(_PASSES)
         in_passes, early_state = ledger.peak, _optimizer_bytes(task)
         with self.attempt(_UPDATE):

@@ -44,6 +44,14 @@ def split_batch(
     return [samples[at : at + micro_batch_size] for at in starts[:: micro_batch_size * ranks]]
 
 
+def share_of_step(task: Task, settings: Settings, step: int) -> MicroBatches:
+    samples = task.train_samples(step)
+    if (arranged := task.arrange_samples(samples)) is not None:
+        return arranged
+    size, ranks = settings.micro_batch_size, settings.data_parallel_size
+    return split_batch(samples, size, task.data_rank, ranks)
+
+
 class Loop:
     def __init__(
         self,
@@ -99,7 +107,7 @@ class Loop:
         task, settings, step = self._task, self._settings, self._step
         began = time.perf_counter()
         rate = learning_rate(settings, step)
-        total = self._sum(task.backward(step, self._split(task.train_samples(step))))
+        total = self._sum(task.backward(step, share_of_step(task, settings, step)))
         # Divide once by the global target count, so the result is the same for any batch split.
         loss = total.loss / max(total.targets, 1)
         grad_norm = task.scale_gradients(1 / max(total.targets, 1))

@@ -62,6 +62,13 @@ class Task(ABC):
     def train_samples(self, step: int) -> Sequence[int]:
         """The global batch of `step` (from 1). It must depend only on `step` and the seed."""
 
+    def arrange_samples(self, samples: Sequence[int]) -> MicroBatches | None:
+        """This rank's micro-batches of a step's samples, for a task that groups them by size.
+
+        Each sample must go to one rank. With None, the loop deals them out in order.
+        """
+        return None
+
     def eval_samples(self) -> Sequence[int]:
         """The held-out samples. With none, the run is not evaluated."""
         return ()
