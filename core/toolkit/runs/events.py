@@ -83,6 +83,18 @@ def last_finish(folder: Path) -> Event | None:
     return finishes[-1] if finishes else None
 
 
+def last_completion(folder: Path) -> Event:
+    """The `finish` event of the launch that wrote `final/`. Empty if there is none."""
+    completions = [event for event in milestones(folder) if event.get("status") == "completed"]
+    return completions[-1] if completions else {}
+
+
+def final_step(folder: Path) -> int | None:
+    """The step whose weights `final/` holds: the last, unless the run went back to its best."""
+    completion = last_completion(folder)
+    return completion.get("final_step", completion.get("step"))
+
+
 def drop_torn_event(folder: Path) -> int:
     """Cut off a last line that a crash left unfinished. Returns the size of what remains."""
     if not (path := folder / EVENTS_FILE).exists():

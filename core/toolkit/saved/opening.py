@@ -23,7 +23,7 @@ from toolkit.runs.checkpoints import (
     read_manifest,
 )
 from toolkit.runs.control import Control
-from toolkit.runs.events import milestones
+from toolkit.runs.events import final_step, last_completion
 from toolkit.runs.folder import FINAL, RUN_FILE
 from toolkit.runs.index import find_run
 from toolkit.runs.retention import hold
@@ -63,7 +63,7 @@ class Opened:
 
 
 def open_saved(name: str, newest: bool = True) -> Opened:
-    """A run folder stands for its newest model: `final/`, unless a checkpoint is later.
+    """A run folder stands for its newest model: `final/`, unless it has trained on since.
 
     Without `newest`: `final/`, else the last checkpoint, else the run folder itself. While the
     result exists, a live run does not prune the checkpoint that it stands for.
@@ -117,7 +117,7 @@ def _run_folder(path: Path) -> Path | None:
 def _newest(folder: Path) -> Path:
     checkpoints, final = list_checkpoints(folder), folder / FINAL
     if final.is_dir():
-        step = _final_step(folder)
+        step = last_completion(folder).get("step")
         if not checkpoints or step is None or checkpoints[-1].step <= step:
             return final
     if not checkpoints:
@@ -131,13 +131,6 @@ def _finished(folder: Path) -> Path:
     return folder / FINAL if (folder / FINAL).is_dir() else places[-1]
 
 
-def _final_step(folder: Path) -> int | None:
-    steps = [
-        event.get("step") for event in milestones(folder) if event.get("status") == "completed"
-    ]
-    return steps[-1] if steps else None
-
-
 def _open_run(registry: Registry, folder: Path, path: Path) -> Opened:
     stored = read_run_file(folder / RUN_FILE)
     recipe = registry.find_stored(stored)
@@ -145,7 +138,7 @@ def _open_run(registry: Registry, folder: Path, path: Path) -> Opened:
     if checkpoint := Checkpoint.at(path):
         step: int | None = checkpoint.step
     else:
-        step = _final_step(folder)
+        step = final_step(folder)
         twins = (saved for saved in list_checkpoints(folder) if saved.step == step)
         checkpoint = next((c for c in twins if not find_damage(c.path, checksums=False)), None)
     began_in = Path(stored.get("working_directory", "."))
