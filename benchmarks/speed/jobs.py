@@ -9,7 +9,8 @@ import torch
 from toolkit import RunFolder
 from toolkit_gemma2.data.samples import Samples
 from toolkit_gemma2.settings import Gemma2Settings
-from toolkit_sft.data.store import Split, batch_of
+from toolkit_sft.data.batches import batch_of
+from toolkit_sft.data.store import Split
 from toolkit_sft.engine.model import build_on_meta, linear_layers
 from toolkit_sft.settings import SftSettings
 
@@ -26,7 +27,7 @@ def _fine_tune(run: Path, stored: Job) -> Job:
     settings = SftSettings(**stored["settings"])
     train, dev = (Split(RunFolder(run).prepared, name) for name in ("train", "dev"))
     steps = range(1, settings.max_steps + 1)
-    order = [at for step in steps for at in batch_of(step, len(train), settings)]
+    order = [at for step in steps for at in batch_of(step, train, settings)]
     rows, held_out = (
         [{"input_ids": ids.tolist(), "completion_mask": learnt.tolist()} for ids, learnt in chosen]
         for chosen in ((train[at] for at in order), (dev[at] for at in range(len(dev))))

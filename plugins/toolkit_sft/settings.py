@@ -12,11 +12,14 @@ from toolkit import CompileSettings, Recipe, Role, Settings
 class Data(Settings):
     heading: ClassVar[str] = "Data"
 
-    train_file: str = Field(
-        min_length=1, description="JSONL, JSON, CSV, TSV or Parquet, or a hub dataset."
+    train_file: Annotated[str, Role.BLEND] = Field(
+        min_length=1, description="Files, folders or hub datasets. With weights: 0.3 a 0.7 b."
     )
-    dev_file: str | None = Field(
+    dev_file: Annotated[str | None, Role.BLEND] = Field(
         None, min_length=1, description="Rows to evaluate on. With none, some are held out."
+    )
+    max_train_rows: int | None = Field(
+        None, ge=1, description="Train on a random sample of at most this many rows."
     )
     dev_fraction: float = Field(0.05, ge=0, lt=1, description="The share that is then held out.")
     max_dev_rows: int | None = Field(
@@ -27,6 +30,9 @@ class Data(Settings):
     )
     completion_field: str | None = Field(
         None, min_length=1, description="The key or column of the answer, if none is detected."
+    )
+    text_field: str | None = Field(
+        None, min_length=1, description='The key or column of raw text, if it is not "text".'
     )
     skip_invalid: bool = Field(False, description="Leave out bad rows, and count them.")
     chat_template: str | None = Field(
@@ -89,7 +95,13 @@ class _Training(CompileSettings):
     router_aux_loss_coef: float | None = Field(
         None, ge=0, description="The weight of an MoE's load-balancing loss. Default: the model's."
     )
-    fast_path: bool = Field(True, description="Use the unpadded pass for Llama, Mistral, Qwen.")
+    fast_path: bool = Field(
+        True, description="Use the unpadded pass, for the families that have one."
+    )
+    packing: bool = Field(
+        True,
+        description="Let short sequences share a pass. A step's samples and loss stay the same.",
+    )
 
 
 # pydantic orders fields from the last base to the first, and so does --help.
@@ -105,7 +117,7 @@ class SftSettings(_Training, Model, Data):
         *("train_file", "dev_file", "prompt_field", "completion_field", "skip_invalid"),
         *("chat_template", "trust_remote_code", "attn_implementation", "gradient_checkpointing"),
         *("fsdp", "gpu_count", "gradient_accumulation_steps", "per_device_eval_batch_size"),
-        *("num_train_epochs", "fast_path"),
+        *("num_train_epochs", "fast_path", "packing", "text_field"),
     )
     aliases: ClassVar = {
         "--per-device-train-batch-size": "micro_batch_size",

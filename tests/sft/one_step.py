@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -12,6 +13,7 @@ from tests.sft.reference import draw_adapter
 from toolkit import Run, Worker
 from toolkit.training.loop import split_batch
 from toolkit.training.torch.distributed import process_group
+from toolkit_sft.data.store import TOKENIZER, assemble
 from toolkit_sft.engine import probe
 from toolkit_sft.engine.model import load_model
 from toolkit_sft.engine.task import SftTask
@@ -30,7 +32,9 @@ def build_task(worker=ALONE, **values):
     run = Run("qwen-lora-sft", settings, prepared={"weights": settings.model_name})
     (run.folder / "prepared").mkdir(parents=True, exist_ok=True)
     wanted = settings.model_dump(include={*probe._Settings.model_fields})
-    probe.study(wanted, str(run.folder / "prepared"), with_model=False)
+    with TemporaryDirectory() as scratch:
+        parts = probe.study(wanted, scratch, with_model=False)["survey"]["parts"]
+        assemble([*map(Path, parts)], Path(scratch, TOKENIZER), run.folder / "prepared")
     return SftTask(run, worker, draw_adapter(load_model(settings, settings.model_name, "cpu")))
 
 
@@ -39,7 +43,8 @@ def one_step(task):
     worker, size = task.worker, task.settings.micro_batch_size
     task.dev = task.train
     batches = split_batch(range(len(task.train)), size, worker.rank, worker.world_size)
-    held_out, tally = task.evaluate(batches), task.backward(1, batches)
+    held_out = task.evaluate(batches)
+    tally = task.backward(1, task.arrange_samples(range(len(task.train))) or batches)
     shares = task.exchange([held_out.loss, tally.loss, tally.targets])
     held_out, loss, targets = map(sum, zip(*shares, strict=True))
     norm = task.scale_gradients(1 / targets)

@@ -3,11 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.sft.test_encoding import encoder
 from tests.sft.tiny import ROWS, write_rows
 from tests.support import toolkit
-from toolkit_sft.data.scan import survey
-from toolkit_sft.data.store import Split, StoreWriter
+from toolkit_sft.planning.inspection import untokenized
 from toolkit_sft.settings import SftSettings, load_recipe
 
 
@@ -15,9 +13,9 @@ def check(*args, expect=0):
     return json.loads(toolkit("data", "check", *args, "--json", expect=expect).stdout)
 
 
-def surveyed(*tools, **values):
+def surveyed(**values):
     values = {**load_recipe().values, "train_file": "rows.jsonl", "dev_file": None, **values}
-    return survey(SftSettings(**values), *tools)
+    return untokenized(SftSettings(**values))
 
 
 def test_json_names_every_bad_row_by_line_and_counts_the_rest():
@@ -59,7 +57,7 @@ def test_with_a_model_it_counts_tokens_and_what_would_be_cut(model_folder):
 
 
 def test_many_rows_with_one_problem_share_a_message_that_names_them_all():
-    write_rows("rows.jsonl", [*[{"text": "a"}] * 30, ROWS[0], {"text": "a"}])
+    write_rows("rows.jsonl", [*[{"body": "a"}] * 30, ROWS[0], {"body": "a"}])
     (finding,) = surveyed().findings(skip_invalid=False)
     assert finding.message.startswith("rows.jsonl, lines 1-30, 32: no prompt with an answer")
     *_, count = surveyed().findings(skip_invalid=True)
@@ -82,21 +80,6 @@ def test_a_remark_on_a_row_becomes_a_warning():
     write_rows("rows.jsonl", [{**ROWS[0], "label": 0}, {**ROWS[1], "label": 1}])
     warned = {f.code: f.message for f in surveyed().findings(False) if f.severity == "warning"}
     assert warned["zero-label"].startswith("rows.jsonl, 1 of 2 rows")
-
-
-@pytest.mark.slow
-def test_the_held_out_rows_follow_the_seed_and_share_no_prompt_with_the_rest():
-    write_rows("rows.jsonl", [{"prompt": f"{n % 50}", "completion": f"{n}"} for n in range(100)])
-
-    def prompts(seed):
-        surveyed(encoder("gemma"), StoreWriter(Path()), seed=seed, dev_fraction=0.1)
-        splits = (Split(Path(), name) for name in ("train", "dev"))
-        return [[tuple(ids[~learnt]) for ids, learnt in split] for split in splits]
-
-    train, dev = prompts(1)
-    assert (len(train), len(dev)) == (90, 10)
-    assert not set(train) & set(dev)
-    assert prompts(1)[1] == dev != prompts(2)[1]
 
 
 def test_a_few_prompts_with_many_answers_are_split_by_row():

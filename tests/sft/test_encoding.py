@@ -42,7 +42,7 @@ def encoder(tokenizer, prompt=3584, completion=512, most=4096, truncate="middle"
 
 def turns(using, row):
     """For each supervised run: all the ids before it, and its text."""
-    return runs(using, using.encode(Layouts().read(row).conversation))
+    return runs(using, using.encode(Layouts().read(row).example))
 
 
 def runs(using, encoded):
@@ -78,8 +78,9 @@ def test_each_answer_and_its_ending_follow_what_inference_sees(template, before,
         (inference(using, messages[:1]), f"{before}Hello{ending}"),
         (inference(using, messages[:3]), f"{before}Bye{ending}"),
     ]
-    assert len(using.encode(Layouts().read(messages).conversation).sequences) == sequences
-    assert list(using.stop_ids) == [tiny.SPECIAL.index(ending)]
+    encoded = using.encode(Layouts().read(messages).example)
+    assert len(encoded.sequences) == sequences
+    assert {*encoded.stop_ids} == {tiny.SPECIAL.index(ending)}
 
 
 def test_tokens_do_not_merge_across_the_end_of_the_prompt():
@@ -163,7 +164,7 @@ def test_calls_are_supervised_and_their_results_are_not(template, call, remarks)
     assert (calling, answer) == (f"<tool_call>\n{call}\n</tool_call>{END}", f"One{END}")
     assert "Adds" in using.tokenizer.decode(first)
     assert "<tool_response>\nRESULT" in using.tokenizer.decode(second)
-    assert using.encode(Layouts().read(row).conversation).remarks == remarks
+    assert using.encode(Layouts().read(row).example).remarks == remarks
 
 
 def test_a_system_prompt_is_kept_where_the_template_has_no_such_role():

@@ -10,7 +10,7 @@ TOOL = {"name": "add", "parameters": {"type": "object"}}
 
 
 def read(row, **fields):
-    return Layouts(**fields).read(row).conversation
+    return Layouts(**fields).read(row).example
 
 
 def said(row, **fields):
@@ -98,7 +98,7 @@ def test_parts_may_hold_text_reasoning_and_calls_as_values():
     values = {"reasoning": "Hm", "text": "7", "tool_call": json.dumps(call)}
     parts = [{"type": kind, "value": value} for kind, value in values.items()]
     row = Layouts().read([USER, {**ASSISTANT, "content": parts}])
-    assert row.conversation == read([USER, {**ASSISTANT, "thinking": "Hm", "tool_calls": [call]}])
+    assert row.example == read([USER, {**ASSISTANT, "thinking": "Hm", "tool_calls": [call]}])
     assert row.unread == []
 
 
@@ -185,7 +185,7 @@ def test_a_label_of_0_may_be_a_class_so_it_earns_a_warning():
     ("row", "problem"),
     [
         ("text", "not an object"),
-        ({"text": "a", "id": 1}, r"no prompt with an answer is found \(the row has: text, id\)"),
+        ({"body": "a", "id": 1}, r"no prompt with an answer is found \(the row has: body, id\)"),
         ({"prompt": "Q", "completion": None}, '"completion" is null'),
         ({"prompt": "Q", "completion": ["a", "b"]}, r"\"completion\" is \['a', 'b'\], not text"),
         ({"prompt": "Q", "completion": float("inf")}, "is inf, not text"),

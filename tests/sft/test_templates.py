@@ -182,7 +182,7 @@ def check_row(name, using, row):
     """Returns how the row fared."""
     tokenizer = using.tokenizer
     try:
-        encoding = using.encode(Layouts().read(row).conversation)
+        encoding = using.encode(Layouts().read(row).example)
     except BadRow:
         assert template_loses_text(tokenizer, row)
         return "refused"
@@ -223,7 +223,7 @@ def encoded(name, messages, **fields):
     using = encoder(tokenizer_for(name))
     row = {"messages": messages, "tools": TOOLS, **fields}
     found = [(using.tokenizer.decode(prompt), answer) for prompt, answer in turns(using, row)]
-    return found, using.encode(Layouts().read(row).conversation).remarks
+    return found, using.encode(Layouts().read(row).example).remarks
 
 
 def test_an_answer_keeps_its_channel_where_the_template_drops_earlier_reasoning():
@@ -250,7 +250,8 @@ def test_a_turn_with_no_ending_stops_at_the_next_speaker_s_token_and_so_does_gen
     calling, answer = (text for _, text in turns(using, {"messages": CALLING, "tools": TOOLS}))
     assert calling.endswith("</tool_call><|observation|>")
     assert answer.endswith("One<|user|>")
-    assert using.tokenizer.convert_ids_to_tokens([*using.stop_ids]) == STOPS["glm"]
+    encoded = using.encode(Layouts().read({"messages": CALLING, "tools": TOOLS}).example)
+    assert using.tokenizer.convert_ids_to_tokens(encoded.stop_ids[::-1]) == STOPS["glm"]
 
 
 def test_a_call_with_no_text_is_not_taught_an_empty_message():

@@ -128,3 +128,28 @@ def test_a_full_fine_tune_keeps_every_tensor_of_the_base(tmp_path):
     assert series("run", "loss", "eval")[2] == pytest.approx(loss, abs=1e-5)
     stops = json.loads(Path("run/final/generation_config.json").read_text())["eos_token_id"]
     assert stops[0] == tiny.SPECIAL.index("<|im_end|>")
+
+
+def test_a_weighted_mix_with_raw_text_resumes_bit_for_bit_and_scores_each_source(model_folder):
+    text = "The cache was flushed, and the queue drained. " * 3
+    tiny.write_rows("notes/text.jsonl", [{"text": f"{n}. {text[: 9 * n]}"} for n in range(1, 15)])
+    tiny.write_rows("held/chats.jsonl", chats := tiny.ROWS[:3])
+    Path("held/prose.txt").write_text(text)
+    folder = model_folder("qwen2")
+    words = *LOCAL[:4], "--model-name", folder, "--precision", "fp32", "--nproc", 2
+    words += ("--train-file", 0.6, "rows.jsonl", 0.4, "notes", "--max-steps", 6)
+    words += ("--dev-file", "held/chats.jsonl", "held/prose.txt", "--global-batch-size", 8)
+    toolkit(*words, "--output-dir", "whole", "--save-steps", 3)
+    toolkit(
+        *words, "--output-dir", "again", "--resume-from-checkpoint", "whole/checkpoints/step-000003"
+    )
+    weights = (Path(run, "final/adapter_model.safetensors") for run in ("whole", "again"))
+    assert len({path.read_bytes() for path in weights}) == 1
+
+    trained = peft.AutoPeftModelForCausalLM.from_pretrained("whole/final", is_trainable=True).eval()
+    tokenizer = tiny.tokenizer(None)
+    ids = torch.tensor([[*tokenizer(text).input_ids, tokenizer.eos_token_id]])
+    of_chats = reference.backward(trained, [*reference.examples("qwen2", folder, chats)])
+    last = events("whole", "eval")[-1]
+    assert last["loss/chats.jsonl"] == pytest.approx(of_chats, abs=1e-5)
+    assert last["loss/prose.txt"] == pytest.approx(trained(ids, labels=ids).loss.item(), abs=1e-5)

@@ -15,7 +15,7 @@ from toolkit.plugins.registry import Registry
 from toolkit.settings import spellings
 from toolkit.settings.common import Settings
 from toolkit.settings.resolve import Value, under_field_names
-from toolkit.settings.roles import Role, with_role
+from toolkit.settings.roles import Role, is_blend, with_role
 from toolkit.support.findings import Finding
 
 _VARIABLES = re.compile(r"; \$\w+|  \[\$[^]]*\]")
@@ -218,7 +218,7 @@ def _setting_options(recipe: InstalledRecipe) -> Iterator[inspect.Parameter]:
             details["metavar"] = "|".join(map(str, choices)) or _PLACEHOLDERS.get(kind, "TEXT")
             if choices:
                 details["autocompletion"] = _offer(choices)
-            many = spellings.is_list(settings, name)
+            many = spellings.is_list(settings, name) or is_blend(settings, name)
             yield _option(name, list[str] | None if many else str | None, flag, *also, **details)
         for switch, (target, value) in spellings.switches(settings).items():
             if target == name:

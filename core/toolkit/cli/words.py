@@ -6,7 +6,7 @@ from typing import Any
 
 from toolkit.settings import spellings
 from toolkit.settings.common import Settings
-from toolkit.settings.roles import data_fields
+from toolkit.settings.roles import data_fields, is_blend
 from toolkit.support.findings import Finding
 
 # What transformers' argument parser takes.
@@ -74,7 +74,7 @@ class Words:
 
     def _values(self, flag: str, values: list[str], words: list[str]) -> Iterator[str]:
         name = self._names.get(flag)
-        many = name and spellings.is_list(self._settings, name)
+        many = name and (spellings.is_list(self._settings, name) or is_blend(self._settings, name))
         # As in Megatron, a list runs on to the next flag.
         while words and not is_flag(words[0]) and (many or not values):
             values.append(words.pop(0))

@@ -1,6 +1,12 @@
 """Public: reading text, records and models, tokenizing, and the order of samples. No framework."""
 
-from toolkit.data.cache import cache_entry, cached_file, content_digest, file_identity
+from toolkit.data.cache import (
+    cache_entry,
+    cached_file,
+    cached_folder,
+    content_digest,
+    file_identity,
+)
 from toolkit.data.documents import Text
 from toolkit.data.hub import HubDataset
 from toolkit.data.indexed import TokenFile
@@ -25,6 +31,7 @@ __all__ = [
     "Tokenizer",
     "cache_entry",
     "cached_file",
+    "cached_folder",
     "cached_tokens",
     "content_digest",
     "default_cache",

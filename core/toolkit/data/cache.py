@@ -3,7 +3,8 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Sequence
+import shutil
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from toolkit.support.files import default_cache, user_path
 # Checkpoints store these digests, so the part size can never change.
 _PART_BYTES = 1 << 24
 _READERS = 16
+_SEAL = "entry.digest"
 
 
 def cache_entry(kind: str, identity: object, cache: str | Path | None = None) -> Path:
@@ -51,6 +53,33 @@ def cached_file(path: Path, blocks: Iterable[bytes]) -> Path:
     return path
 
 
+def cached_folder(entry: Path, build: Callable[[Path], bool], spare: Path) -> Path:
+    """A folder of files that `build` wrote: this `cache_entry`, which is made unless it is intact.
+
+    `build` returns whether its result may be kept. If not, or if the cache cannot be written, the
+    files are in the new folder `spare`, which the caller deletes.
+    """
+    if entry.exists() and not _is_whole(entry):
+        shutil.rmtree(entry, ignore_errors=True)
+    elif entry.exists():
+        return entry
+    partial = files.partial_path(entry)
+    try:
+        partial.mkdir(parents=True)
+        if not build(partial):
+            return Path(shutil.move(partial, spare))
+        (partial / _SEAL).write_text(_folder_digest(partial))
+        if not _is_whole(entry):  # Another process may have made it meanwhile.
+            files.publish_folder(partial, entry)
+        return entry
+    except OSError:  # The cache is read-only or full.
+        spare.mkdir()
+        build(spare)
+        return spare
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
 def seal(entry: Sequence[Path]) -> None:
     """Store the digest of an entry's files beside the first."""
     with suppress(OSError):  # An entry with no seal is checked or made again.
@@ -66,6 +95,16 @@ def is_intact(entry: Sequence[Path]) -> bool | None:
         return sealed == content_digest(entry, entry[0].parent.parent).encode()
     except OSError:
         return False
+
+
+def _is_whole(folder: Path) -> bool:
+    with suppress(OSError):
+        return (folder / _SEAL).read_bytes() == _folder_digest(folder).encode()
+    return False
+
+
+def _folder_digest(folder: Path) -> str:
+    return content_digest(sorted({*folder.iterdir()} - {folder / _SEAL}), folder.parent.parent)
 
 
 def _seal_of(entry: Sequence[Path]) -> Path:

@@ -14,7 +14,7 @@ from toolkit.support.ownership import RUN_ENTRIES, is_run_folder
 
 T = TypeVar("T")
 
-_CACHE_ENTRY = re.compile(r"(tokens|bytes|digests|listings)-v\d+/[0-9a-f]{32}")
+_CACHE_ENTRY = re.compile(r"(tokens|bytes|digests|listings|examples|selections)-v\d+/[0-9a-f]{32}")
 
 
 def find_files(name: str, skip: Callable[[Path], None] = lambda path: None) -> list[Path]:
@@ -50,16 +50,18 @@ def find_blend(data_path: Sequence[str], find: Callable[[str, float | None], T])
     return found
 
 
-def parse_blend(data_path: Sequence[str]) -> list[tuple[float | None, str]]:
-    """Megatron's two forms: `a b`, and `0.3 a 0.7 b`."""
-    words = [word for item in data_path for word in _words(item)]
+def parse_blend(
+    data_path: Sequence[str], flag: str = "--data-path"
+) -> list[tuple[float | None, str]]:
+    """Megatron's two forms: `a b`, and `0.3 a 0.7 b`. Errors name `flag`."""
+    words = [word for item in data_path for word in _words(item, flag)]
     weights = [_weight(word) for word in words]
     if not any(w is not None and not _exists(word) for w, word in zip(weights, words, strict=True)):
         return [(None, word) for word in words]
     if len(words) % 2 or not all(weight and 0 < weight < math.inf for weight in weights[::2]):
         raise UserError(
-            f"--data-path {shlex.join(words)}: each path needs a weight above 0 before it.",
-            "Write it as: --data-path 0.3 first 0.7 second",
+            f"{flag} {shlex.join(words)}: each path needs a weight above 0 before it.",
+            f"Write it as: {flag} 0.3 first 0.7 second",
             code="data",
         )
     return list(zip(weights[::2], words[1::2], strict=True))
@@ -74,19 +76,21 @@ def _walk(folder: Path, seen: set[Path], skip: Callable[[Path], None]) -> Iterat
     except OSError as error:
         raise unreadable(error) from None
     for path in entries:
+        if _CACHE_ENTRY.match(f"{folder.name}/{path.name}"):
+            continue
         if path.is_dir():
             if path.resolve() not in seen:
                 yield from _walk(path, seen, skip)
         elif path.exists() and not path.is_file():
             skip(path)
-        elif not _CACHE_ENTRY.match(f"{folder.name}/{path.name}"):
+        else:
             yield path  # A broken link too, so that it is reported.
 
 
-def _words(item: str) -> list[str]:
+def _words(item: str, flag: str) -> list[str]:
     """The launcher leaves $DATA_PATH unquoted, so one value may hold a whole blend."""
     if not item.strip():
-        raise UserError("--data-path is empty.", "Is a shell variable unset?", code="data")
+        raise UserError(f"{flag} is empty.", "Is a shell variable unset?", code="data")
     words = item.split()
     blend = _weight(words[0]) is not None or all(map(_exists, words))
     return words if blend and not _exists(item) else [item]

@@ -2,7 +2,7 @@
 
 import reprlib
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 from toolkit.settings import spellings
 from toolkit.settings.common import Settings
 from toolkit.settings.limits import setting_problem
-from toolkit.settings.roles import data_fields
+from toolkit.settings.roles import data_fields, is_blend
 from toolkit.settings.yaml_files import Section, read_mapping
 from toolkit.support.decoding import Notify
 from toolkit.support.findings import Finding, UserError
@@ -163,6 +163,8 @@ def under_field_names(
         name = names[key]
         if spellings.is_list(settings, name) and not isinstance(content, list | tuple | None):
             content = [content]
+        if is_blend(settings, name) and isinstance(content, list | tuple):
+            content = _joined(content)
         kind = spellings.value_type(settings, name)
         if isinstance(content, bool) and kind in (int, float):
             content = str(content)  # pydantic would read YAML's `yes` as 1.
@@ -175,6 +177,13 @@ def under_field_names(
             )
             findings.append(Finding("error", "setting", message, "Keep one of the two."))
         yield Value(name, content, value.source, value.given)
+
+
+def _joined(items: Sequence[object]) -> object:
+    """Anything but words and numbers is left as it is, for validation to refuse."""
+    if not all(type(item) in (str, int, float) for item in items):
+        return items
+    return shlex.join(map(str, items)) if len(items) != 1 else items[0]
 
 
 def missing(name: str) -> Finding:

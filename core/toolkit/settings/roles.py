@@ -19,6 +19,8 @@ class Role(Enum):
             plan turns it on only if the run needs it, unless the user or an extending recipe chose.
         RECOMPUTATION: The same, but it costs more speed and is tried second.
         PATH: Names a file or a folder on this machine, so the plan refuses a URL.
+        BLEND: A string whose flag takes several values, such as `0.3 a 0.7 b`. One value is kept as
+            it is, and several are joined with `shlex.join`.
     """
 
     DATA = auto()
@@ -30,6 +32,7 @@ class Role(Enum):
     RESHARDING = auto()
     RECOMPUTATION = auto()
     PATH = auto()
+    BLEND = auto()
 
 
 MEMORY_SAVERS = (Role.RESHARDING, Role.RECOMPUTATION)  # The cheapest first.
@@ -55,6 +58,10 @@ def with_role(settings: type[BaseModel], *roles: Role, implied: bool = True) -> 
         for name, field in settings.model_fields.items()
         if role in field.metadata or (implied and _IMPLIED.get(name) is role)
     ]
+
+
+def is_blend(settings: type[BaseModel], name: str) -> bool:
+    return Role.BLEND in settings.model_fields[name].metadata
 
 
 def data_fields(settings: type[BaseModel]) -> set[str]:

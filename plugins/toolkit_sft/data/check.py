@@ -1,5 +1,6 @@
 """`toolkit data check`: how a file of examples is read."""
 
+import shlex
 from typing import Annotated, Literal
 
 import typer
@@ -7,7 +8,7 @@ import typer
 
 def check(
     file: Annotated[
-        str, typer.Argument(metavar="FILE", help="JSONL, JSON, CSV, TSV, Parquet or a hub dataset.")
+        list[str], typer.Argument(metavar="FILE...", help="Files, folders or hub datasets.")
     ],
     model_name: Annotated[
         str | None, typer.Option(help="Apply this model's template, and count its tokens.")
@@ -17,6 +18,7 @@ def check(
     completion_field: Annotated[
         str | None, typer.Option(help="The answer's key or column.")
     ] = None,
+    text_field: Annotated[str | None, typer.Option(help="The key or column of raw text.")] = None,
     chat_template: Annotated[
         str | None, typer.Option(help="A Jinja file to use in place of the model's template.")
     ] = None,
@@ -37,11 +39,12 @@ def check(
     from toolkit_sft.data.check_view import show
 
     given = {
-        "train_file": file,
+        "train_file": shlex.join(file) if file[1:] else file[0],
         "model_name": model_name,
         "dev_file": dev_file,
         "prompt_field": prompt_field,
         "completion_field": completion_field,
+        "text_field": text_field,
         "chat_template": chat_template,
         "max_length": max_length,
         "max_prompt_length": max_prompt_length,

@@ -12,8 +12,7 @@ from rich.text import Text
 
 from toolkit import Finding, UserError
 from toolkit_sft.data.report import CUT_COMPLETION, CUT_PROMPT, FileReport, Survey
-from toolkit_sft.data.scan import survey
-from toolkit_sft.planning.inspection import context_length, study
+from toolkit_sft.planning.inspection import context_length, study, untokenized
 from toolkit_sft.settings import SftSettings, load_recipe
 
 _REFUSED = 2
@@ -35,7 +34,7 @@ def show(given: dict[str, Any], as_json: bool) -> int:
         studied = study(SftSettings(**values), with_model=False)
         found, findings, tokenized = studied.survey, [*studied.findings], bool(studied.tokenizing)
     else:
-        found = survey(SftSettings(**values))
+        found = untokenized(SftSettings(**values))
     findings += found.findings(given["skip_invalid"])
     refused = any(finding.severity == "error" for finding in findings)
     if as_json:
@@ -61,7 +60,7 @@ def _as_json(found: Survey, tokenized: bool, findings: list[Finding]) -> dict[st
         ]
         for whole_file in report.findings(skip_invalid=True):
             if whole_file.severity == "error":
-                line = re.match(rf"{re.escape(report.name)}, lines? (\d+)", whole_file.message)
+                line = re.match(rf"{re.escape(report.name)}\S*, lines? (\d+)", whole_file.message)
                 message = f"{whole_file.message} {whole_file.fix}"
                 if line or not problems or not report.is_whole:
                     problems.append({"line": line and int(line[1]), "message": message})
@@ -78,7 +77,9 @@ def _as_json(found: Survey, tokenized: bool, findings: list[Finding]) -> dict[st
         }
 
     dev = found.dev and {**about(found.dev), "overlap": found.overlap}
-    return {**about(found.train), "dev": dev, "findings": [asdict(f) for f in findings]}
+    sources = [{"name": report.name, **about(report)} for report in found.train_sources]
+    listed = [asdict(finding) for finding in findings]
+    return {**about(found.train), "sources": sources, "dev": dev, "findings": listed}
 
 
 def _print_report(console: Console, report: FileReport, tokenized: bool, found: Survey) -> None:
@@ -87,7 +88,7 @@ def _print_report(console: Console, report: FileReport, tokenized: bool, found: 
     _print_row(console, "Layout", mixed if len(report.layouts) > 1 else report.layout)
     _print_row(console, "Rows", f"{report.rows:,} usable, {len(report.problems):,} invalid")
     _print_row(console, "Duplicates", f"{report.duplicates:,}")
-    if report is found.dev:
+    if found.dev_sources and report is found.dev_sources[-1]:
         _print_row(console, "Overlap", f"{found.overlap:,} with a prompt of {found.train.name}")
     bins = list(_histogram(report.lengths))
     most = max(count for _, _, count in bins)
@@ -97,7 +98,7 @@ def _print_report(console: Console, report: FileReport, tokenized: bool, found: 
     prompts, answers = report.remarks[CUT_PROMPT], report.remarks[CUT_COMPLETION]
     cut = f"{prompts:,} in the prompt, {answers:,} in the answer"
     _print_row(console, "Rows cut", cut if tokenized else "--model-name counts them, in tokens")
-    if report is found.train:
+    if any(report is source for source in found.train_sources):
         # Brackets carry the highlight into a pipe or a log, where colour is lost.
         _print_row(console, "Example", "what is supervised is in [[double brackets]]")
         for text, learnt in report.example:

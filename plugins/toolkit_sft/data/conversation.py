@@ -1,4 +1,4 @@
-"""The conversation that every row is parsed into, and the values in a row as people write them."""
+"""What every row is parsed into, and the values in a row as people write them."""
 
 import json
 import math
@@ -41,6 +41,15 @@ class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[dict[str, Any], ...] = ()
     options: dict[str, Any] = field(default_factory=dict)  # Variables for the chat template.
+
+
+@dataclass(frozen=True)
+class Document:
+    """Raw text, or a part of a long file of it."""
+
+    text: str
+    before: str = ""  # The end of the previous part.
+    is_last: bool = True
 
 
 _MAX_BRACKETS_DEEP = 64

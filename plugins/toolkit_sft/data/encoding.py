@@ -1,13 +1,13 @@
-"""Tokenizes a conversation. Each answer follows exactly the prompt tokens of inference."""
+"""Tokenizes raw text and conversations. An answer follows exactly the prompt of inference."""
 
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from toolkit_sft.data import plain_text
-from toolkit_sft.data.conversation import Conversation
+from toolkit_sft.data.conversation import Conversation, Document
 from toolkit_sft.data.history import CHARS_PER_TOKEN, History
-from toolkit_sft.data.report import CUT_COMPLETION, CUT_PROMPT, OMITTED, SPECIAL_TEXT
+from toolkit_sft.data.report import CUT_COMPLETION, CUT_PROMPT, OMITTED, SPECIAL_TEXT, TEMPLATED
 from toolkit_sft.data.template import Template
 from toolkit_sft.settings import Data
 
@@ -24,16 +24,36 @@ class Sequence:
 class Encoded:
     sequences: list[Sequence]
     remarks: set[str]
+    stop_ids: list[int] = field(default_factory=list)  # The token that ends each whole answer.
 
 
 class Encoder:
     def __init__(self, tokenizer: Any, settings: Data) -> None:
         self.tokenizer, self._settings = tokenizer, settings
         self.template = Template(tokenizer)
-        self.stop_ids = {tokenizer.convert_tokens_to_ids(self.template.end_of_turn): None}
-        """An ordered set of the token ids that have ended a turn, the usual one first."""
         marks = {*self.template.special_tokens, self.template.end_of_turn}
         self._special_text = re.compile("|".join(map(re.escape, marks)))
+        bos = tokenizer.bos_token_id
+        self._bos = [bos] if tokenizer("a")["input_ids"][:1] == [bos] else []
+
+    def encode_text(self, document: Document) -> Encoded:
+        """Windows of `max_length`, which between them supervise each token once, and then EOS.
+
+        A window's first token is context: BOS if the tokenizer adds one, else the token before.
+        """
+        text, before, eos = document.text, document.before, self.tokenizer.eos_token_id
+        ids = self._continuation(before, text) if before else self._ids(text)
+        if document.is_last and eos is not None and ids[-1:] != [eos]:
+            ids.append(eos)
+        if before or ids[:1] != self._bos:
+            ids = (self._bos or self._ids(before)[-1:]) + ids
+        size = self._settings.max_length - 1
+        windows = (
+            (self._bos or [ids[start - 1]]) + ids[start : start + size]
+            for start in range(1, len(ids), size)
+        )
+        sequences = [Sequence(each, [False] + [True] * (len(each) - 1)) for each in windows]
+        return Encoded(sequences, {TEMPLATED} if self._special_text.search(text) else set())
 
     def encode(self, conversation: Conversation) -> Encoded:
         """Turns share one sequence while each turn's prompt extends the tokens so far.
@@ -62,7 +82,7 @@ class Encoder:
             if len(completion) > room:  # Truncation drops the end-of-turn token too.
                 encoded.remarks.add(CUT_COMPLETION)
             else:
-                self.stop_ids[completion[-1]] = None
+                encoded.stop_ids.append(completion[-1])
             if history.is_shortened:
                 encoded.remarks.add(CUT_PROMPT)
             if omits:

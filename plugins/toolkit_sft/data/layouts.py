@@ -1,7 +1,7 @@
 """Detects which of a row's fields hold the conversation. Each row may have its own layout."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from toolkit.data import Record
@@ -9,6 +9,7 @@ from toolkit_sft.data import kinds
 from toolkit_sft.data.conversation import (
     BadRow,
     Conversation,
+    Document,
     Message,
     fields_of,
     filled_keys,
@@ -18,10 +19,13 @@ from toolkit_sft.data.conversation import (
 )
 from toolkit_sft.data.messages import MessageReader, read_tools
 
-_CONVERSATIONS = ("messages", "conversations", "conversation")
+TEXT = "text"
+CONVERSATIONS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question", "query", "problem")
 _ANSWERS = ("completion", "output", "answer", "response", "solution")
 _SYSTEM = ("system", "system_prompt")
+_ROLES = (*CONVERSATIONS, *_PROMPTS, *_ANSWERS, "input", "context")
+_LABELS = ("label", "labels", "label_text", "target", "summary", "translation")
 _MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:.*\]\s*$', re.I | re.S)
 _NAME_THEM = "Name the right ones with --prompt-field and --completion-field"
 
@@ -29,7 +33,7 @@ _NAME_THEM = "Name the right ones with --prompt-field and --completion-field"
 @dataclass(frozen=True)
 class Row:
     layout: str
-    conversation: Conversation
+    example: Conversation | Document
     unread: list[str]
     remarks: set[str]
 
@@ -39,18 +43,32 @@ class Layouts:
     prompt_field: str | None = None
     completion_field: str | None = None
     reads_others: bool = False  # A recipe that extends this one may use ratings and media.
+    text_field: str | None = None
 
     @property
     def columns(self) -> set[str]:
         """The column names by which a table's header row is recognized."""
-        named = map(Record.key, filter(None, (self.prompt_field, self.completion_field)))
-        return {*_CONVERSATIONS, *_PROMPTS, *_ANSWERS, *_SYSTEM, "input", "context", *named}
+        named = filter(None, (self.prompt_field, self.completion_field, self.text_field))
+        return {*_ROLES, *_SYSTEM, "text", *map(Record.key, named)}
+
+    def suited_to(self, first: Any) -> "Layouts":
+        """For one source among several: only the named fields that its first row has."""
+        keys = {*map(Record.key, first)} if isinstance(first, dict) else set()
+        pair = {*map(Record.key, filter(None, (self.prompt_field, self.completion_field)))}
+        if pair and pair <= keys:
+            return replace(self, text_field=None)
+        has_text = self.text_field and Record.key(self.text_field) in keys
+        return Layouts(None, None, self.reads_others, self.text_field if has_text else None)
 
     def read(self, value: Any) -> Row:
+        if isinstance(value, Document):
+            return Row(TEXT, value, [], set())
         if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
             value = {"messages": value}
         fields = fields_of(value, "the row")
         keys = [Record.key(name) for name in value]  # Including keys whose value is null.
+        if key := self._text_key(fields, keys):
+            return _document(fields, key)
         self._check_preference(fields)
         prompt, answer = self._choose(fields, keys)
         if answer is None:
@@ -83,6 +101,18 @@ class Layouts:
         unread = [*(key[:40] for key in filled_keys(fields)), *dict.fromkeys(reader.unread)]
         return Row(layout, Conversation(tuple(messages), tools, options), unread, remarks)
 
+    def _text_key(self, fields: dict[str, Any], keys: list[str]) -> str | None:
+        """ "text" is raw text only if nothing suggests that it is half of an example."""
+        if self.text_field:
+            if (key := Record.key(self.text_field)) not in keys:
+                problem = f'there is no "{self.text_field}" (the row has: {_listed(keys)})'
+                raise BadRow(problem, "Name the right one with --text-field")
+            return key
+        if self.prompt_field or self.completion_field or "text" not in keys:
+            return None
+        is_half = {*filled_keys(fields)} & {*_ROLES, *_LABELS} or kinds.is_preference(fields)
+        return None if is_half else "text"
+
     def _check_preference(self, fields: dict[str, Any]) -> None:
         """Preference data is read only if the user has named the answers to learn."""
         named = self.prompt_field and Record.key(self.prompt_field)
@@ -91,7 +121,7 @@ class Layouts:
         if named and _is_whole(named, fields):
             return
         key = kinds.chosen_key(fields) or next(
-            (key for key in (*_ANSWERS, *_CONVERSATIONS) if key in fields), "chosen"
+            (key for key in (*_ANSWERS, *CONVERSATIONS) if key in fields), "chosen"
         )
         is_whole = _is_whole(key, fields) and len(list_of(fields[key], f'"{key}"')) > 1
         flag = "--prompt-field" if is_whole else "--completion-field"
@@ -105,7 +135,7 @@ class Layouts:
         prompt, answer = _named(self.prompt_field, keys), _named(self.completion_field, keys)
         if prompt and not answer and _is_whole(prompt, fields):
             return prompt, None
-        whole = None if prompt else _the_one(_CONVERSATIONS, fields, keys, "conversation")
+        whole = None if prompt else _the_one(CONVERSATIONS, fields, keys, "conversation")
         answer = answer or _the_one(_ANSWERS, fields, keys, "answer")
         prompt = prompt or _the_one(_PROMPTS, fields, keys, "prompt")
         prompt = prompt or next(
@@ -157,6 +187,12 @@ class Layouts:
         return items + answered, range(start, len(items))
 
 
+def _document(fields: dict[str, Any], key: str) -> Row:
+    text = text_of(fields.pop(key, ""), f'"{key}"')
+    remarks = kinds.check_rating(fields)
+    return Row(TEXT, Document(text), [name[:40] for name in filled_keys(fields)], remarks)
+
+
 def _with_extras(fields: dict[str, Any], prompt: str, asked: Any) -> Any:
     """A context goes before a question, and Alpaca's input after its instruction."""
     before, after = (text_of(fields.pop(key, ""), f'"{key}"') for key in ("context", "input"))
@@ -190,7 +226,7 @@ def _is_messages(value: Any) -> bool:
 def _holds_messages(key: str, value: Any) -> bool:
     """As a list, or as the JSON text that a table's cell has in its place."""
     as_text = isinstance(value, str) and _MESSAGES_AS_TEXT.match(value)
-    return key in _CONVERSATIONS or _is_messages(value) or bool(as_text)
+    return key in CONVERSATIONS or _is_messages(value) or bool(as_text)
 
 
 def _is_whole(key: str, fields: dict[str, Any]) -> bool:
@@ -214,8 +250,8 @@ def _no_layout(fields: dict[str, Any], keys: list[str]) -> BadRow:
             f'If "{wrapped}" holds the rows, put each on its own line; '
             f"if it holds messages, name it with --prompt-field",
         )
-    if filled_keys(fields) == ["text"]:
-        return BadRow(problem, "Plain text is for pretraining: give it to a recipe's --data-path")
+    if "text" in fields:
+        return BadRow(problem, f"{_NAME_THEM}. To train on the text alone, pass --text-field text")
     return BadRow(problem, _NAME_THEM)
 
 

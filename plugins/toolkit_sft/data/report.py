@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import groupby
+from pathlib import Path
 
 from pydantic import BaseModel
 
@@ -11,7 +12,12 @@ from toolkit_sft.data import plain_text
 
 CUT_PROMPT, CUT_COMPLETION, SPECIAL_TEXT = "cut-prompt", "cut-completion", "special-text"
 OMITTED, LOSS_ON_PROMPT, ZERO_LABEL = "template-omits", "loss-on-prompt", "zero-label"
+TEMPLATED = "templated-text"
 _WARNINGS = {
+    TEMPLATED: (
+        "the raw text spells a special token, as a chat does once its template is applied",
+        "All of it is trained on, prompts too. To learn only the answers, give the messages.",
+    ),
     ZERO_LABEL: (
         "the label is 0 or -1, and the answer is trained on all the same",
         "If that label rates the answer as bad, remove those rows.",
@@ -70,6 +76,31 @@ class FileReport(BaseModel):
     """How many rows earn each warning, such as for being cut."""
     example: list[tuple[str, bool]] = []
     """The first row, in runs of text that are supervised or not."""
+    blank: int = 0
+    """Rows of raw text with no text, which are passed over."""
+    supervised_ids: set[int] = set()
+    largest_id: int = 0
+    stop_ids: list[int] = []
+    """The tokens that have ended a turn, in the order of their first use."""
+    named_fields: list[str] = []
+    """The settings that name a field, such as `prompt_field`, which apply to these rows."""
+
+    def add(self, other: "FileReport") -> None:
+        self.problems += other.problems
+        self.notes += [note for note in other.notes if note not in self.notes]
+        for counts in ("layouts", "unread", "lengths", "remarks"):
+            getattr(self, counts).update(getattr(other, counts))
+        self.duplicates += other.duplicates
+        self.supervised_tokens += other.supervised_tokens
+        self.example = self.example or other.example
+        self.blank += other.blank
+        self.supervised_ids |= other.supervised_ids
+        self.largest_id = max(self.largest_id, other.largest_id)
+        self.stop_ids = [*dict.fromkeys(self.stop_ids + other.stop_ids)]
+
+    @property
+    def tokens(self) -> int:
+        return sum(length * count for length, count in self.lengths.items())
 
     @property
     def rows(self) -> int:
@@ -89,6 +120,9 @@ class FileReport(BaseModel):
         if self.is_whole and not self.rows:
             problem = "has no usable row" if self.problems else "holds no rows"
             yield Finding("error", "data", f"{self.name} {problem}.", "Check the file.")
+        if self.blank:
+            message = f"{self.name}: {self.blank:,} rows have no text, and are passed over."
+            yield Finding("info", "blank", message)
         if self.unread:
             names = ", ".join(name for name, _ in self.unread.most_common(_MOST_NAMES))
             if len(self.unread) > _MOST_NAMES:
@@ -139,20 +173,48 @@ class FileReport(BaseModel):
             yield Finding("warning", "skipped", message)
 
 
-class Survey(BaseModel):
-    train: FileReport
-    dev: FileReport | None = None
-    overlap: int = 0
-    """Rows of the dev file whose prompt is in the training file too."""
+class Share(BaseModel):
+    """What one source of the training data gives to the run."""
+
+    weight: float | None = None
+    rows: int = 0
+    sequences: int = 0
+    held_out: int = 0
+    """Rows. Here and in `rows`, each window of a long document counts as one."""
+
+
+class Selection(BaseModel):
+    """The rows that are trained on, and those that are held out."""
+
+    shares: list[Share] = []
     dev_rows: int = 0
-    train_sequences: int = 0
+    overlap: int = 0
+    """Rows of the dev file whose prompt is in the training data too."""
     fingerprint: str | None = None
 
     @property
+    def train_sequences(self) -> int:
+        return sum(share.sequences for share in self.shares)
+
+
+class Survey(Selection):
+    train: FileReport
+    """All of the training data. With one source, this is its report."""
+    dev: FileReport | None = None
+    train_sources: list[FileReport] = []
+    """In the order of `shares`."""
+    dev_sources: list[FileReport] = []
+    notes: list[Finding] = []
+    """Findings that are about no one source."""
+    parts: list[Path] = []
+    """The folders that `store.assemble` makes a run's `prepared/` from."""
+
+    @property
     def files(self) -> list[FileReport]:
-        return [self.train, self.dev] if self.dev else [self.train]
+        return [*(self.train_sources or [self.train]), *(self.dev_sources if self.dev else ())]
 
     def findings(self, skip_invalid: bool) -> Iterator[Finding]:
+        yield from self.notes
         for report in self.files:
             yield from report.findings(skip_invalid)
         if self.dev and self.overlap:

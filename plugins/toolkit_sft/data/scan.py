@@ -1,160 +1,220 @@
-"""One pass over the training and dev data: check each row, tokenize it, and choose the split."""
+"""One pass over one source: check each row and tokenize it, on all cores."""
 
 import hashlib
-import math
-from collections import defaultdict
-from dataclasses import dataclass, replace
-from fractions import Fraction
-from itertools import groupby
-from typing import Any, NamedTuple
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from itertools import chain, groupby, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from toolkit import Finding, UserError
 from toolkit.data import Record
-from toolkit_sft.data.conversation import BadRow, Conversation
+from toolkit_sft.data import store
+from toolkit_sft.data.conversation import BadRow, Conversation, Document
 from toolkit_sft.data.encoding import Encoder, Sequence
 from toolkit_sft.data.layouts import Layouts
-from toolkit_sft.data.report import FileReport, Problem, Survey
-from toolkit_sft.data.source import read_source
-from toolkit_sft.data.store import StoreWriter
-from toolkit_sft.settings import Data
+from toolkit_sft.data.report import FileReport, Problem
+from toolkit_sft.data.source import Source
 
-_MOST_HELD_OUT = 500
-
-
-class Reading(NamedTuple):
-    may_sample: bool = False
-    """For a dry run: read only the start of a large hub dataset."""
-    reads_others: bool = False
-    """The recipe names the answer's field itself, and may use a row's rating or media."""
+ROWS, LENGTHS = "rows.bin", "lengths.bin"
+ROW = np.dtype([("prompt", "V12"), ("whole", "V12"), ("sequences", "<i4")])
+"""Digests of a row's prompt and of all of it, and how many sequences it has."""
+FIELDS = ("prompt_field", "completion_field", "text_field")
+_BATCH_CHARS, _BATCH_ROWS = 1 << 17, 512
+_FEW_BATCHES, _MOST_PROCESSES = 4, 64
 
 
-IN_FULL = Reading()
-
-
-@dataclass(frozen=True, slots=True)
-class _Row:
-    prompt: bytes  # A digest.
-    sequences: range
-
-
-def survey(
-    settings: Data,
-    encoder: Encoder | None = None,
-    store: StoreWriter | None = None,
-    reading: Reading = IN_FULL,
-) -> Survey:
-    """With no `encoder`, each row counts as one sequence."""
-    reader = _Reader(settings, encoder, store, reading)
-    report, train = reader.read(settings.train_file, "train")
-    found = Survey(train=report)
-    if settings.dev_file:
-        found.dev, dev = reader.read(settings.dev_file, "validation")
-        prompts = {row.prompt for row in train}
-        found.overlap = sum(row.prompt in prompts for row in dev)
-        if settings.max_dev_rows:
-            dev = sorted(dev, key=lambda row: _lot(row.prompt, settings))[: settings.max_dev_rows]
-    else:
-        held = _hold_out(train, settings)
-        dev = [row for row in train if row in held]
-        train = [row for row in train if row not in held]
-    found.dev_rows, found.train_sequences = len(dev), sum(len(row.sequences) for row in train)
-    if store is not None:
-        found.fingerprint = store.finish(
-            train=(index for row in train for index in row.sequences),
-            dev=(index for row in dev for index in row.sequences),
-        )
-    return found
-
-
-def _hold_out(rows: list[_Row], settings: Data) -> set[_Row]:
-    """Picks dev rows. Rows that share a prompt stay together, unless no such group fits."""
-    wanted = math.ceil(Fraction(str(settings.dev_fraction)) * len(rows))
-    wanted = min(wanted, settings.max_dev_rows or _MOST_HELD_OUT, len(rows) - 1)
-    groups: dict[bytes, list[_Row]] = defaultdict(list)
-    for row in rows:
-        groups[row.prompt].append(row)
-    held: set[_Row] = set()
-    for prompt in sorted(groups, key=lambda prompt: _lot(prompt, settings)):
-        if len(held) + len(groups[prompt]) <= wanted:
-            held.update(groups[prompt])
-    return held or set(sorted(rows, key=lambda row: _lot(row.sequences, settings))[:wanted])
-
-
-def _lot(drawer: object, settings: Data) -> bytes:
-    return _digest((settings.seed, drawer))
-
-
-def _digest(value: object) -> bytes:
+def digest(value: object) -> bytes:
     return hashlib.blake2b(ascii(value).encode(), digest_size=12).digest()
 
 
-class _Reader:
-    def __init__(
-        self, settings: Data, encoder: Encoder | None, store: StoreWriter | None, reading: Reading
-    ) -> None:
-        self._layouts = Layouts(
-            settings.prompt_field, settings.completion_field, reading.reads_others
-        )
-        self._encoder, self._store, self._count = encoder, store, 0
-        self._may_sample = reading.may_sample
+@dataclass
+class _Batch:
+    report: FileReport
+    rows: list[tuple[bytes, bytes, int]] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    tokens: bytearray = field(default_factory=bytearray)
 
-    def read(self, name: str, split: str) -> tuple[FileReport, list[_Row]]:
-        report, rows, distinct = FileReport(name=name), list[_Row](), set[bytes]()
 
-        def note(finding: Finding) -> None:
-            if finding not in report.notes:
-                report.notes.append(finding)
+@dataclass(frozen=True)
+class Scanner:
+    """With no `encoder`, each row counts as one sequence, and no tokens are written."""
 
+    layouts: Layouts
+    encoder: Encoder | None = None
+    is_one_of_several: bool = False
+    progress: Callable[[str], None] = lambda _: None
+
+    def scan(self, source: Source, folder: Path) -> FileReport:
+        """Writes the source's rows, its sequences' lengths and their tokens to `folder`."""
+        report, notes = FileReport(name=source.name), dict[Finding, None]()
+        records = self._records(source, notes.setdefault)
+        first = [*islice(records, _BATCH_ROWS if self.is_one_of_several else 0)]
+        layouts = self.layouts
+        if readable := [record.value for record in first if not record.problem]:
+            layouts = layouts.suited_to(readable[0])
+        with ExitStack() as stack:
+            names = ROWS, LENGTHS, store.TOKENS
+            rows, lengths, tokens = (stack.enter_context((folder / n).open("wb")) for n in names)
+            for batch in _read_all(_Reader(layouts, self.encoder), _batches(chain(first, records))):
+                report.add(batch.report)
+                rows.write(np.array(batch.rows, ROW).tobytes())
+                lengths.write(np.array(batch.lengths, "<i4").tobytes())
+                tokens.write(batch.tokens)
+                self.progress(f"{source.name}: {report.rows:,} rows, {report.tokens:,} tokens")
+        wholes = np.fromfile(folder / ROWS, ROW)["whole"]
+        report.duplicates = len(wholes) - len(np.unique(wholes))
+        report.notes = [*notes]
+        report.named_fields = [name for name in FIELDS if getattr(layouts, name)]
+        return report
+
+    def _records(self, source: Source, note: Callable[[Finding], None]) -> Iterator[Record]:
         try:
-            for record in read_source(name, split, self._layouts.columns, note, self._may_sample):
-                try:
-                    conversation, sequences = self._take(record, report)
-                except BadRow as bad:
-                    place: dict[str, Any] = {
-                        "path": str(record.path),
-                        "unit": record.unit,
-                        "line": record.line,
-                    }
-                    report.problems.append(Problem(**place, problem=bad.problem, fix=bad.fix))
-                    continue
-                said = [
-                    (m.role, m.content, m.reasoning, [(c.name, c.arguments) for c in m.tool_calls])
-                    for m in conversation.messages
-                ]
-                prompt = _digest((conversation.tools, said[:-1]))
-                distinct.add(_digest((prompt, said[-1])))
-                rows.append(_Row(prompt, range(self._count, self._count + sequences)))
-                self._count += sequences
+            yield from source.records(self.layouts.columns, note)
         except UserError as error:
             name_them = " --prompt-field and --completion-field add others."
-            report.notes += [
-                replace(f, fix=f.fix + name_them) if f.code == "header" else f
-                for f in error.findings
-            ]
-        report.duplicates = len(rows) - len(distinct)
-        return report, rows
+            for f in error.findings:
+                note(replace(f, fix=f.fix + name_them) if f.code == "header" else f)
 
-    def _take(self, record: Record, report: FileReport) -> tuple[Conversation, int]:
+
+@dataclass(frozen=True)
+class _Reader:
+    layouts: Layouts
+    encoder: Encoder | None
+
+    def __call__(self, records: list[Record]) -> _Batch:
+        batch = _Batch(FileReport(name=""))
+        for record in records:
+            try:
+                self._take(record, batch)
+            except BadRow as bad:
+                place: dict[str, Any] = {"path": str(record.path), "unit": record.unit}
+                problem = Problem(**place, line=record.line, problem=bad.problem, fix=bad.fix)
+                batch.report.problems.append(problem)
+        ids, supervised = store.unpack(np.frombuffer(batch.tokens, np.uint32))
+        batch.report.supervised_ids = {*np.unique(ids[supervised]).tolist()}
+        batch.report.supervised_tokens = int(supervised.sum())
+        batch.report.largest_id = int(ids.max(initial=0))
+        return batch
+
+    def _take(self, record: Record, batch: _Batch) -> None:
         if record.problem:
             raise BadRow(record.problem, record.fix.rstrip("."))
-        row = self._layouts.read(record.value)
-        messages = row.conversation.messages
-        encoded = self._encoder.encode(row.conversation) if self._encoder else None
-        report.layouts[row.layout] += 1
+        row, report = self.layouts.read(record.value), batch.report
+        if isinstance(example := row.example, Document):
+            if not self._take_text(example, batch):
+                report.blank += not example.before
+                return
+        else:
+            self._take_conversation(example, batch)
+        if not (isinstance(example, Document) and example.before):
+            report.layouts[row.layout] += 1
         report.unread.update(row.unread)
         report.remarks.update(row.remarks)
-        if self._encoder is None or encoded is None:
-            report.lengths[sum(len(m.content) + len(m.reasoning) for m in messages)] += 1
-            report.example = report.example or _as_text(row.conversation)
-            return row.conversation, 1
-        report.remarks.update(encoded.remarks)
-        report.example = report.example or _as_runs(encoded.sequences[0], self._encoder.tokenizer)
-        for sequence in encoded.sequences:
-            report.lengths[len(sequence.ids)] += 1
-            report.supervised_tokens += sum(sequence.supervised)
-            if self._store is not None:
-                self._store.add(sequence.ids, sequence.supervised)
-        return row.conversation, len(encoded.sequences)
+
+    def _take_conversation(self, conversation: Conversation, batch: _Batch) -> None:
+        said = [
+            (m.role, m.content, m.reasoning, [(c.name, c.arguments) for c in m.tool_calls])
+            for m in conversation.messages
+        ]
+        if self.encoder:
+            encoded = self.encoder.encode(conversation)
+            self._add(encoded.sequences, encoded.remarks, batch)
+            batch.report.stop_ids = [*dict.fromkeys(batch.report.stop_ids + encoded.stop_ids)]
+        else:
+            batch.report.lengths[sum(len(text) + len(why) for _, text, why, _ in said)] += 1
+            batch.report.example = batch.report.example or _as_text(conversation)
+        prompt = digest((conversation.tools, said[:-1]))
+        sequences = len(encoded.sequences) if self.encoder else 1
+        batch.rows.append((prompt, digest((prompt, said[-1])), sequences))
+
+    def _take_text(self, document: Document, batch: _Batch) -> bool:
+        """Each window is a row, so that some of one long text can be held out."""
+        if not (document.before or document.text.strip()):
+            return False
+        whole = digest(document.text)
+        if not self.encoder:
+            batch.report.lengths[len(document.text)] += 1
+            batch.report.example = batch.report.example or [(document.text, True)]
+            batch.rows.append((whole, whole, 1))
+            return True
+        encoded = self.encoder.encode_text(document)
+        self._add(encoded.sequences, set() if document.before else encoded.remarks, batch)
+        # A part of a long file is no document, and need not be held out as one.
+        is_part = document.before or not document.is_last
+        for at in range(len(encoded.sequences)):
+            window = digest((whole, at))
+            batch.rows.append((window if is_part else whole, window, 1))
+        return bool(encoded.sequences)
+
+    def _add(self, sequences: list[Sequence], remarks: set[str], batch: _Batch) -> None:
+        assert self.encoder
+        batch.report.remarks.update(remarks)
+        for sequence in sequences:
+            batch.report.example = batch.report.example or _as_runs(sequence, self.encoder)
+            batch.report.lengths[len(sequence.ids)] += 1
+            batch.lengths.append(len(sequence.ids))
+            batch.tokens += store.pack(sequence.ids, sequence.supervised)
+
+
+def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    batch, chars = [], 0
+    for record in records:
+        batch.append(record)
+        chars += len(str(record.value))
+        if chars >= _BATCH_CHARS or len(batch) == _BATCH_ROWS:
+            yield batch
+            batch, chars = [], 0
+    yield batch
+
+
+def _read_all(reader: _Reader, batches: Iterator[list[Record]]) -> Iterator[_Batch]:
+    """In order. Only a few batches for each process are in memory at a time."""
+    first = [*islice(batches, _FEW_BATCHES + 1)]
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    if not reader.encoder or cores == 1 or len(first) <= _FEW_BATCHES:
+        yield from map(reader, chain(first, batches))
+        return
+    # A forked process has the tokenizer and transformers already.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
+    cores = min(cores, _MOST_PROCESSES)
+    with ProcessPoolExecutor(cores, context, _enlist, (reader,)) as pool:
+        pending: deque[Future[_Batch]] = deque()
+        for records in chain(first, batches):
+            pending.append(pool.submit(_read, records))
+            if len(pending) > 2 * cores:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+_reader: _Reader
+
+
+def _enlist(reader: _Reader) -> None:
+    def leave_with_the_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    global _reader
+    _reader = reader
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=leave_with_the_parent, daemon=True).start()
+
+
+def _read(records: list[Record]) -> _Batch:
+    return _reader(records)
 
 
 def _as_text(conversation: Conversation) -> list[tuple[str, bool]]:
@@ -167,6 +227,6 @@ def _as_text(conversation: Conversation) -> list[tuple[str, bool]]:
     return runs[:-1]
 
 
-def _as_runs(sequence: Sequence, tokenizer: Any) -> list[tuple[str, bool]]:
+def _as_runs(sequence: Sequence, encoder: Encoder) -> list[tuple[str, bool]]:
     runs = groupby(zip(sequence.ids, sequence.supervised, strict=True), lambda pair: pair[1])
-    return [(tokenizer.decode([token for token, _ in run]), learnt) for learnt, run in runs]
+    return [(encoder.tokenizer.decode([token for token, _ in run]), on) for on, run in runs]

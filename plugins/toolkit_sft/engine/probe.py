@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,16 @@ from transformers import GenerationConfig
 from toolkit import Finding, UserError
 from toolkit.data import Tokenizer, user_path
 from toolkit_sft.data.encoding import Encoder
-from toolkit_sft.data.scan import Reading, survey
-from toolkit_sft.data.store import TOKENIZER, StoreWriter
+from toolkit_sft.data.report import Survey
+from toolkit_sft.data.store import TOKENIZER
+from toolkit_sft.data.survey import Reading, survey
 from toolkit_sft.data.template import plain_template
 from toolkit_sft.engine import model as models
 from toolkit_sft.engine import routers, suitability
 from toolkit_sft.engine.quantized import Quantized
 from toolkit_sft.planning.base_model import location, revision
 from toolkit_sft.planning.fast_path import why_plain
-from toolkit_sft.planning.inspection import Answer, ModelFacts, Sizes, Tokenizing
+from toolkit_sft.planning.inspection import PROGRESS, Answer, ModelFacts, Sizes, Tokenizing
 from toolkit_sft.settings import Data, Model
 
 
@@ -48,20 +50,25 @@ def study(
         answer.tokenizing = Tokenizing(
             own_template=own_template, end_of_turn=encoder.template.end_of_turn
         )
-        store = StoreWriter(Path(folder))
-        answer.survey = survey(settings, encoder, store, Reading(*reading))
-        if vocabulary and store.largest_id >= vocabulary:
+        tokenizer.save_pretrained(Path(folder, TOKENIZER))
+        progress = partial(_write_progress, Path(folder, PROGRESS))
+        answer.survey = survey(settings, Path(folder), encoder, Reading(*reading), progress)
+        largest_id = max(report.largest_id for report in answer.survey.files)
+        if vocabulary and largest_id >= vocabulary:
             message = (
-                f"The tokenizer gives the id {store.largest_id:,}, but the model has "
+                f"The tokenizer gives the id {largest_id:,}, but the model has "
                 f"{vocabulary:,} embeddings."
             )
             fix = "Put the model's own tokenizer in its folder, or resize the embeddings."
             answer.findings.append(Finding("error", "model", message, fix))
-        tokenizer.save_pretrained(Path(folder, TOKENIZER))
         # Not save_pretrained, which refuses the odd but harmless settings of many published models.
-        generation = _generation_config(settings, encoder)
+        generation = _generation_config(settings, encoder, answer.survey)
         generation.to_json_file(Path(folder, TOKENIZER, "generation_config.json"))
     return answer.model_dump(mode="json")
+
+
+def _write_progress(path: Path, line: str) -> None:
+    path.write_bytes(line.encode(errors="replace"))
 
 
 def _measure(settings: _Settings) -> tuple[ModelFacts, int]:
@@ -125,14 +132,16 @@ def _load_tokenizer(settings: _Settings, answer: Answer, own: str | None) -> tup
     return tokenizer, own_template
 
 
-def _generation_config(settings: Model, encoder: Encoder) -> GenerationConfig:
+def _generation_config(settings: Model, encoder: Encoder, found: Survey) -> GenerationConfig:
     """The base's config, with the end-of-turn token as first EOS. Qwen3.5's own EOS differs."""
     config: Any = GenerationConfig()
     with suppress(OSError, ValueError):  # Many models have none.
         name = settings.model_name
         config = GenerationConfig.from_pretrained(location(name), revision=revision(name) or "main")
     stops = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    stops = [*encoder.stop_ids, *stops, encoder.tokenizer.eos_token_id]
+    used = (stop for report in found.files for stop in report.stop_ids)
+    usual = encoder.tokenizer.convert_tokens_to_ids(encoder.template.end_of_turn)
+    stops = [usual, *used, *stops, encoder.tokenizer.eos_token_id]
     config.eos_token_id = list(dict.fromkeys(stop for stop in stops if stop is not None))
     pads = (config.pad_token_id, encoder.tokenizer.pad_token_id, stops[0])
     config.pad_token_id = next(pad for pad in pads if pad is not None)

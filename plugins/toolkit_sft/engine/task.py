@@ -1,11 +1,13 @@
 """Supervised fine-tuning as a task for the loop."""
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import astuple
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 from peft import PeftModel
@@ -17,7 +19,8 @@ from torch.distributed.tensor import DTensor
 
 from toolkit import Finding, Run, RunFolder, Tally, UserError, Worker
 from toolkit.training.torch import Loss, TorchTask, dtype_of, sum_gradients
-from toolkit_sft.data.store import TOKENIZER, Split, batch_of
+from toolkit_sft.data.batches import Packer, Passes, batch_of, spread
+from toolkit_sft.data.store import TOKENIZER, Split
 from toolkit_sft.engine import linear_attention
 from toolkit_sft.engine.export import write_final
 from toolkit_sft.engine.fast import lora, trial
@@ -37,7 +40,8 @@ class SftTask(TorchTask):
     def __init__(self, run: Run[SftSettings], worker: Worker, model: Any) -> None:
         self.settings = run.settings
         given, prepared = run.prepared.get("stand_ins", {}), RunFolder(run.folder).prepared
-        self.train, self.dev = (given.get("rows") or Split(prepared, n) for n in ("train", "dev"))
+        rows = given.get("rows") and Split.in_memory(given["rows"])
+        self.train, self.dev = (rows or Split(prepared, name) for name in ("train", "dev"))
         for layer in model.modules():
             if isinstance(layer, LoraLayer):
                 # Else peft widens each input to fp32, only for autocast to narrow it again.
@@ -48,6 +52,7 @@ class SftTask(TorchTask):
         dtype = dtype_of(self.settings.precision)
         super().__init__(run, worker, Scorer(model, dtype, self.settings.router_aux_loss_coef))
         self._router_losses: list[Tensor] = []
+        self._by_source: dict[int, tuple[float, int]] = {}  # The held-out loss and targets so far.
         self._router_share: tuple[Any, int] = 0.0, 0
         delta_net = linear_attention.tune(model, self.tuner)
         given.get("calibrate", Scorer.calibrate)(self.model, self.device)
@@ -66,6 +71,8 @@ class SftTask(TorchTask):
                 trial.compile_layers(self.model, self.tuner)
         if isinstance(self.model, FSDPModule):
             self.model.reshard()
+        self._packer = self._packer_of(self.train, self.settings.micro_batch_size)
+        self._dev_packer = self._packer_of(self.dev, self.settings.per_device_eval_batch_size)
 
     def parallelize(self, policy: MixedPrecisionPolicy) -> None:
         self._known = self._known and trial.unaltered(self.model.model.get_decoder(), self.tuner)
@@ -86,7 +93,14 @@ class SftTask(TorchTask):
         return self._optimizer.inner
 
     def train_samples(self, step: int) -> Sequence[int]:
-        return batch_of(step, len(self.train), self.settings)
+        return batch_of(step, self.train, self.settings)
+
+    def arrange_samples(self, samples: Sequence[int]) -> Passes | None:
+        if not self._packer:
+            return None
+        shares = self._packer.deal(samples, self.worker.world_size)
+        # Under FSDP each pass is a collective, so all ranks must make equally many.
+        return spread(shares[self.data_rank], max(map(len, shares)) if self.settings.fsdp else 1)
 
     def eval_samples(self) -> Sequence[int]:
         return range(len(self.dev))
@@ -126,15 +140,26 @@ class SftTask(TorchTask):
         self.model.zero_grad()
 
     def evaluate(self, micro_batches: Sequence[Sequence[int]]) -> Tally:
+        """One source at a time, so that each gets a loss of its own."""
         samples = [sample for batch in micro_batches for sample in batch]
-        size = self.settings.per_device_eval_batch_size
-        # Sized for the rank with the most samples, so that all ranks make as many passes.
-        passes = math.ceil(len(micro_batches) * self.settings.micro_batch_size / size)
-        return super().evaluate([samples[at * size : (at + 1) * size] for at in range(passes)])
+        size, tallies = self.settings.per_device_eval_batch_size, []
+        for source, bounds in enumerate(pairwise(self.dev.starts)):
+            own = [sample for sample in samples if sample in range(*bounds)]
+            passes = [own[at : at + size] for at in range(0, len(own), size)]
+            passes = self._dev_packer.pack(own) if self._dev_packer else passes
+            if self.settings.fsdp:
+                passes = spread(passes, int(max(self.exchange([len(passes)]))[0]))
+            if passes:
+                tallies.append(tally := super().evaluate(passes))
+                loss, targets = self._by_source.get(source, (0.0, 0))
+                self._by_source[source] = loss + tally.loss, targets + tally.targets
+        return Tally(*map(sum, zip(*map(astuple, tallies), strict=True)))
 
     def metrics(self, event: str, loss: float) -> Mapping[str, float]:
         found = super().metrics(event, loss)
-        if not (event == "metrics" and self.model.router_weight):
+        if event == "eval":
+            return {**found, **self._losses_by_source()}
+        if not self.model.router_weight:
             return found
         shares = self.exchange([*map(float, self._router_share)])
         total, targets = map(sum, zip(*shares, strict=True))
@@ -179,6 +204,26 @@ class SftTask(TorchTask):
                 RunFolder(self.run.folder).prepared / TOKENIZER,
             )
             write_final(folder, model, weights, Path(base), tokenizer)
+
+    def _packer_of(self, split: Split, micro_batch_size: int) -> Packer | None:
+        if not (self.settings.packing and len(split)):
+            return None
+        return Packer.of(split, micro_batch_size, is_padded=not self.model.fast)
+
+    def _losses_by_source(self) -> dict[str, float]:
+        """For the evaluation that has just ended. Labels are base names, if those differ."""
+        names, sums, self._by_source = self.dev.names, self._by_source, {}
+        if len(names) == 1:
+            return {}
+        short = [Path(name).name for name in names]
+        labels = short if all(short) and len({*short}) == len(names) else names
+        mine = [figure for at in range(len(names)) for figure in sums.get(at, (0.0, 0))]
+        totals = np.sum(self.exchange(mine), axis=0).reshape(-1, 2).tolist()
+        return {
+            f"loss/{n}": loss / count
+            for n, (loss, count) in zip(labels, totals, strict=True)
+            if count
+        }
 
     def _working_weights(self) -> AbstractContextManager[None]:
         return self._copies.in_use() if self._copies else nullcontext()

@@ -81,6 +81,8 @@ def _steps(run: Run[SftSettings]) -> Derived:
 
 
 def _path(run: Run[SftSettings]) -> Derived:
+    if run.resume:  # A checkpoint without the setting gave each micro-batch a pass of its own.
+        yield "packing", run.resume.settings.get("packing", False), "as in the checkpoint"
     # The paths draw different dropout masks. A checkpoint without the setting used the plain path.
     if run.resume and run.settings.lora_dropout:
         yield "fast_path", run.resume.settings.get("fast_path", False), "as in the checkpoint"
@@ -101,6 +103,6 @@ def _compiling(machine: Machine, run: Run[SftSettings]) -> Derived:
     facts, lengths = study.model, study.survey.train.lengths
     if not (settings.fast_path and facts and lengths) or facts.plain_because:
         return
-    mean = sum(length * count for length, count in lengths.items()) / sum(lengths.values())
+    mean = study.survey.train.tokens / lengths.total()
     for name, (value, reason) in settings.derive_compiling(machine, facts.total, mean).items():
         yield name, value, reason

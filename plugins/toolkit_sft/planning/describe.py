@@ -8,7 +8,7 @@ from toolkit_sft.planning.inspection import ModelFacts, Study, study_run
 from toolkit_sft.planning.memory import Step, is_fast, lasting_parts, moment_bytes
 from toolkit_sft.settings import SftSettings
 
-_FP32 = 4
+_FP32, _MOST_SOURCES = 4, 20
 
 
 def describe_run(run: Run[SftSettings]) -> Description:
@@ -63,6 +63,7 @@ def _method(s: SftSettings, facts: ModelFacts | None) -> str:
         "sharded with FSDP2": s.fsdp,
         "gradient checkpointing": s.gradient_checkpointing,
         "fast path": fast,
+        "short sequences share a pass": s.packing,
     }
     return "; ".join([method, *(text for text, on in extras.items() if on)])
 
@@ -70,33 +71,51 @@ def _method(s: SftSettings, facts: ModelFacts | None) -> str:
 def _file(report: FileReport) -> str:
     kind = "generated" if report.name == builtin.NAME else report.layout
     skipped = f", and {len(report.problems):,} invalid" if report.problems else ""
-    return f"{report.name} ({kind}): {report.rows:,} rows{skipped}"
+    return f"{report.name} ({kind}): {report.rows:,} row{'s' * (report.rows != 1)}{skipped}"
 
 
 def _data(settings: SftSettings, survey: Survey) -> str:
-    if not survey.train_sequences:
-        return _file(survey.train)
-    epochs = settings.max_steps / settings.steps_per_epoch(survey.train_sequences)
-    return (
-        f"{_file(survey.train)}\n"
-        f"{survey.train_sequences:,} sequences to train on; epochs: {epochs:.3g}"
-    )
+    reports, total = survey.train_sources or [survey.train], survey.train_sequences
+    if not total:
+        return "\n".join(map(_file, reports))
+    epochs = settings.max_steps / settings.steps_per_epoch(total)
+    lines = _mix(survey, epochs * total) if reports[1:] else [_file(survey.train)]
+    rows = sum(share.rows for share in survey.shares)
+    sample = f", from a sample of {rows:,} rows" if settings.max_train_rows else ""
+    return "\n".join([*lines, f"{total:,} sequences to train on{sample}; epochs: {epochs:.3g}"])
+
+
+def _mix(survey: Survey, drawn: float) -> list[str]:
+    """Each source's part of the `drawn` sequences, and of the loss, which is a mean over tokens."""
+    weights = [share.weight or share.sequences for share in survey.shares]
+    supervised = [
+        weight * report.supervised_tokens / max(report.lengths.total(), 1)
+        for weight, report in zip(weights, survey.train_sources, strict=True)
+    ]
+    lines = []
+    for at, report in enumerate(survey.train_sources[:_MOST_SOURCES]):
+        part = weights[at] / sum(weights)
+        epochs = part * drawn / max(survey.shares[at].sequences, 1)
+        of_loss = f", {supervised[at] / sum(supervised):.0%} of the loss" if any(supervised) else ""
+        lines += [_file(report), f"  {part:.0%} of the sequences{of_loss}; epochs: {epochs:.3g}"]
+    rest = len(weights) - _MOST_SOURCES
+    return lines + [f"and {rest:,} more sources"] * (rest > 0)
 
 
 def _stored(study: Study) -> dict[str, str]:
     survey, report = study.survey, study.survey.train
-    total = sum(length * count for length, count in report.lengths.items())
     return {
         "Data": f"{survey.train_sequences:,} sequences to train on, as stored in {study.kept}",
         "Held out": f"{survey.dev_rows:,} stored sequences",
-        "Tokens": f"{total:,}, of which {report.supervised_tokens:,} are supervised",
+        "Tokens": f"{report.tokens:,}, of which {report.supervised_tokens:,} are supervised",
     }
 
 
 def _held_out(settings: SftSettings, survey: Survey) -> str:
     if survey.dev:
-        part = f", of which {survey.dev_rows:,} are used" * (survey.dev_rows < survey.dev.rows)
-        return _file(survey.dev) + part
+        is_sample = settings.max_dev_rows == survey.dev_rows != survey.dev.rows
+        part = f", of which {survey.dev_rows:,} are used" * is_sample
+        return "\n".join(map(_file, survey.dev_sources[:_MOST_SOURCES])) + part
     reason = f"{settings.dev_file} is not there" if settings.dev_file else "there is no dev file"
     if not survey.dev_rows:
         return f"nothing: {reason}, and no rows are split off"
@@ -112,9 +131,8 @@ def _tokens(s: SftSettings, study: Study) -> str:
     if study.tokenizing is None or not report.rows:
         return limits
     own = "the model's" if study.tokenizing.own_template else "plain User/Assistant"
-    total = sum(length * count for length, count in report.lengths.items())
     return (
-        f"{total:,}, of which {report.supervised_tokens:,} are supervised; {limits}\n"
+        f"{report.tokens:,}, of which {report.supervised_tokens:,} are supervised; {limits}\n"
         f"rows cut: {report.remarks[CUT_PROMPT]:,} in the prompt ({s.truncate}), "
         f"{report.remarks[CUT_COMPLETION]:,} in the answer\n"
         f"chat template: {s.chat_template or own}; a turn ends with {study.tokenizing.end_of_turn}"

@@ -1,6 +1,10 @@
 """Inspects the model and the data for the plan, once, and caches the result for all hooks."""
 
 import json
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -12,11 +16,12 @@ from pydantic import BaseModel
 from toolkit import Finding, Run, Settings, UserError, run_probe
 from toolkit.data import user_path
 from toolkit_sft.data.report import Survey
-from toolkit_sft.data.scan import IN_FULL, Reading, survey
+from toolkit_sft.data.survey import IN_FULL, Reading, survey
 from toolkit_sft.planning import base_model
 from toolkit_sft.planning.stored_tokens import tokens_to_keep
 from toolkit_sft.settings import Data, Model, SftSettings
 
+PROGRESS, _PROGRESS_SECONDS = "progress.txt", 10
 _RELEVANT = {*Data.model_fields, *Model.model_fields} - {*Settings.model_fields} | {"seed"}
 
 
@@ -86,7 +91,7 @@ class Study:
     model: ModelFacts | None
     tokenizing: Tokenizing | None
     scratch: TemporaryDirectory[str]
-    """Holds the tokens until `prepare` takes them, or the command ends."""
+    """Holds the tokenizer, and any tokens that are not cached, until the command ends."""
     kept: Path | None = None
     """The folder of an earlier release's tokens, if the run goes on with those instead."""
 
@@ -154,11 +159,35 @@ def _study(as_json: str, with_model: bool, tokenizer: str | None, reading: Readi
         if isinstance(refusal := context_length(values["model_name"]), UserError):
             raise refusal
         probe = "toolkit_sft.engine.probe:study"
-        answer = Answer(**run_probe(probe, values, scratch.name, with_model, tokenizer, reading))
+        with _showing_progress(Path(scratch.name, PROGRESS)):
+            found = run_probe(probe, values, scratch.name, with_model, tokenizer, reading)
+        answer = Answer(**found)
     except UserError as error:
         answer = Answer(findings=error.findings)
     # With no tokenizer the rows can still be checked, so that every problem is reported at once.
-    found = answer.survey or survey(
-        Data(**{k: v for k, v in values.items() if k in Data.model_fields}), reading=reading
-    )
-    return Study(found, answer.findings, answer.model, answer.tokenizing, scratch)
+    data = Data(**{k: v for k, v in values.items() if k in Data.model_fields})
+    surveyed = answer.survey or untokenized(data, reading)
+    return Study(surveyed, answer.findings, answer.model, answer.tokenizing, scratch)
+
+
+def untokenized(settings: Data, reading: Reading = IN_FULL) -> Survey:
+    with TemporaryDirectory(prefix="toolkit-") as scratch:
+        return survey(settings, Path(scratch), reading=reading)
+
+
+@contextmanager
+def _showing_progress(path: Path) -> Iterator[None]:
+    """The probe's own output is not shown, so it keeps its latest line in a file."""
+
+    def show() -> None:
+        while not done.wait(_PROGRESS_SECONDS):
+            with suppress(OSError):
+                if line := path.read_text("utf-8", "replace"):
+                    print(f"Tokenizing {line}", file=sys.stderr, flush=True)
+
+    done = threading.Event()
+    threading.Thread(target=show, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

@@ -1,14 +1,13 @@
 """Puts the weights and the tokens where the workers find them."""
 
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from toolkit import Run, RunFolder
-from toolkit_sft.data.store import FILES, TOKENIZER
+from toolkit_sft.data.store import TOKENIZER, assemble
 from toolkit_sft.planning.base_model import commit_of, digest, fetch_weights
-from toolkit_sft.planning.inspection import pinned_model, study_run
+from toolkit_sft.planning.inspection import Study, pinned_model, study_run
 from toolkit_sft.settings import SftSettings
 
 
@@ -17,7 +16,7 @@ def prepare_run(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, 
     weights, study = fetch_weights(pinned_model(run)), study_run(run)
     # Other nodes' workers start only once node 0's have, so they find these in place.
     if run.settings.node_rank == 0:
-        _copy_tokens(study.kept or Path(study.scratch.name), RunFolder(run.folder).prepared)
+        _place_tokens(study, RunFolder(run.folder).prepared)
     return {
         "weights": str(weights),
         "tokenizer": str(RunFolder(Path()).prepared / TOKENIZER),
@@ -27,12 +26,9 @@ def prepare_run(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, 
     }
 
 
-def _copy_tokens(source: Path, target: Path) -> None:
+def _place_tokens(study: Study, target: Path) -> None:
     target.mkdir(exist_ok=True)
-    if source.samefile(target):
-        return
-    for name in FILES:
-        shutil.rmtree(target / name, ignore_errors=True)
-        (target / name).unlink(missing_ok=True)  # The driver keeps a link to the old file.
-        if (made := source / name).exists():
-            (shutil.copytree if made.is_dir() else shutil.copyfile)(made, target / name)
+    if not study.kept:
+        assemble(study.survey.parts, Path(study.scratch.name, TOKENIZER), target)
+    elif not study.kept.samefile(target):
+        assemble([study.kept, study.kept], study.kept / TOKENIZER, target)

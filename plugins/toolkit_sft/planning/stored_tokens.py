@@ -8,7 +8,7 @@ from pathlib import Path
 from toolkit import Finding, Run, RunFolder, Settings
 from toolkit.data import file_identity
 from toolkit_sft.data import store
-from toolkit_sft.data.report import FileReport, Survey
+from toolkit_sft.data.report import FileReport, Share, Survey
 from toolkit_sft.settings import Data, SftSettings, load_recipe
 
 _DATA_SETTINGS = {*Data.model_fields} - {*Settings.model_fields}
@@ -66,6 +66,5 @@ def _survey(folder: Path, name: str, _versions: object) -> Survey:
         supervised_tokens=supervised,
     )
     fingerprint = store.fingerprint(folder)
-    return Survey(
-        train=report, dev_rows=len(dev), train_sequences=len(train), fingerprint=fingerprint
-    )
+    shares = [Share(rows=len(train), sequences=len(train))]
+    return Survey(train=report, shares=shares, dev_rows=len(dev), fingerprint=fingerprint)
