@@ -17,6 +17,15 @@ _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 _STATUS = {"completed": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 _NOT_IN_A_NAME = re.compile(r"[^\w/ -]")
 _LONGEST_VALUE = 6000
+_LONGEST_SOURCE = 200
+
+
+def _metric_name(tag: str) -> str:
+    """MLflow takes a name for a path, so `eval/loss` can have nothing under it."""
+    if tag.startswith("eval/loss/"):
+        source = tag.removeprefix("eval/loss/").replace("/", "_")
+        tag = f"eval/loss of {source[-_LONGEST_SOURCE:]}"
+    return _NOT_IN_A_NAME.sub("_", tag)
 
 
 class MLflow(Tracker):
@@ -43,7 +52,7 @@ class MLflow(Tracker):
 
         # With the event's own time, a point that is sent twice is the same row.
         metrics = [
-            Metric(_NOT_IN_A_NAME.sub("_", tag), value, int(point.time * 1000), point.step)
+            Metric(_metric_name(tag), value, int(point.time * 1000), point.step)
             for point in points
             for tag, value in point.tagged.items()
         ]

@@ -123,6 +123,17 @@ def test_npus_and_a_checkout_choose_the_engine_and_a_newer_one_names_its_format(
     assert plan(*FULL[:2], *FULL[4:])["engine"] == "torch"
 
 
+def test_it_gets_a_count_of_warm_up_steps_and_refuses_what_needs_our_loop():
+    flags = ["--warmup-steps", 2000, "--early-stopping-patience", 1, "--load-best-model-at-end"]
+    planned = plan(*FULL, *flags)
+    given = flags_of(planned["launch"]["argv"][1:])
+    assert (given["--lr-warmup-iters"], given.get("--lr-warmup-fraction")) == ([2000], None)
+    said = " ".join(finding["message"] for finding in errors(planned))
+    for flag in ("--early-stopping-patience", "--load-best-model-at-end"):
+        assert f"{flag} needs the toolkit's training loop" in said
+    assert "needs a warm-up that ends before the run does" in said
+
+
 def test_every_problem_of_the_machine_and_the_command_is_reported_at_once():
     install_npu_smi(["OK", "Alarm"])
     EXAMPLE.unlink()

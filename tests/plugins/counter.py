@@ -25,6 +25,7 @@ class CounterSettings(Settings):
     object_at: int = 0
     note: str = ""
     data: str = ""
+    held_out: str = ""  # The held-out loss at each step from 0, as words. The last one repeats.
 
 
 class Counter(Task):
@@ -58,6 +59,9 @@ class Counter(Task):
 
     def evaluate(self, micro_batches):
         samples = [sample for batch in micro_batches for sample in batch]
+        if curve := self.settings.held_out.split():
+            step = (math.isqrt(2 * self.weight) + 1) // self.settings.global_batch_size
+            return Tally(float(curve[min(step, len(curve) - 1)]) * len(samples), len(samples))
         return Tally(sum(samples), len(samples), len(samples))
 
     def review(self, step, loss):

@@ -20,10 +20,11 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.runs import index, presence, slurm_job
+from toolkit.runs.best import Best
 from toolkit.runs.control import Stop
 from toolkit.runs.events import EventReader, Metrics, Outcome
 from toolkit.runs.folder import lacks_final
-from toolkit.runs.status import Status, node_controls, read_status
+from toolkit.runs.status import Status, node_controls, read_status, with_best
 from toolkit.support.findings import Finding, UserError, has_errors
 from toolkit.support.probe import run_probe
 
@@ -64,12 +65,12 @@ class Job:
 
     def status(self) -> Status:
         """What `toolkit status` shows."""
-        return read_status(self.folder)
+        return with_best(read_status(self.folder), Best.find(self.folder))
 
     def wait(self, timeout: float | None = None) -> Outcome:
         """Block until the run ends. After `timeout` seconds, raise `TimeoutError` instead."""
         began = time.monotonic()
-        while (found := self.status()).live:
+        while (found := read_status(self.folder)).live:
             if timeout is not None and time.monotonic() - began >= timeout:
                 raise TimeoutError(f"{self.folder} is still {found.state}")
             _pause(found)

@@ -15,6 +15,7 @@ from toolkit.runs.folder import RUN_FILE
 from toolkit.runs.run import read_run_file
 from toolkit.runs.slurm_job import SCRIPT
 from toolkit.settings import spellings
+from toolkit.settings.common import WARM_UPS
 from toolkit.settings.roles import Role, with_role
 from toolkit.support.findings import Finding, UserError
 
@@ -81,6 +82,8 @@ def _values(recipe: InstalledRecipe, stored: Mapping[str, Any], named: set[str])
     workers = {"nproc", *with_role(kind, Role.WORKERS, Role.WORLD_SIZE)}
     if named & {*with_role(kind, Role.EPOCHS)}:
         left_out.add("max_steps")
+    if named & {*WARM_UPS}:
+        left_out |= {*WARM_UPS}
     if named & workers:
         left_out |= workers
     if "nnodes" in named:

@@ -12,7 +12,7 @@ from toolkit.planning.defaults import DEFAULT
 from toolkit.planning.plan import Plan
 from toolkit.runs.changes import as_typed
 from toolkit.runs.run import Run
-from toolkit.settings.common import RunOptions, Settings, is_fp16
+from toolkit.settings.common import RunOptions, Settings, best_flags, is_fp16
 from toolkit.settings.compiling import compiles
 from toolkit.settings.spellings import as_flags, flag
 from toolkit.support import units
@@ -80,16 +80,29 @@ def _rows(plan: Plan, run: Run[Settings]) -> Iterator[tuple[str, str]]:
         f"{'constant' if settings.lr_decay_style == 'constant' else decay}",
     )
     every = f"every {units.counted(settings.save_steps, 'step')} and " * (settings.save_steps > 0)
+    if best_flags(settings):
+        every = every.replace(" and ", ", ") + "at each new best and "
     kept = job.keep_checkpoints
     keeping = f"; the last {kept} and the best are kept" if kept else "; all are kept"
     yield (
         "Output",
         f"{short_path(run.folder)}; a checkpoint {every}at the end{keeping * bool(every)}",
     )
+    if best_flags(settings):
+        yield "Best", _selection(settings)
     if writing := Writing.of(run, about):
         yield "Disk", str(writing)
     if run.resume:
         yield "Resume", f"from step {run.resume.step:,}, {short_path(run.resume.path)}"
+
+
+def _selection(settings: Settings) -> str:
+    job = RunOptions.of(settings)
+    parts = [f"by held-out loss, every {units.counted(settings.eval_steps, 'step')}"]
+    if patience := job.early_stopping_patience:
+        parts.append(f"the run ends after {units.counted(patience, 'evaluation')} with no new best")
+    parts.append(f"final/ is the {'best' if job.load_best_model_at_end else 'last'} step's")
+    return "; ".join(parts)
 
 
 def _rehearsal(plan: Plan) -> Iterator[tuple[str, str]]:

@@ -12,7 +12,7 @@ from rich import progress
 from rich.console import Console
 
 from toolkit.cli.output import show_findings, show_row
-from toolkit.runs.events import Event, Metrics, finding_of, milestones
+from toolkit.runs.events import SOURCE_LOSS, Event, Metrics, finding_of, milestones
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
 from toolkit.support import units
@@ -81,16 +81,24 @@ class Progress:
         elif event["event"] == "metrics":
             self._metrics(Metrics(event))
         elif event["event"] == "eval":
-            self.held_out.append(Metrics(event).loss)
-            own = {name: v for name, v in event.items() if name not in _COMMON and type(v) is float}
-            figures = {"held-out loss": self.held_out[-1], **own}
-            parts = [f"{name.replace('_', ' ')} {value:.4f}" for name, value in figures.items()]
-            label = self._label(event["step"])
-            show_row(self._console, label, "  ".join(parts), len(label) + 2, style="")
+            self._evaluation(Metrics(event))
         elif event["event"] == "checkpoint":
             self.say(f"{self._label(event['step'])}  saved {event['path']}")
         elif event["event"] == "finding" and event["severity"] != "error":  # Errors are shown last.
             self.finding(finding_of(event))
+
+    def _evaluation(self, event: Metrics) -> None:
+        self.held_out.append(event.loss)
+        sources = [name for name in event if name.startswith(SOURCE_LOSS)]
+        own = {n: v for n, v in event.items() if n not in (*_COMMON, *sources) and type(v) is float}
+        figures = {"held-out loss": event.loss, **own}
+        parts = [f"{name.replace('_', ' ')} {value:.4f}" for name, value in figures.items()]
+        label = self._label(event.step)
+        show_row(self._console, label, "  ".join(parts), len(label) + 2, style="")
+        for field in sources:  # The figure comes first, so that figures line up whatever the names.
+            name = field.removeprefix(SOURCE_LOSS)
+            figure = f"{_number(event[field]):.4f}".rjust(len(label) + 2 + len(parts[0]))
+            self._console.print(f"{figure}  {name if name.isprintable() else repr(name)}")
 
     def _metrics(self, metrics: Metrics) -> None:
         parts = [f"loss {metrics.loss:.4f}"]
@@ -111,5 +119,5 @@ class Progress:
         return f"step {step:>{len(str(self._steps))}}/{self._steps}"
 
 
-def _number(value: float | None) -> float:
-    return math.nan if value is None else value
+def _number(value: object) -> float:
+    return value if isinstance(value, int | float) else math.nan

@@ -12,16 +12,19 @@ from toolkit.api.launching import command, launch, make_plan
 from toolkit.cli.output import Forgiving, short_path, show_findings, show_rows, terminal
 from toolkit.cli.plan_view import show_plan
 from toolkit.cli.progress import Progress
+from toolkit.cli.runs import best_rows, model_row
 from toolkit.planning.plan import Plan, Request
 from toolkit.plugins.installed import InstalledRecipe
 from toolkit.plugins.registry import Registry
 from toolkit.runs import slurm_job
+from toolkit.runs.best import EARLY_STOP
 from toolkit.runs.checkpoints import list_checkpoints
 from toolkit.runs.events import Outcome
 from toolkit.runs.folder import RunFolder
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
 from toolkit.slurm.submission import submit
+from toolkit.support import units
 from toolkit.support.findings import UserError
 from toolkit.support.redaction import redact, redact_texts
 
@@ -102,10 +105,14 @@ def _summary(
     plan: Plan, run: Run[Settings], outcome: Outcome, held_out: list[float]
 ) -> list[tuple[str, str]]:
     why = f" ({outcome.reason})" if outcome.status == "stopped" else ""
+    if outcome.reason == EARLY_STOP:
+        waited = units.counted(run.options.early_stopping_patience, "evaluation")
+        why = f" (stopped early, after {waited} with no new best)"
     progress = f"at step {outcome.step:,} of {run.settings.max_steps:,}{why}"
     rows, folder = [(outcome.status.capitalize(), progress)], RunFolder(run.folder)
     if len(held_out) > 1:
         rows.append(("Held-out loss", f"{held_out[0]:.4f} -> {held_out[-1]:.4f}"))
+    rows += best_rows(run.folder)
     rows.append(("Run folder", short_path(run.folder)))
     if folder.report.exists():
         rows.append(("Report", short_path(folder.report)))
@@ -113,7 +120,7 @@ def _summary(
         rows.append(("Checkpoint", short_path(saved[-1].path)))
     if outcome.status == "completed":
         if folder.final.exists():
-            rows.append(("Model", short_path(folder.final)))
+            rows.append(model_row(run.folder))
         if plan.description.next_command:
             rows.append(("Try it", shlex.join(plan.description.next_command)))
     elif saved:

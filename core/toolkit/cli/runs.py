@@ -11,11 +11,13 @@ from typing import Annotated
 
 import typer
 
-from toolkit.api.jobs import refuse_if_live, stop_run
+from toolkit.api.jobs import Job, refuse_if_live, stop_run
 from toolkit.cli.output import short_path, show_findings, show_rows, terminal
 from toolkit.runs import index
+from toolkit.runs.best import EARLY_STOP, Best
+from toolkit.runs.events import last_completion
 from toolkit.runs.folder import RunFolder, lacks_final
-from toolkit.runs.status import Status, read_status
+from toolkit.runs.status import Status, read_status, with_best
 from toolkit.settings import spellings
 from toolkit.support import files, units
 from toolkit.support.files import local_path
@@ -37,18 +39,20 @@ def runs(
     if missing := [place for place in places if not place.is_dir()]:
         raise UserError(f"{missing[0]} is not a folder.", "Check the path.")
     found = {run for place in places for run in index.runs_under(place)}
-    listed = [read_status(folder) for folder in (found if places else index.known_runs())]
+    bests = {folder: Best.find(folder) for folder in (found if places else index.known_runs())}
+    listed = [with_best(read_status(folder), best) for folder, best in bests.items()]
     listed.sort(key=lambda run: run.updated)
     if as_json:
         return print(json.dumps(list(map(asdict, listed)), indent=2))
     if not listed:
         return print("No runs were found. `toolkit list` shows the recipes that start one.")
-    rows = [("STATE", "STEP", "LOSS", "UPDATED", "RECIPE", "RUN")]
+    rows = [("STATE", "STEP", "LOSS", "BEST HELD-OUT", "UPDATED", "RECIPE", "RUN")]
     for run in listed:
         loss = "-" if run.loss is None else f"{run.loss:.4f}"
         place = short_path(Path(run.folder))
         place = place if place.isprintable() else repr(place)
-        rows.append((run.state, _steps(run), loss, _ago(run.updated), run.recipe or "-", place))
+        best, ago = _briefly(bests[Path(run.folder)]), _ago(run.updated)
+        rows.append((run.state, _steps(run), loss, best, ago, run.recipe or "-", place))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -56,10 +60,10 @@ def runs(
 
 def status(run: _Run, as_json: _Json = False) -> None:
     """Show how far a run is, and whether it is live."""
-    found = read_status(index.find_run(run))
+    folder = index.find_run(run)
     if as_json:
-        return print(json.dumps(asdict(found), indent=2))
-    return _show(found)
+        return print(json.dumps(asdict(Job(folder).status()), indent=2))
+    return _show(read_status(folder))
 
 
 def stop(
@@ -91,7 +95,9 @@ def resume(
     if "--dry-run" not in flags:
         refuse_if_live(found, flags)
     if found.state == "completed" and not (flags or lacks_final(Path(found.folder), found.step)):
-        print("The run is complete. To train it further, add --max-steps N.")
+        early = found.reason == EARLY_STOP
+        further = "raise --early-stopping-patience" if early else "add --max-steps N"
+        print(f"The run is complete. To train it further, {further}.")
         return _show(found)
     words = _resuming(Path(found.folder), flags)
     os.execv(sys.executable, [sys.executable, "-P", "-m", "toolkit", *words])
@@ -129,7 +135,8 @@ def _resuming(folder: Path, flags: list[str]) -> list[str]:
 
 def _show(run: Status) -> None:
     folder = short_path(Path(run.folder))
-    why = f" ({run.reason})" if run.reason and run.state != "completed" else ""
+    telling = run.reason and (run.state != "completed" or run.reason == EARLY_STOP)
+    why = f" ({run.reason})" if telling else ""
     rows = [
         ("Run", folder),
         ("Recipe", run.recipe),
@@ -137,15 +144,39 @@ def _show(run: Status) -> None:
         ("Step", _steps(run)),
         ("Loss", run.loss is not None and f"{run.loss:.4f}"),
         ("Checkpoint", "none" if run.checkpoint_step is None else f"step {run.checkpoint_step:,}"),
+        *best_rows(Path(run.folder)),
         ("Updated", _ago(run.updated)),
         ("Driver", run.pid and f"process {run.pid} on {run.host}"),
         ("Slurm job", run.slurm_job),
     ]
+    if run.state == "completed" and RunFolder(Path(run.folder)).final.exists():
+        rows.append(model_row(Path(run.folder)))
     if run.state in ("failed", "dead") and (logs := RunFolder(Path(run.folder)).logs).exists():
         rows.append(("Logs", short_path(logs)))
     if not run.live and run.state != "completed" and run.recipe:
         rows.append(("Resume", shlex.join(["toolkit", "resume", folder])))
     show_rows(terminal(), [(label, str(text)) for label, text in rows if text])
+
+
+def best_rows(folder: Path) -> list[tuple[str, str]]:
+    """The row that names the best checkpoint, if there is one."""
+    if not (best := Best.find(folder)):
+        return []
+    text = f"step {best.step:,}, held-out loss {best.loss:.4f}: {short_path(best.path)}"
+    return [("Best", "\n".join([text, *best.remarks()]))]
+
+
+def model_row(folder: Path) -> tuple[str, str]:
+    """The row for `final/`. It names the step if the run chose it."""
+    step = last_completion(folder).get("final_step")
+    held = f", the weights of step {step:,}" if isinstance(step, int) else ""
+    return "Model", short_path(RunFolder(folder).final) + held
+
+
+def _briefly(best: Best | None) -> str:
+    if best is None:
+        return "-"
+    return f"{best.loss:.4f} at {best.step:,}" + " (last is worse)" * best.last_is_worse
 
 
 def _steps(run: Status) -> str:

@@ -13,7 +13,7 @@ from toolkit.runs.checkpoints import Checkpoint, checkpoint_path
 from toolkit.runs.events import Event, EventReader, Metrics, Outcome
 from toolkit.runs.retention import Retention
 from toolkit.runs.run import Run
-from toolkit.settings.common import Settings
+from toolkit.settings.common import Settings, best_flags
 from toolkit.support import files
 from toolkit.support.findings import Finding, UserError
 from toolkit.support.redaction import redact
@@ -34,7 +34,8 @@ class Observers:
         self._hooks, self._run, self._cursor, self._warn = hooks, run, cursor, warn
         self._news, self._closed = threading.Event(), False
         self._warned: set[Finding] = set()
-        self._retention = Retention(run.folder, run.options.keep_checkpoints)
+        selects = bool(best_flags(run.settings))
+        self._retention = Retention(run.folder, run.options.keep_checkpoints, selects)
         seen = 0
         with suppress(OSError, ValueError):
             seen = int(cursor.read_text())

@@ -1,5 +1,6 @@
 """Whether a run fits its devices' memory and its disk."""
 
+import math
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Self
 from toolkit.machine.detection import Machine
 from toolkit.plugins.values import Description
 from toolkit.runs.run import Run
-from toolkit.settings.common import RunOptions, Settings
+from toolkit.settings.common import RunOptions, Settings, best_flags
 from toolkit.support import files, units
 from toolkit.support.findings import Finding, Scope
 
@@ -94,8 +95,14 @@ class Writing:
         if not description.checkpoint_bytes:
             return None
         settings, done = run.settings, run.resume.step if run.resume else 0
-        every = settings.save_steps or settings.max_steps
-        count = -(-settings.max_steps // every) - done // every if done < settings.max_steps else 0
+
+        def multiples(interval: int) -> int:
+            return (settings.max_steps - 1) // interval - done // interval if interval else 0
+
+        saves = settings.save_steps
+        evals = settings.eval_steps if best_flags(settings) else 0  # Each may be a new best.
+        on_the_way = multiples(saves) + multiples(evals) - multiples(math.lcm(saves, evals))
+        count = on_the_way + 1 if done < settings.max_steps else 0
         if kept := RunOptions.of(settings).keep_checkpoints:
             count = min(count, kept + 2)  # The best one too, and the one being written.
         return cls(count, description.checkpoint_bytes, description.final_bytes or 0)

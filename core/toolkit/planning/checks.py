@@ -7,6 +7,8 @@ from pathlib import Path
 
 from toolkit.machine.detection import Machine
 from toolkit.plugins.registry import DISABLE_VARIABLE, Registry
+from toolkit.plugins.values import Launch
+from toolkit.runs.best import Evaluations
 from toolkit.runs.changes import changed_settings
 from toolkit.runs.checkpoints import find_damage, list_checkpoints, read_manifest
 from toolkit.runs.control import Control
@@ -14,7 +16,7 @@ from toolkit.runs.folder import FINAL, RUN_FILE
 from toolkit.runs.presence import is_beating
 from toolkit.runs.run import Run, missing_secrets
 from toolkit.runs.slurm_job import SCRIPT
-from toolkit.settings.common import RunOptions, Settings
+from toolkit.settings.common import RunOptions, Settings, best_flags, warmup_count
 from toolkit.settings.compiling import CompileSettings
 from toolkit.settings.spellings import flag
 from toolkit.support import files, ownership, units
@@ -35,6 +37,7 @@ def check_run(run: Run[Settings], machine: Machine) -> list[Finding]:
         *check_folder(run),
         *_resume(run),
         *_retention(run.settings),
+        *_selection(run),
         *_secrets(run),
         *check_trackers(run.trackers),
     ]
@@ -144,6 +147,9 @@ def _arithmetic(settings: Settings) -> Iterator[Finding]:
     if settings.min_lr > settings.learning_rate:
         message = f"--min-lr {settings.min_lr} is above --learning-rate {settings.learning_rate}."
         yield Finding("error", "schedule", message, "Lower --min-lr.")
+    if (count := warmup_count(settings) or 0) >= settings.max_steps:
+        message = f"--warmup-steps {count} covers all {settings.max_steps:,} of the run's steps."
+        yield Finding("warning", "schedule", message, "Lower it, or the rate will only rise.")
 
 
 def _nodes(settings: Settings) -> Iterator[Finding]:
@@ -198,9 +204,38 @@ def skipped_checkpoints(run: Run[Settings]) -> Iterator[Finding]:
 
 def _retention(settings: Settings) -> Iterator[Finding]:
     saves, evals = settings.save_steps, settings.eval_steps
-    if RunOptions.of(settings).keep_checkpoints and saves and (not evals or saves % evals):
+    prunes = RunOptions.of(settings).keep_checkpoints and not best_flags(settings)
+    if prunes and saves and (not evals or saves % evals):
         message = "Only a checkpoint whose step is evaluated can be kept as the best."
         yield Finding("info", "best", message, f"--eval-steps {saves} evaluates each.")
+
+
+def _selection(run: Run[Settings]) -> Iterator[Finding]:
+    if not (flags := best_flags(run.settings)):
+        return
+    every, steps = run.settings.eval_steps, run.settings.max_steps
+    patience = run.options.early_stopping_patience
+    if not every:
+        message = f"{flags[0]} needs evaluations during the run, and --eval-steps is 0."
+        yield Finding("error", "best", message, "Pass --eval-steps N.")
+    elif (patience + 1) * every >= steps:
+        message = f"With --eval-steps {every}, {steps:,} steps have too few evaluations "
+        message += f"for {flags[0]} to act."
+        yield Finding("warning", "best", message, "Lower --eval-steps.")
+    unfinished = run.resume and run.resume.step < steps
+    if run.resume and unfinished and Evaluations.of_checkpoint(run.resume).exhaust(patience):
+        message = f"--early-stopping-patience {patience} has run out by step {run.resume.step:,}."
+        yield Finding("info", "best", message, "To train further, raise it, or set it to 0.")
+
+
+def check_launch(run: Run[Settings], launch: Launch) -> Iterator[Finding]:
+    """Refuse what only our loop can do, if the launcher starts another trainer."""
+    worker = run.worker_argv[-2]  # The module's name, which a launcher may put inside a word.
+    if not any(worker in word for word in (*launch.argv, *launch.env.values())):
+        for name in best_flags(run.settings):
+            message = f"{name} needs the toolkit's training loop. "
+            message += f"On the {run.settings.engine} engine, {run.recipe} runs another trainer."
+            yield Finding("error", "best", message, "Drop the flag, or choose another engine.")
 
 
 def _secrets(run: Run[Settings]) -> Iterator[Finding]:

@@ -9,7 +9,7 @@ from toolkit.machine.detection import Machine
 from toolkit.runs.checkpoints import MANIFEST, list_checkpoints
 from toolkit.runs.folder import RUN_FILE
 from toolkit.runs.run import Run
-from toolkit.settings.common import Settings
+from toolkit.settings.common import Settings, best_flags
 from toolkit.support.files import local_path
 
 DEFAULT = "default"  # The source of a run folder that nobody named.
@@ -26,6 +26,8 @@ def derive_defaults(run: Run[Settings]) -> dict[str, tuple[Any, str]]:
         derived["micro_batch_size"] = (fitting, "to divide the global batch")
     if settings.min_lr > settings.learning_rate:
         derived["min_lr"] = (settings.learning_rate, "to stay within --learning-rate")
+    if (flags := best_flags(settings)) and not settings.eval_steps:
+        derived["eval_steps"] = (settings.save_steps, f"as --save-steps, for {flags[0]}")
     return derived
 
 

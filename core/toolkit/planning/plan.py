@@ -18,12 +18,14 @@ from toolkit.planning.capacity import (
     needed_bytes,
     peak_parts,
 )
+from toolkit.planning.checks import check_launch
 from toolkit.planning.defaults import automatic_precision, derive_defaults, resumes_if_possible
 from toolkit.plugins.hooks import Hooks
 from toolkit.plugins.installed import InstalledRecipe
 from toolkit.plugins.recipe import RecipeFile
 from toolkit.plugins.registry import CORE
 from toolkit.plugins.values import Description, Launch
+from toolkit.runs.best import EARLY_STOP, Evaluations
 from toolkit.runs.changes import changed_settings
 from toolkit.runs.checkpoints import Checkpoint, find_checkpoint, list_checkpoints
 from toolkit.runs.events import last_finish
@@ -31,7 +33,7 @@ from toolkit.runs.folder import RUN_FILE, lacks_final
 from toolkit.runs.run import Run, read_run_file
 from toolkit.runs.slurm_job import own_job
 from toolkit.settings import resolve
-from toolkit.settings.common import Settings, redefines
+from toolkit.settings.common import WARM_UPS, Settings, redefines, warmup_count
 from toolkit.settings.roles import MEMORY_SAVERS, with_role
 from toolkit.settings.spellings import key, value_type
 from toolkit.support.decoding import Notify
@@ -208,7 +210,7 @@ def _resolve(plan: Plan) -> Run[Settings]:
     # Store the run under the recipe that the file extends, so it resumes without the file.
     name = (recipe.base or recipe).name
     profile = recipe.profile_for_hooks(plan.profile)
-    return Run(
+    run = Run(
         name,
         resolved.settings,
         profile,
@@ -216,6 +218,27 @@ def _resolve(plan: Plan) -> Run[Settings]:
         request.extra_args,
         dry_run=request.dry_run,
     )
+    return _with_one_warm_up(plan, run, recipe.layers(plan.profile), given)
+
+
+def _with_one_warm_up(
+    plan: Plan, run: Run[Settings], recipe: list[resolve.Value], request: list[resolve.Value]
+) -> Run[Settings]:
+    """Of a count and a fraction, the request's outranks a recipe file's, and that a recipe's."""
+    if warmup_count(run.settings) is None or not run.settings.lr_warmup_fraction:
+        return run
+    kind = type(run.settings)
+    ranks = {v.key: int(v.given) for v in resolve.under_field_names(kind, recipe, [])}
+    ranks |= {v.key: 2 for v in resolve.under_field_names(kind, request, [])}
+    count, fraction = (ranks.get(name, -1) for name in WARM_UPS)
+    if count == fraction > 0:
+        sources = [plan.sources[name] for name in WARM_UPS]
+        where = [f" (from {source})" * (source != "flag") for source in sources]
+        message = f"--warmup-steps{where[0]} and --lr-warmup-fraction{where[1]} are both given."
+        plan.findings.append(Finding("error", "setting", message, "Keep one of the two."))
+    if count < fraction:
+        return _with_values(plan, run, {"lr_warmup_iters": (None, "for --lr-warmup-fraction")})
+    return _with_values(plan, run, {"lr_warmup_fraction": (0.0, "for --warmup-steps")})
 
 
 def _stored_settings(values: Iterable[resolve.Value]) -> dict[str, Any]:
@@ -295,9 +318,16 @@ def _decide_auto(plan: Plan, run: Run[Settings], folder: Path) -> Run[Settings]:
 
 
 def _is_complete(run: Run[Settings]) -> bool:
-    finish = last_finish(run.folder) or {}
-    ended = (finish.get("status"), finish.get("step")) == ("completed", run.settings.max_steps)
-    return ended and not lacks_final(run.folder, run.settings.max_steps)
+    """Whether the folder already holds the end that these settings would reach."""
+    finish, options = last_finish(run.folder) or {}, run.options
+    if finish.get("status") != "completed" or lacks_final(run.folder, finish.get("step")):
+        return False
+    if ("final_step" in finish) != options.load_best_model_at_end:
+        return False
+    if finish.get("step") == run.settings.max_steps:
+        return True
+    stopped_early = finish.get("reason") == EARLY_STOP
+    return stopped_early and Evaluations.of_run(run.folder).exhaust(options.early_stopping_patience)
 
 
 def _find_resume(plan: Plan, run: Run[Settings]) -> Checkpoint | None:
@@ -319,6 +349,8 @@ def _check(plan: Plan, run: Run[Settings]) -> None:
             plan.description = described
     with _guarded(plan, "build_launcher"):
         plan.launch = _expect(plan.hooks.call.build_launcher(run=run, machine=plan.machine), Launch)
+    if plan.launch:
+        plan.findings += check_launch(run, plan.launch)
 
 
 def _expect(value: object, kind: type) -> Any:

@@ -7,6 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from toolkit.report.history import Curve
+from toolkit.runs.events import SOURCE_LOSS
+from toolkit.support.redaction import redact
 
 Curves = dict[str, Curve]
 Point = tuple[int, float]  # A step and its value.
@@ -46,9 +48,14 @@ def downsampled(train: Curves, held_out: Curves) -> Lines:
 
 def charts(runs: Sequence[Lines]) -> list[dict[str, Any]]:
     """A chart for each field that any run has."""
-    found = dict.fromkeys(name for run in runs for name in run)
+    found = dict.fromkeys(_chart_of(field) for run in runs for field in run)
     names = [name for name in _KNOWN if name in found] + [n for n in found if n not in _KNOWN]
     return [_chart(name, runs) for name in names]
+
+
+def _chart_of(field: str) -> str:
+    """Each data source's loss is drawn beside the whole loss."""
+    return "loss" if field.startswith(SOURCE_LOSS) else field
 
 
 def _look(name: str) -> _Look:
@@ -61,11 +68,14 @@ def _chart(name: str, runs: Sequence[Lines]) -> dict[str, Any]:
         {
             "run": number,
             "kind": kind,
+            **({"source": redact(field.removeprefix(SOURCE_LOSS))} if field != name else {}),
             "x": [step for step, _ in points],
             "y": [float(f"{value / look.unit:.7g}") for _, value in points],
         }
         for number, run in enumerate(runs)
-        for kind, points in run.get(name, {}).items()
+        for field, kinds in run.items()
+        if _chart_of(field) == name
+        for kind, points in kinds.items()
     ]
     return {"field": name, "title": look.title, "from_zero": look.from_zero, "lines": lines}
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from toolkit.runs.best import Best
 from toolkit.runs.events import Event, EventReader
 from toolkit.runs.folder import RUN_FILE
 from toolkit.runs.run import read_run_file
@@ -91,6 +92,7 @@ class History:
     findings: deque[Event] = field(default_factory=lambda: deque(maxlen=MOST_NOTES))  # The latest.
     finding_count: int = 0
     status: str = _DEAD
+    best: Best | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "History":
@@ -98,7 +100,7 @@ class History:
         if not all(isinstance(stored.get(key, {}), dict) for key in ("settings", "versions")):
             message = f"{folder / RUN_FILE} is damaged: its settings or versions are no mapping."
             raise UserError(message, "Restore it from a copy.", code="damaged")
-        history = cls(folder, stored)
+        history = cls(folder, stored, best=Best.find(folder))
         for event, _ in EventReader(folder).read():
             history._take(event)
         if history.stretches and history._finished:

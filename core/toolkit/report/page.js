@@ -1,7 +1,7 @@
 // Draws what charts.py computed. Each figure of the page is one chart, in the same order.
 "use strict";
 
-const { runs, charts } = JSON.parse(document.getElementById("plots").textContent);
+const { runs, charts, colours } = JSON.parse(document.getElementById("plots").textContent);
 const figures = [...document.querySelectorAll("figure")];
 const plots = figures.map((figure) => figure.querySelector(".plot"));
 const hidden = new Set();
@@ -11,19 +11,31 @@ let steps = null; // The range that every chart is zoomed to.
 const asText = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
 const theme = (name) => getComputedStyle(document.body).getPropertyValue(name);
 
-function curve({ run, kind, x, y }) {
-  const { name, colour } = runs[run];
-  const what = kind === "trend" ? "mean" : kind === "held-out" ? kind : "training";
+// A data source has a marker of its own. It has a colour too, unless colours tell runs apart.
+const sources = [...new Set(charts.flatMap(({ lines }) => lines.flatMap((line) => line.source ?? [])))];
+const symbols = ["square", "diamond", "cross", "x", "star", "hexagram", "bowtie", "hourglass"];
+
+function curve({ run, kind, source, x, y }) {
+  const { name } = runs[run];
+  const number = sources.indexOf(source), ofSource = number >= 0;
+  const colour = ofSource && runs.length === 1 ? colours[1 + (number % (colours.length - 1))] : runs[run].colour;
+  const whole = kind === "trend" ? "mean" : kind === "held-out" ? kind : "training";
+  const what = ofSource ? `${whole}, ${asText(source)}` : whole;
   const dotted = kind === "held-out";
   return {
     x,
     y,
     visible: !hidden.has(run),
     name: runs.length > 1 ? `${asText(name)}, ${what}` : what,
+    showlegend: ofSource,
     mode: dotted || x.length === 1 ? "lines+markers" : "lines",
     opacity: kind === "raw" ? 0.25 : 1,
     line: { color: colour, width: kind === "raw" ? 1 : 1.6, dash: dotted ? "dot" : "solid" },
-    marker: { size: x.length > 100 ? 3 : 8, line: { color: theme("--card"), width: 1 } },
+    marker: {
+      symbol: ofSource ? symbols[number % symbols.length] : "circle",
+      size: x.length > 100 ? 3 : 8,
+      line: { color: theme("--card"), width: 1 },
+    },
     hovertemplate: "%{y:.5~g}",
   };
 }
@@ -35,6 +47,7 @@ function checkpoints({ name, colour, checkpoints }, run) {
     yaxis: "y2",
     visible: !hidden.has(run),
     name: runs.length > 1 ? asText(name) : "",
+    showlegend: false,
     mode: "markers",
     marker: { symbol: "triangle-up", size: 8, color: colour },
     cliponaxis: false,
@@ -57,7 +70,8 @@ function draw(chart, index) {
     paper_bgcolor: theme("--card"),
     plot_bgcolor: theme("--card"),
     font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: theme("--quiet") },
-    showlegend: false,
+    showlegend: lines.some((line) => "source" in line),
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
     hovermode: "x unified",
     hoverlabel: { namelength: -1, font: { color: theme("--ink") } },
     xaxis: {

@@ -88,7 +88,7 @@ def _render(folders: Sequence[Path]) -> str:
     )
     return templates.from_string(own.joinpath("page.html").read_text("utf-8")).render(
         runs=runs,
-        plots={"runs": marks, "charts": charts(lines)},
+        plots={"runs": marks, "charts": charts(lines), "colours": _COLOURS},
         settings=tables.settings(histories),
         environment=tables.environment(histories),
         written=tables.moment(time.time()),

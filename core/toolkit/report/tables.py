@@ -31,10 +31,12 @@ def summary(history: History, train: Curves, held_out: Curves) -> dict[str, str]
         return show(curve.values) if curve else ABSENT
 
     planned = history.stored["settings"].get("max_steps")
+    best = history.best
     return {
         "Step": f"{history.step:,}" + (f" of {planned:,}" if type(planned) is int else ""),
         "Loss": figure(train.get("loss"), _first_and_last),
         "Held-out loss": figure(held_out.get("loss"), _first_and_last),
+        "Best checkpoint": f"step {best.step:,}: {best.loss:.4f}" if best else ABSENT,
         "Median tokens/s": figure(train.get("tokens_per_second"), lambda v: f"{median(v):,.0f}"),
         "Peak memory": figure(train.get("peak_memory_bytes"), lambda v: units.size(max(v))),
         "Time": units.duration(sum(stretch.seconds for stretch in history.stretches)),
@@ -47,6 +49,11 @@ def notes(history: History) -> list[tuple[str, str]]:
         (str(event.get("severity")), f"{event.get('message')} {event.get('fix') or ''}".strip())
         for event in reversed(history.findings)
     ]
+    if (best := history.best) and (remarks := [*best.remarks()]):
+        named = f"The best checkpoint is step {best.step:,}, with held-out loss {best.loss:.4f}."
+        if best.in_final:
+            remarks.append("final/ holds the best checkpoint's weights.")
+        found.insert(0, ("info", " ".join([named, *remarks])))
     if steps := history.steps_without_loss():
         count = units.counted(len(steps), "step")
         found.insert(0, ("warning", f"The loss was not finite at {count}, first at {steps[0]:,}."))

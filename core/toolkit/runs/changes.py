@@ -6,7 +6,7 @@ from typing import Any
 
 from toolkit.runs.checkpoints import read_manifest
 from toolkit.runs.run import Run
-from toolkit.settings.common import Settings
+from toolkit.settings.common import Settings, redefines
 from toolkit.settings.roles import Role, with_role
 from toolkit.settings.spellings import flag
 from toolkit.support.findings import Finding
@@ -23,6 +23,8 @@ def free_settings(settings: type[Settings]) -> frozenset[str]:
 def changed_settings(run: Run[Settings], then: Mapping[str, Any]) -> Iterator[Finding]:
     kind, now = type(run.settings), run.settings.model_dump(mode="json")
     free = free_settings(kind)
+    if not redefines(run.settings, "lr_warmup_iters"):
+        then = {"lr_warmup_iters": None, **then}  # An older checkpoint had no count.
     changed = [name for name in now if name not in free and now[name] != then.get(name, now[name])]
     # An explicit new length is allowed. A length that changed by omitting the flag is not.
     if "max_steps" in changed and run.given & {"max_steps", *with_role(kind, Role.EPOCHS)}:

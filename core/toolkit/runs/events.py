@@ -13,6 +13,7 @@ from toolkit.runs.folder import EVENTS_FILE
 from toolkit.support.findings import Finding
 
 Event = dict[str, Any]
+SOURCE_LOSS = "loss/"  # In an `eval` event, the loss on one data source: this, and then its name.
 
 # The fields that the display and the observers need in each event.
 _REQUIRED = {
@@ -44,7 +45,7 @@ class Outcome:
     Attributes:
         status: "completed", "stopped" or "failed".
         step: The last step that it finished.
-        reason: Such as "max_steps", "SIGINT", or the error.
+        reason: Such as "max_steps", "early_stopping", "SIGINT", or the error.
     """
 
     status: Literal["completed", "stopped", "failed"]

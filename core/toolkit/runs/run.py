@@ -101,7 +101,7 @@ def merged(prepared: Mapping[str, Any], result: Mapping[str, Any]) -> dict[str, 
     return {**prepared, **result, **({"input_digests": digests} if digests else {})}
 
 
-def seal_checkpoint(run: Run[Settings], step: int, folder: Path) -> None:
+def seal_checkpoint(run: Run[Settings], step: int, folder: Path, **more: Any) -> None:
     """Write the manifest, which records what a resume compares, once all else is in `folder`."""
     facts = {
         "recipe": run.recipe,
@@ -110,7 +110,7 @@ def seal_checkpoint(run: Run[Settings], step: int, folder: Path) -> None:
         "data_fingerprint": run.prepared.get("data_fingerprint"),
         "prepared": with_references(dict(run.prepared)),
     }
-    write_manifest(folder, step, facts)
+    write_manifest(folder, step, facts | more)
 
 
 def library_versions() -> dict[str, str | None]:

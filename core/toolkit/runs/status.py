@@ -1,11 +1,12 @@
 """The state of a run, as any terminal can read it from the folder."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from toolkit.runs import presence, slurm_job
+from toolkit.runs.best import Best
 from toolkit.runs.checkpoints import list_checkpoints
 from toolkit.runs.control import Control
 from toolkit.runs.events import Event, EventReader
@@ -38,6 +39,8 @@ class Status:
         host: Where its driver runs.
         pid: The driver's process id.
         slurm_job: The id of its queued or running job.
+        best_step: The step of the checkpoint with the lowest held-out loss.
+        best_loss: That checkpoint's held-out loss.
     """
 
     folder: str
@@ -53,6 +56,8 @@ class Status:
     host: str | None
     pid: int | None
     slurm_job: str | None
+    best_step: int | None = None
+    best_loss: float | None = None
 
 
 def node_controls(folder: Path) -> list[Control]:
@@ -60,7 +65,12 @@ def node_controls(folder: Path) -> list[Control]:
     return [Control(folder, node) for node in sorted(int(n) for n in numbers if n.isdecimal())]
 
 
+def with_best(status: Status, best: Best | None) -> Status:
+    return replace(status, best_step=best.step, best_loss=best.loss) if best else status
+
+
 def read_status(folder: Path) -> Status:
+    """All but the best checkpoint. That takes every event, and this is cheap enough to poll."""
     # Check liveness before reading events, or a run that ends in between would look dead.
     alive = [control for control in node_controls(folder) if presence.is_alive(control)]
     driver, _ = presence.last_seen(alive[0] if alive else Control(folder, 0)) or (None, 0)

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 # Each worker lists a step's samples, and the driver keeps a record of each worker.
 _MAX_BATCH, _MAX_NPROC, _MAX_NODES = 2**22, 2**12, 2**17
+WARM_UPS = ("lr_warmup_iters", "lr_warmup_fraction")  # Two ways to give one thing.
 
 
 def _tracker_names(words: tuple[str, ...]) -> tuple[str, ...]:
@@ -45,6 +46,12 @@ class RunOptions(BaseModel):
     )
     keep_checkpoints: int = Field(
         0, ge=0, description="Keep only the last N checkpoints and the best; 0 keeps all."
+    )
+    early_stopping_patience: int = Field(
+        0, ge=0, description="End after N evaluations in a row with no new best loss; 0 is never."
+    )
+    load_best_model_at_end: bool = Field(
+        False, description="Make final/ from the checkpoint with the lowest held-out loss."
     )
     background_saves: bool = Field(
         True, description="Train on while a checkpoint is written, if memory has room for a copy."
@@ -162,6 +169,9 @@ class Settings(RunOptions):
     lr_warmup_fraction: float = Field(
         0.0, ge=0, lt=1, description="The share of the steps spent on linear warm-up."
     )
+    lr_warmup_iters: int | None = Field(
+        None, ge=0, description="The steps of linear warm-up, in place of --lr-warmup-fraction."
+    )
     weight_decay: float = Field(0.0, ge=0, description="AdamW's decay. It skips 1-D parameters.")
     adam_beta1: float = Field(0.9, ge=0, lt=1, description="AdamW's first-moment decay.")
     adam_beta2: float = Field(0.999, ge=0, lt=1, description="AdamW's second-moment decay.")
@@ -193,7 +203,8 @@ class Settings(RunOptions):
 
     @property
     def warmup_steps(self) -> float:
-        return self.lr_warmup_fraction * self.max_steps
+        count = warmup_count(self)
+        return self.lr_warmup_fraction * self.max_steps if count is None else count
 
     @property
     def data_parallel_size(self) -> int:
@@ -208,6 +219,22 @@ def redefines(settings: Settings, name: str) -> bool:
     """Whether the recipe declares one of core's settings again, and so gives it its own meaning."""
     later = (c for c in type(settings).__mro__ if c not in (Settings, RunOptions))
     return any(name in inspect.get_annotations(c) for c in later)
+
+
+def warmup_count(settings: Settings) -> int | None:
+    """`--warmup-steps`, unless the recipe has a setting of its own under that field's name."""
+    count = settings.lr_warmup_iters
+    return None if count is None or redefines(settings, "lr_warmup_iters") else count
+
+
+def best_flags(settings: Settings) -> list[str]:
+    """Those of the flags that act on the best checkpoint which this run has on."""
+    options = RunOptions.of(settings)
+    flags = {
+        "--early-stopping-patience": options.early_stopping_patience,
+        "--load-best-model-at-end": options.load_best_model_at_end,
+    }
+    return [flag for flag, value in flags.items() if value]
 
 
 def is_fp16(settings: Settings) -> bool:

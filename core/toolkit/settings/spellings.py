@@ -10,8 +10,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from toolkit.settings.common import RunOptions, Settings
 
 _MOST_UNLISTED = 10
-# Every recipe takes sbatch's own spellings, unless it has a field or an alias of that name.
-_SBATCH = {
+# Every recipe takes these, of transformers and sbatch, unless it has a field or an alias so named.
+_BORROWED = {
+    "--warmup-steps": "lr_warmup_iters",
     "--partition": "slurm_partition",
     "--time": "slurm_time",
     "--account": "slurm_account",
@@ -78,7 +79,7 @@ def aliases(settings: type[Settings]) -> dict[str, str | tuple[str, Any]]:
     fields = settings.model_fields
     merged: dict[str, str | tuple[str, Any]] = {
         spelling: name
-        for spelling, name in _SBATCH.items()
+        for spelling, name in _BORROWED.items()
         if key(spelling) not in fields and name in fields
     }
     for base in reversed(settings.__mro__):

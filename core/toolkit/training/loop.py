@@ -6,13 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from toolkit.runs.best import EARLY_STOP
+from toolkit.runs.checkpoints import checkpoint_path
 from toolkit.runs.control import Stop
 from toolkit.runs.events import Outcome, append_event
 from toolkit.runs.run import Run
-from toolkit.settings.common import Settings
+from toolkit.settings.common import Settings, best_flags
 from toolkit.support.findings import Finding, UserError
 from toolkit.support.redaction import redact
 from toolkit.training.saver import Saver
+from toolkit.training.selection import Selection, no_held_out_data
 from toolkit.training.task import MicroBatches, Tally, Task, Worker
 
 _DECAYS: dict[str, Callable[[float], float]] = {
@@ -64,6 +67,7 @@ class Loop:
         self._run, self._settings, self._worker, self._task = run, run.settings, worker, task
         self._stop_request, self._progressed = stop_request, progressed
         self._saver = Saver(run, worker, task)
+        self._selection = Selection(run, worker, task) if best_flags(run.settings) else None
         self._first_step = run.resume.step if run.resume else 0
         self._step = self._saved_step = self._first_step
 
@@ -75,13 +79,8 @@ class Loop:
             raise
 
     def _train(self) -> None:
-        settings, background = self._settings, self._run.options.background_saves
-        if self._run.resume:
-            self._task.load(self._run.resume.path)
-        self._progressed()
-        self._emit("start", world_size=self._worker.world_size, max_steps=settings.max_steps)
-        self._report(self._task.startup_findings())
-        while self._step < settings.max_steps:
+        self._start()
+        while not self._is_over():
             if reason := self._reason_to_stop():
                 self._checkpoint()
                 return self._finish(Outcome("stopped", self._step, reason))
@@ -93,14 +92,61 @@ class Loop:
                 return self._finish(Outcome("stopped", self._step, objection.code))
             self._progressed()
             self._saver.raise_if_failed()
-            if self._due(settings.save_steps):
-                self._checkpoint(background and self._step < settings.max_steps)
-            if self._due(settings.eval_steps) and self._step < settings.max_steps:
+            if self._step < self._settings.max_steps:
+                self._save_and_evaluate()
+        return self._complete()
+
+    def _start(self) -> None:
+        settings, selection, resume = self._settings, self._selection, self._run.resume
+        if resume:
+            self._task.load(resume.path)
+        self._progressed()
+        past = {"evaluations": selection.evaluations.as_json()} if selection and resume else {}
+        self._emit(
+            "start", world_size=self._worker.world_size, max_steps=settings.max_steps, **past
+        )
+        self._report(self._task.startup_findings())
+        if selection and resume:
+            self._report(selection.take_findings())
+            for checkpoint in selection.to_adopt():
+                self._saver.adopt(checkpoint)
+                self._progressed()
+            if self._due(settings.eval_steps) and not selection.has_evaluated(self._step):
                 self._evaluate()
+
+    def _is_over(self) -> bool:
+        stops_early = self._selection is not None and self._selection.should_stop
+        return stops_early or self._step >= self._settings.max_steps
+
+    def _save_and_evaluate(self) -> None:
+        saves, evaluates = map(self._due, (self._settings.save_steps, self._settings.eval_steps))
+        # Saving first keeps the step safe from a failing evaluation. But a selection saves by the
+        # result, and its checkpoints record it.
+        if evaluates and self._selection:
+            self._evaluate()
+            saves = saves or self._selection.is_best(self._step, self._saved_step)
+        if saves:
+            self._checkpoint(self._run.options.background_saves and not self._is_over())
+        if evaluates and not self._selection:
+            self._evaluate()
+
+    def _complete(self) -> None:
+        selection, more = self._selection, {}
+        if selection and not selection.has_evaluated(self._step):
+            self._evaluate()
         self._checkpoint()
-        self._evaluate()
+        if not selection:
+            self._evaluate()
+        elif self._run.options.load_best_model_at_end:
+            more["final_step"] = best = selection.choose(self._step)
+            self._report(selection.take_findings())
+            self._progressed()
+            if best != self._step:
+                self._task.load(checkpoint_path(self._run.folder, best))
+                self._progressed()
         self._saver.final()
-        return self._finish(Outcome("completed", self._step, "max_steps"))
+        reason = EARLY_STOP if self._step < self._settings.max_steps else "max_steps"
+        self._finish(Outcome("completed", self._step, reason), **more)
 
     def _train_step(self) -> Finding | None:
         """Returns the task's error finding, if it asks to stop the run."""
@@ -153,12 +199,17 @@ class Loop:
         if targets := sum(total.targets for total in totals):
             loss = sum(total.loss for total in totals) / targets
             self._emit("eval", loss=loss, **self._task.metrics("eval", loss))
+            if self._selection:
+                self._selection.add(self._step, loss)
+        elif self._selection:
+            raise no_held_out_data()
 
     def _checkpoint(self, background: bool = False) -> None:
         self._saver.wait()
         if self._saved_step != self._step:
             self._progressed()
-            self._saver.checkpoint(self._step, background)
+            facts = self._selection.facts() if self._selection else {}
+            self._saver.checkpoint(self._step, background, facts)
             self._saved_step = self._step
             self._progressed()
 
@@ -182,8 +233,8 @@ class Loop:
     def _due(self, interval: int) -> bool:
         return interval > 0 and self._step % interval == 0
 
-    def _finish(self, outcome: Outcome) -> None:
-        self._emit("finish", **asdict(outcome))
+    def _finish(self, outcome: Outcome, **more: int) -> None:
+        self._emit("finish", **asdict(outcome), **more)
         self._task.exchange([0])  # Other nodes' drivers read the outcome once their workers end.
 
     def _emit(self, event: str, **fields: Any) -> None:

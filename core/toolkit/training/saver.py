@@ -1,12 +1,14 @@
 """Writes checkpoints and `final/` atomically, and in the background where the task allows."""
 
+import os
 import shutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from toolkit.runs.checkpoints import checkpoint_path
+from toolkit.runs.checkpoints import MANIFEST, Checkpoint, checkpoint_path, read_manifest
 from toolkit.runs.control import disk_full
 from toolkit.runs.events import append_event
 from toolkit.runs.folder import FINAL
@@ -28,8 +30,8 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
 
-    def checkpoint(self, step: int, background: bool) -> None:
-        """Call `wait` first: only one checkpoint can be written at a time."""
+    def checkpoint(self, step: int, background: bool, facts: Mapping[str, Any]) -> None:
+        """Call `wait` first: only one can be written at a time. `facts` go into its manifest."""
         path = checkpoint_path(self._run.folder, step)
         with self._writing(path) as partial:
             if background and _saves_in_background(self._task):
@@ -39,12 +41,25 @@ class Saver:
                 self._task.save(partial)
             self._task.exchange([0])
             if rest is None:
-                return self._publish(step, partial)
+                return self._seal(step, partial, facts)
         # A daemon, and not an executor's thread, so that nothing waits for it after a failure.
         self._thread = threading.Thread(
-            target=self._finish, args=(step, rest), name="checkpoint", daemon=True
+            target=self._finish, args=(step, rest, facts), name="checkpoint", daemon=True
         )
         self._thread.start()
+
+    def adopt(self, checkpoint: Checkpoint) -> None:
+        """Copy another folder's checkpoint into this run, as hard links where that is possible."""
+        with self._writing(checkpoint_path(self._run.folder, checkpoint.step)) as partial:
+            for name in read_manifest(checkpoint.path)["files"]:
+                (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    os.link((checkpoint.path / name).resolve(), partial / name)
+                except OSError:  # Another file system, or another user's file.
+                    shutil.copyfile(checkpoint.path / name, partial / name)
+            # Never a link: readers lock this file, to keep its checkpoint from being pruned.
+            shutil.copyfile(checkpoint.path / MANIFEST, partial / MANIFEST)
+            self._publish(checkpoint.step, partial)
 
     def final(self) -> None:
         with self._writing(self._run.folder / FINAL) as partial:
@@ -67,20 +82,23 @@ class Saver:
         if self._thread:
             self._thread.join(_SALVAGE_SECONDS)
 
-    def _finish(self, step: int, rest: Callable[[], None]) -> None:
+    def _finish(self, step: int, rest: Callable[[], None], facts: Mapping[str, Any]) -> None:
         try:
             with self._writing(checkpoint_path(self._run.folder, step)) as partial:
                 rest()
-                self._publish(step, partial)
+                self._seal(step, partial, facts)
         except BaseException as error:  # torch's CheckpointException is not an Exception.
             self._error = error
 
-    def _publish(self, step: int, partial: Path) -> None:
+    def _seal(self, step: int, partial: Path, facts: Mapping[str, Any]) -> None:
         if self._leads:
-            folder, path = self._run.folder, checkpoint_path(self._run.folder, step)
-            seal_checkpoint(self._run, step, partial)
-            ownership.publish(folder, partial, path)
-            append_event(folder, "checkpoint", step=step, path=str(path.relative_to(folder)))
+            seal_checkpoint(self._run, step, partial, **facts)
+            self._publish(step, partial)
+
+    def _publish(self, step: int, partial: Path) -> None:
+        folder, path = self._run.folder, checkpoint_path(self._run.folder, step)
+        ownership.publish(folder, partial, path)
+        append_event(folder, "checkpoint", step=step, path=str(path.relative_to(folder)))
 
     @contextmanager
     def _writing(self, path: Path) -> Iterator[Path]:

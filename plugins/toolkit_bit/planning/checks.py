@@ -17,7 +17,8 @@ _COMPRESSED = (".zip", ".zst", ".xz", ".bz2", ".7z")
 
 
 def check(run: Run[BitSettings]) -> list[Finding]:
-    return Finding.gather(_shape(run), _arithmetic(run), _gate(run), _token(run), _data(run))
+    checks = _shape, _arithmetic, _gate, _evaluation, _token, _data
+    return Finding.gather(*(each(run) for each in checks))
 
 
 def _shape(run: Run[BitSettings]) -> Iterator[Finding]:
@@ -54,6 +55,13 @@ def _gate(run: Run[BitSettings]) -> Iterator[Finding]:
     if s.gate == "stop" and s.gate_burn_in >= s.max_steps:
         message = f"--gate-burn-in {s.gate_burn_in} covers the whole run, so the gate cannot trip."
         yield Finding("warning", "gate", message, "Lower it below --max-steps.")
+
+
+def _evaluation(run: Run[BitSettings]) -> Iterator[Finding]:
+    selects = run.options.early_stopping_patience or run.options.load_best_model_at_end
+    if selects and not run.settings.eval_bytes:
+        message = "Early stopping and the best model need held-out data, and --eval-bytes is 0."
+        yield Finding("error", "best", message, "Pass --eval-bytes 65536, for example.")
 
 
 def _token(run: Run[BitSettings]) -> Iterator[Finding]:

@@ -157,6 +157,12 @@ def _data(run: Run[Gemma2Settings]) -> Iterator[Finding]:
 
 def _evaluation(run: Run[Gemma2Settings]) -> Iterator[Finding]:
     settings, held_out = run.settings, run.settings.split_shares[1] > 0
+    selects = run.options.early_stopping_patience or run.options.load_best_model_at_end
+    if selects and not (held_out and settings.eval_iters):
+        message = "Early stopping and the best model need held-out data, and this run reads none."
+        fix = "Pass --split 99,1,0 --eval-iters 10, for example."
+        yield Finding("error", "best", message, fix)
+        return
     if held_out and not settings.eval_iters:
         message = f"--split {settings.split} holds data out, but --eval-iters 0 never reads it."
         yield Finding("warning", "evaluation", message, "Pass --eval-iters 10, for example.")

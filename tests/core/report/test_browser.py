@@ -33,6 +33,7 @@ READER = """<script>(async () => {
   Plotly.Fx.hover(loss, { xval: 3 });
   await pause();
   seen.hover = loss.querySelector(".hoverlayer").textContent;
+  seen.legend = loss.querySelector(".infolayer .legend").textContent;
   seen.links = all("a, img").length;
   const area = loss.querySelector(".nsewdrag"), box = area.getBoundingClientRect();
   const mouse = (type, share) => {
@@ -61,6 +62,7 @@ def test_chromium_draws_the_plots_with_no_console_error(tmp_path):
     name = "<a href='x'>run<img src=x onerror=console.error(1)>"
     events = [("start", 0, {}), *steps([4, 3], lr=0.1), ("checkpoint", 2, {}), ("start", 2, {})]
     events += [*steps([2, 1], first=3, lr=0.1), ("checkpoint", 4, {})]
+    events.append(("eval", 4, {"loss": 2, f"loss/{name}_b": 3}))
     write_report([run_folder(name, events), ROOT / "tests/stored/sft-v1/run"], Path("page.html"))
     Path("page.html").write_text(Path("page.html").read_text().replace("\n</body>", READER))
 
@@ -71,6 +73,7 @@ def test_chromium_draws_the_plots_with_no_console_error(tmp_path):
     assert len(console) == 1, done.stderr  # The reader's own line, which proves that we hear them.
     seen = json.loads(console[0])
     assert name in seen.pop("hover")
+    assert seen.pop("legend") == f"{name}, held-out, {name}_b"
     assert seen == {
         "curves": [2, 2, 1, 1, 1, 1, 1],  # Only loss and learning rate are in both runs.
         "checkpoints": 3,

@@ -181,3 +181,16 @@ def test_bad_arguments_are_refused_and_nothing_is_replaced(runs, output, message
     with pytest.raises(UserError, match=message):
         report(runs, output)
     assert {path: path.read_bytes() for path in Path().rglob("?*.*")} == before
+
+
+def test_each_source_s_held_out_loss_is_on_the_loss_chart_under_its_own_name(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "a-secret-in-a-name")
+    sources = {"loss/a_b</script><b>": 1.0, "loss/x?a-secret-in-a-name": 3.0}
+    page = report_of(run_folder("run", [START, ("eval", 0, {"loss": 2.0, **sources})]))
+    (chart,) = page.plots["charts"]
+    assert [(line.get("source"), line["y"]) for line in chart["lines"][:2]] == [
+        (None, [2]),
+        ("a_b</script><b>", [1]),
+    ]
+    assert chart["lines"][2]["y"] == [3]
+    assert "a-secret-in-a-name" not in Path("page.html").read_text()

@@ -141,7 +141,7 @@ def test_a_file_that_is_not_utf_8_gets_a_warning(plan):
         ("--lora-rank", "--lora-r"),
         ("--adam-epsilon", "--adam-eps"),
         ("--model", "--model-name"),
-        ("--warmup-steps", None),
+        ("--warmup-epochs", None),
         ("--max_samples", None),
         ("--max-lr", None),
         ("--load-in-8bit", None),

@@ -7,14 +7,15 @@ from toolkit.training.loop import learning_rate
 
 
 @pytest.mark.parametrize("style", ["cosine", "linear", "constant"])
-@pytest.mark.parametrize(("steps", "warmup"), [(2000, 0.01), (37, 0.1), (10, 0.0)])
+@pytest.mark.parametrize(("steps", "warmup"), [(2000, 0.01), (37, 0.1), (10, 0.0), (37, 5)])
 def test_megatrons_scheduler_gives_our_learning_rates(style, steps, warmup):
+    is_count = isinstance(warmup, int)
     settings = Settings(
         max_steps=steps,
         learning_rate=1.25e-6,
         min_lr=1.25e-7,
-        lr_warmup_fraction=warmup,
         lr_decay_style=style,
+        **{"lr_warmup_iters" if is_count else "lr_warmup_fraction": warmup},
     )
     optimizer = torch.optim.SGD([torch.zeros(1)])
     samples = steps * 64  # Megatron counts samples, not steps.
@@ -23,7 +24,7 @@ def test_megatrons_scheduler_gives_our_learning_rates(style, steps, warmup):
         init_lr=0.0,
         max_lr=1.25e-6,
         min_lr=1.25e-7,
-        lr_warmup_steps=warmup * samples,
+        lr_warmup_steps=warmup * (64 if is_count else samples),
         lr_decay_steps=samples,
         lr_decay_style=style,
         start_wd=0.1,

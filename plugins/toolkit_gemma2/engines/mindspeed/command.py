@@ -50,6 +50,8 @@ def arguments(run: Run[Gemma2Settings]) -> list[str]:
         # Slurm sends SIGTERM to every process, and a data loader's death would end the save.
         "num_workers": 0,
     }
+    if settings.lr_warmup_iters is not None:  # Megatron refuses a count beside any fraction.
+        values |= {"lr_warmup_iters": settings.lr_warmup_iters, "lr_warmup_fraction": None}
     if not (checkout.names_its_format(settings) or "ckpt_format" in run.given):
         del values["ckpt_format"]
     if "rotary_base" in values and settings.rotary_base.is_integer():

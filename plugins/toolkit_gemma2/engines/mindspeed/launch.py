@@ -67,6 +67,11 @@ def _limits(run: Run[Gemma2Settings]) -> Iterator[Finding]:
             f"cannot run an add-on's schedule, {s.lr_decay_style}",
             "--lr-decay-style cosine",
         ),
+        (
+            (s.lr_warmup_iters or 0) >= s.max_steps,
+            "needs a warm-up that ends before the run does",
+            "a lower --warmup-steps",
+        ),
         (s.attn_logit_softcapping, "cannot cap attention scores", "--attn-logit-softcapping 0"),
         (
             s.num_layers % stages,
