@@ -6,7 +6,8 @@ the plugins of the recipes that it extends, and core. An implementation may omit
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -65,7 +66,7 @@ def register_schedules() -> Mapping[str, Callable[[float], float]] | None:
 
 @hookspec
 def register_commands() -> Mapping[str, Callable[..., None]] | None:
-    """Extra `toolkit` commands by name, as Typer functions. Core's commands take precedence."""
+    """Extra `toolkit` commands by name, as Typer functions. Of core's, only `chat` gives way."""
 
 
 @hookspec
@@ -170,7 +171,8 @@ def export_model(export: Export) -> bool | None:
     """For `toolkit export`: write the model and return True, or None to leave it to the next.
 
     The format "merged" is a whole model that transformers opens. Core adds the model card to it,
-    and makes GGUF from it.
+    and makes GGUF from it. For "ollama", write only a `Modelfile` that is `FROM ./model.gguf`, or
+    leave that to the plugin that reads the merged model.
     """
 
 
@@ -180,6 +182,29 @@ def generate_text(saved: SavedModel, generation: Generation) -> bool | None:
 
     It may import a framework. Like `export_model`, it is also asked about folders that belong to no
     run (`saved.run` is None), which may be another plugin's.
+    """
+
+
+@hookspec(firstresult=True)
+def open_chat(
+    saved: SavedModel, device: str
+) -> Callable[[Sequence[Mapping[str, str]], Generation], None] | None:
+    """For `toolkit chat`: load the model, and return a function that answers one turn.
+
+    That function gets the messages so far, each with a `role` and a `content`, and writes its
+    answer through the `Generation`. Return None for a model that is not this plugin's.
+    """
+
+
+@hookspec(firstresult=True)
+def adopt_model(
+    saved: SavedModel | None, like: SavedModel | None, scratch: Path, say: Callable[[str], None]
+) -> SavedModel | None:
+    """Return `saved` with a made-up run, of an installed recipe whose hooks then handle it.
+
+    For `--compare`, that run should read the same data as the run of `like`, and a `saved` of None
+    stands for the base model of `like`. For `toolkit eval` on a model that belongs to no run,
+    `like` is None. `scratch` is an empty folder that lasts as long as the result is in use.
     """
 
 

@@ -1,6 +1,6 @@
 """The hooks. Each imports its work when called, so that `toolkit list` stays instant."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -132,12 +132,46 @@ def generate_text(saved: SavedModel, generation: Generation) -> bool | None:
 
 
 @hookimpl
+def open_chat(
+    saved: SavedModel, device: str
+) -> Callable[[Sequence[Mapping[str, str]], Generation], None] | None:
+    from toolkit_sft.saved.kinds import is_fine_tune
+
+    if not is_fine_tune(saved):
+        return None
+    from toolkit_sft.saved.generation import Chat
+
+    return Chat(saved, device).answer
+
+
+@hookimpl
+def adopt_model(
+    saved: SavedModel | None, like: SavedModel | None, scratch: Path, say: Callable[[str], None]
+) -> SavedModel | None:
+    from toolkit_sft.saved.kinds import is_fine_tune
+
+    if saved and saved.run and not isinstance(saved.run.settings, SftSettings):
+        saved = replace(saved, run=None)  # Another recipe's final/ may be a Hugging Face folder.
+    if saved and not is_fine_tune(saved):
+        return None
+    from toolkit_sft.saved.adoption import adopt
+
+    return adopt(saved, like, scratch, say)
+
+
+@hookimpl
 def export_model(export: Export) -> bool | None:
     from toolkit_sft.saved.kinds import is_fine_tune
 
-    if not (export.format in ("hf", "merged") and export.saved and is_fine_tune(export.saved)):
+    if not (export.saved and is_fine_tune(export.saved)):
         return None
-    from toolkit_sft.saved.merge import export_merged
-
-    export_merged(export)
+    if export.format in ("hf", "merged"):
+        from toolkit_sft.saved.merge import export_merged as write
+    elif export.format == "adapter":
+        from toolkit_sft.saved.merge import export_adapter as write
+    elif export.format == "ollama":
+        from toolkit_sft.saved.modelfile import write_modelfile as write
+    else:
+        return None
+    write(export)
     return True

@@ -31,10 +31,12 @@ _COMMANDS = {
     "report": "toolkit.cli.report:report",
     "eval": "toolkit.cli.evaluate:evaluate",
     "generate": "toolkit.cli.generate:generate",
+    "chat": "toolkit.cli.chat:chat",
     "export": "toolkit.cli.export:export",
     "data": "toolkit.cli.data:app",
     "new-plugin": "toolkit.cli.new_plugin:new_plugin",
 }
+_YIELDING = {"chat"}  # A plugin may have had a command of this name before core did.
 
 
 class _Commands(TyperGroup):
@@ -50,7 +52,7 @@ class _Commands(TyperGroup):
         return list({**_COMMANDS, **self._added})
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
-        if cmd_name in _COMMANDS:
+        if cmd_name in _COMMANDS and not (cmd_name in _YIELDING and cmd_name in self._added):
             found = pkgutil.resolve_name(_COMMANDS[cmd_name])
         elif not (found := self._added.get(cmd_name)):
             # Typer takes its "did you mean" suggestions from `commands`.

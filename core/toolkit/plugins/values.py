@@ -78,7 +78,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Generation:
-    """What `toolkit generate` asks for.
+    """What `toolkit generate` asks for. In `toolkit chat`, `prompt` and `system` are None.
 
     Attributes:
         prompt: The text to continue or to answer, if the user gave one.

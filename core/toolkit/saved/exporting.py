@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from toolkit.plugins.registry import Registry
 from toolkit.saved.model import Export, SavedModel
@@ -16,6 +17,9 @@ from toolkit.support.probe import run_probe
 _WHOLE_MODEL = ("config.json", "tokenizer*", "model*.safetensors")
 _TORCH_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "q8_0": "float32"}
 _FORMATS = ("hf", "merged", "gguf")
+_YIELDING = ("adapter", "ollama")  # A plugin may have had these names before core did.
+_MODELFILE = "Modelfile"
+_CONVERT = "toolkit.saved.gguf.writer:convert"
 
 
 def export_saved(
@@ -29,14 +33,15 @@ def export_saved(
     """Returns the saved model that was exported."""
     target = files.local_path(output).resolve()
     added = [name for plugin in Registry.discover().usable for name in plugin.export_formats]
-    if format not in (known := [*dict.fromkeys([*_FORMATS, *added])]):
+    if format not in (known := [*dict.fromkeys([*_FORMATS, *_YIELDING, *added])]):
         fix = did_you_mean(format, known, f"Choose from {', '.join(known)}.")
         raise UserError(f"There is no --format {format}.", fix)
-    opened = open_saved(run, newest=format in ("merged", "gguf"))
+    own = format if format in _FORMATS or format not in added else None
+    opened = open_saved(run, newest=own not in ("hf", None))
     _refuse_if_taken(target, format)
-    if format in _FORMATS and layout != (1, 1):
+    if own and layout != (1, 1):
         raise UserError(f"--format {format} has no parallel layout.", "Drop the sizes.")
-    if dtype == "q8_0" and format != "gguf":
+    if (dtype == "q8_0" and own not in ("gguf", "ollama")) or (dtype and own == "adapter"):
         raise UserError(f"--format {format} does not take --dtype {dtype}.", "Drop the flag.")
     if opened.saved.is_checkpoint:
         refuse_if_damaged(opened.saved.path)
@@ -49,7 +54,10 @@ def export_saved(
         if format == "gguf":
             _write_gguf(opened, asked, dtype, target)
         else:
-            _write_folder(opened, asked)
+            if own == "ollama":
+                _write_for_ollama(opened, asked, dtype, target.name)
+            else:
+                _write_folder(opened, asked, has_card=own in ("merged", "adapter"))
             _refuse_if_taken(target, format)  # Something may have appeared meanwhile.
             files.publish_folder(partial, target)
     except OSError as error:
@@ -69,24 +77,41 @@ def _refuse_if_taken(target: Path, format: str) -> None:
         raise UserError(f"--output {target} exists, and is not an empty folder.", "Name a new one.")
 
 
-def _write_folder(opened: Opened, export: Export) -> None:
+def _write_folder(opened: Opened, export: Export, has_card: bool) -> None:
     _ask_plugins(opened, export, export.format)
     if export.dtype and export.format in _FORMATS:
         run_probe("toolkit.saved.casting:cast", str(export.folder), export.dtype)
-    if export.format == "merged":
+    if has_card:
         write_card(opened.saved, export.folder)
 
 
 def _write_gguf(opened: Opened, export: Export, dtype: str | None, target: Path) -> None:
-    """Convert a merged model, first merging beside `target` if the source is not one."""
-    model, written = opened.saved.path, export.folder / "model.gguf"
-    if not all(any(model.glob(name)) for name in _WHOLE_MODEL):
-        _ask_plugins(opened, replace(export, format="merged"), "gguf")
-        model = export.folder
-    run_probe("toolkit.saved.gguf.writer:convert", str(model), str(written), target.stem, dtype)
+    model, written = _whole_model(opened, export), export.folder / "model.gguf"
+    run_probe(_CONVERT, str(model), str(written), target.stem, dtype)
     files.sync(written)
     _refuse_if_taken(target, "gguf")
     written.rename(target)
+
+
+def _write_for_ollama(opened: Opened, export: Export, dtype: str | None, name: str) -> None:
+    """The Modelfile comes first, so that a template is refused before the slow conversion."""
+    folder = export.folder
+    opened.call("export_model", export=export)
+    with TemporaryDirectory(dir=folder) as scratch:
+        model = _whole_model(opened, replace(export, folder=Path(scratch)))
+        if not (folder / _MODELFILE).exists():
+            registry = Registry.discover()
+            merged = Opened(SavedModel(model), [*map(registry.hooks_for, registry.recipes)], model)
+            _ask_plugins(merged, replace(export, source=model, saved=merged.saved), "ollama")
+        run_probe(_CONVERT, str(model), str(folder / "model.gguf"), name, dtype, True)
+
+
+def _whole_model(opened: Opened, export: Export) -> Path:
+    """The source if it is a merged model already. Otherwise it is merged into `export.folder`."""
+    if all(any(opened.saved.path.glob(name)) for name in _WHOLE_MODEL):
+        return opened.saved.path
+    _ask_plugins(opened, replace(export, format="merged"), export.format)
+    return export.folder
 
 
 def _ask_plugins(opened: Opened, export: Export, format: str) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -46,7 +47,8 @@ def _results(run: Run[Any], step: int | None) -> list[str]:
         return []
     rows = [evals[at] for at in sorted({min(evals), max(evals)})]
     names = [name for name in rows[-1] if name not in ("event", "time")]
-    cells = [names, ["---"] * len(names), *([_cell(row.get(n)) for n in names] for row in rows)]
+    heads = [_name_without_folders(name).replace("|", "\\|") for name in names]
+    cells = [heads, ["---"] * len(names), *([_cell(row.get(n)) for n in names] for row in rows)]
     table = "".join(f"| {' | '.join(line)} |\n" for line in cells)
     return [f"## Results\n\nOn the run's held-out data.\n\n{table}"]
 
@@ -69,5 +71,27 @@ def _without_folders(value: Any) -> Any:
         return {name: _without_folders(item) for name, item in value.items()}
     if isinstance(value, list):
         return [_without_folders(item) for item in value]
-    is_path = isinstance(value, str) and value.startswith(("/", "~"))
-    return PurePath(value).name if is_path else value
+    if not isinstance(value, str):
+        return value
+    try:
+        words = shlex.split(value)
+    except ValueError:  # An apostrophe in one path.
+        words = [value]
+    # A blend quotes each path that needs it. One path alone is not quoted, even if it has spaces.
+    if any(map(_is_absolute, words[1:] if _is_absolute(value) else words)):
+        return " ".join(map(_last_part, words))
+    return _last_part(value)
+
+
+def _name_without_folders(metric: str) -> str:
+    """`loss/NAME` is the loss on one source, which is named by its path."""
+    kind, slash, source = metric.partition("/")
+    return kind + slash + _last_part(source)
+
+
+def _last_part(text: str) -> str:
+    return PurePath(text).name if _is_absolute(text) else text
+
+
+def _is_absolute(text: str) -> bool:
+    return text.startswith(("/", "~"))

@@ -1,34 +1,80 @@
-"""`toolkit generate` for a fine-tune: answers `--prompt`, or the first held-out prompt."""
+"""`toolkit generate` and `toolkit chat` for a fine-tune, or for any Hugging Face model."""
 
-from itertools import takewhile
-from operator import eq
-from pathlib import Path
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from toolkit import Generation, RunFolder, SavedModel, UserError
+from toolkit import Generation, SavedModel, UserError
 from toolkit.training.torch import stream_tokens
-from toolkit_sft.data.conversation import BadRow, Conversation, Message
+from toolkit_sft.data.conversation import Message
 from toolkit_sft.data.store import Split
-from toolkit_sft.data.template import Template
-from toolkit_sft.saved.loading import load_trained
+from toolkit_sft.saved.loading import load_tokenizer, load_trained
+from toolkit_sft.saved.prompts import Prompter, first_example, stored_splits
+
+_OPENING_TOKENS = 32
 
 
 def generate(saved: SavedModel, generation: Generation) -> None:
-    prepared = RunFolder(saved.run.folder).prepared if saved.run else None
-    example = _first_prompt(prepared) if prepared and prepared.is_dir() else []
-    whole = not generation.prompt  # Then show the held-out prompt too, with the template's marks.
-    model, tokenizer = load_trained(saved, generation.device)
-    if generation.prompt:
-        prompt = _asked(tokenizer, generation.prompt, generation.system, example)
-    elif generation.system or not example:
-        raise UserError("There is no prompt to answer.", "Give one with --prompt.")
+    """Answers `--prompt`, or the first held-out prompt. A model of raw text continues it."""
+    tokenizer, splits, example = load_tokenizer(saved), stored_splits(saved), first_example(saved)
+    if not generation.prompt:
+        if generation.system or not splits:
+            raise UserError("There is no prompt to answer.", "Give one with --prompt.")
+        prompt = example.prompt if example else _opening(splits[0])
+        shown = tokenizer.decode(prompt)
+    elif tokenizer.chat_template and (example or generation.system or not splits):
+        system = [Message("system", generation.system)] if generation.system else []
+        prompt = Prompter(tokenizer, example).ids([*system, Message("user", generation.prompt)])
+        shown = ""
+    elif generation.system:
+        raise UserError("A model with no chat template has no system message.", "Drop --system.")
     else:
-        prompt = example
-    if whole:
-        generation.write(tokenizer.decode(prompt))
+        why = "was trained on raw text" if tokenizer.chat_template else "has no chat template"
+        generation.say(f"The model {why}, so it continues the prompt.")
+        prompt, shown = raw_ids(tokenizer, generation.prompt), generation.prompt
+    model = load_trained(saved, generation.device)
+    generation.write(shown)
     last = stream_tokens(model, tokenizer, prompt, generation)[-1]
-    if whole and last in stop_tokens(model):
+    if not generation.prompt and last in stop_tokens(model):
         generation.write(tokenizer.decode(last))
+
+
+class Chat:
+    def __init__(self, saved: SavedModel, device: str) -> None:
+        self._tokenizer = load_tokenizer(saved)
+        if not self._tokenizer.chat_template:
+            fix = "`toolkit generate` continues text with it. To chat, fine-tune it first."
+            raise UserError("This is not a chat model: it has no chat template.", fix)
+        self._prompter = Prompter(self._tokenizer, first_example(saved))
+        self._model = load_trained(saved, device)
+
+    def answer(self, messages: Sequence[Mapping[str, str]], generation: Generation) -> None:
+        turns = [
+            self._prompter.reply(message["content"])
+            if message["role"] == "assistant"
+            else Message(message["role"], message["content"])
+            for message in messages
+        ]
+        stream_tokens(self._model, self._tokenizer, self._fitting(turns, generation), generation)
+
+    def _fitting(self, messages: list[Message], generation: Generation) -> list[int]:
+        """Drops the oldest exchanges until the answer has room. The system message stays."""
+        starts = [at for at, message in enumerate(messages) if message.role == "user"]
+
+        def prompt(dropped: int) -> list[int]:
+            return self._prompter.ids(messages[: starts[0]] + messages[starts[dropped] :])
+
+        positions = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
+        if not positions:
+            return prompt(0)
+        most = positions - min(generation.max_tokens, positions // 2)
+        dropped = bisect_left(range(len(starts) - 1), True, key=lambda n: len(prompt(n)) <= most)
+        if len(ids := prompt(dropped)) < positions and dropped:
+            generation.say(
+                f"The conversation has outgrown the model's {positions:,} positions. "
+                f"It no longer sees the first {dropped:,} of your {len(starts):,} messages."
+            )
+        return ids
 
 
 def stop_tokens(model: Any) -> list[int]:
@@ -36,32 +82,12 @@ def stop_tokens(model: Any) -> list[int]:
     return stops if isinstance(stops, list) else [stops]
 
 
-def _first_prompt(prepared: Path) -> list[int]:
-    splits = (Split(prepared, name) for name in ("dev", "train"))
-    tokens, supervised = next(split for split in splits if len(split))[0]
-    return tokens[: supervised.argmax()].tolist()
+def _opening(texts: Split) -> list[int]:
+    tokens, _ = texts[0]
+    return tokens[: min(_OPENING_TOKENS, len(tokens) // 2)].tolist()
 
 
-def _asked(tokenizer: Any, prompt: str, system: str | None, example: list[int]) -> list[int]:
-    """The tokens that training would have put before the answer.
-
-    A template may open a turn with thinking or without. The form closer to `example` is taken.
-    """
-    if not tokenizer.chat_template:
-        message = "The model has no chat template, so it cannot be asked."
-        raise UserError(message, "Give a fine-tune, or an instruction-tuned model.")
-    messages = [*([Message("system", system)] if system else []), Message("user", prompt)]
-    template, forms = Template(tokenizer), []
-    for reasoning in ("", "Hm"):
-        try:
-            turn = template.split(Conversation((*messages, Message("assistant", "Yes", reasoning))))
-            forms.append(tokenizer(turn.prompt, add_special_tokens=False, verbose=False).input_ids)
-        except BadRow as error:
-            if not forms:
-                raise UserError(f"The prompt cannot be used: {error.problem}.", error.fix) from None
-
-    def shared(ids: list[int]) -> int:
-        """How many tokens match at the start, and at the end."""
-        return sum(sum(takewhile(bool, map(eq, ids[::way], example[::way]))) for way in (1, -1))
-
-    return max(forms, key=shared)
+def raw_ids(tokenizer: Any, text: str) -> list[int]:
+    """With BOS if the tokenizer adds it, but never with EOS."""
+    bos = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
+    return bos + tokenizer(text, add_special_tokens=False, verbose=False).input_ids

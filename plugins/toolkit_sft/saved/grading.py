@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from transformers import GenerationConfig
 
 from toolkit import Generation, Run, RunFolder, SavedModel
 from toolkit.training.torch import stream_tokens
-from toolkit_sft.data.store import Split
+from toolkit_sft.data.store import TOKENIZER, Split
 from toolkit_sft.saved.generation import stop_tokens
-from toolkit_sft.saved.kinds import base_folder, is_adapter
-from toolkit_sft.saved.loading import load_base, load_trained
+from toolkit_sft.saved.kinds import base_folder, is_adapter, is_adopted
+from toolkit_sft.saved.loading import load_base, load_tokenizer, load_trained
+from toolkit_sft.saved.prompts import has_question
 from toolkit_sft.settings import SftSettings
 
 _SPARE_TOKENS = 32  # An answer may be twice as long as its reference, plus this many tokens.
@@ -30,13 +32,19 @@ def score_answers(
     saved: SavedModel, run: Run[SftSettings], count: int, say: Callable[[str], None]
 ) -> dict[str, float]:
     device, precision = run.settings.device, run.settings.precision
-    model, tokenizer = load_trained(saved, device, precision)
-    config, stops = model.generation_config, stop_tokens(model)
-    questions = _questions(Split(RunFolder(run.folder).prepared, "dev"), stops, count)
+    prepared = RunFolder(run.folder).prepared
+    model, tokenizer = load_trained(saved, device, precision), load_tokenizer(saved)
+    if is_adopted(saved):  # Its own config may not stop at the token that ends a turn.
+        model.generation_config = GenerationConfig.from_pretrained(prepared / TOKENIZER)
+    config = model.generation_config
+    questions = _questions(Split(prepared, "dev"), stop_tokens(model), count)
     if not questions:
         return {}
     references = [tokenizer.decode(question.reference) for question in questions]
-    figures = grade(_answers(model, tokenizer, questions, "trained", say), references)
+    whose = "given" if is_adopted(saved) else "trained"
+    figures = grade(_answers(model, tokenizer, questions, whose, say), references)
+    if is_adopted(saved):
+        return {"answers": len(questions), **figures}
     if is_adapter(saved):
         model = model.unload()
     else:
@@ -57,10 +65,11 @@ def grade(answers: Sequence[str], references: Sequence[str]) -> dict[str, float]
 
 
 def _questions(dev: Split, stops: list[int], count: int) -> list[_Question]:
-    """Up to `count` evenly spaced sequences' last answers, skipping truncated ones."""
+    """Up to `count` evenly spaced sequences' last answers. Raw text and cut answers are skipped."""
+    chats = [index for index in range(len(dev)) if has_question(dev[index][1])]
     questions = []
-    for index in np.linspace(0, len(dev), min(count, len(dev)), endpoint=False, dtype=int):
-        tokens, supervised = dev[index]
+    for at in np.linspace(0, len(chats), min(count, len(chats)), endpoint=False, dtype=int):
+        tokens, supervised = dev[chats[at]]
         start = np.flatnonzero(~supervised)[-1] + 1
         if tokens[-1] in stops:
             questions.append(_Question(tokens[:start].tolist(), tokens[start:-1].tolist()))

@@ -11,6 +11,7 @@ from toolkit_sft.planning.base_model import commit_of, digest, fetch_weights
 from toolkit_sft.settings import SftSettings
 
 ADAPTER_CONFIG = "adapter_config.json"
+ADOPTED = "adopted_model"  # A key of `prepared`, in a run that `adopt` made up.
 
 
 def is_fine_tune(saved: SavedModel) -> bool:
@@ -25,6 +26,10 @@ def is_adapter(saved: SavedModel) -> bool:
     if saved.is_checkpoint and saved.run:
         return saved.run.settings.lora_r > 0
     return (saved.path / ADAPTER_CONFIG).is_file()
+
+
+def is_adopted(saved: SavedModel) -> bool:
+    return bool(saved.run and saved.run.prepared.get(ADOPTED))
 
 
 def base_name(saved: SavedModel) -> str:

@@ -25,18 +25,14 @@ from toolkit_sft.engine.model import (
     load_model,
     make_trainable,
 )
-from toolkit_sft.saved.kinds import base_folder, is_adapter, on_one_worker
+from toolkit_sft.saved.kinds import base_folder, is_adapter, is_adopted, on_one_worker
 
 
 def as_final(saved: SavedModel, scratch: Path) -> Path:
     """A checkpoint is written to `scratch` as the `final/` that it would have become."""
     if not (saved.is_checkpoint and saved.run):
         return saved.path
-    tokenizer = RunFolder(saved.run.folder).prepared / TOKENIZER
-    if not tokenizer.is_dir():
-        message = f"{saved.path} has no tokenizer: that is in its run's prepared/."
-        raise UserError(message, "Copy the whole run folder, or its final/.")
-    base = base_folder(saved)
+    tokenizer, base = text_folder(saved), base_folder(saved)
     settings = on_one_worker(saved.run.settings, model_name=str(base), device="cpu")
     model: Any
     if settings.lora_r:
@@ -108,21 +104,40 @@ def load_base(saved: SavedModel, folder: Path, device: str, precision: str | Non
     return model
 
 
-def load_trained(saved: SavedModel, device: str, precision: str | None = None) -> tuple[Any, Any]:
-    """The model, with the generation config that training saved, and the tokenizer."""
+def load_trained(saved: SavedModel, device: str, precision: str | None = None) -> Any:
+    """The model, with the generation config that training saved."""
     transformers.logging.set_verbosity_error()  # Its notes would land in the middle of the text.
     trained_in = saved.run.settings.precision if saved.run else None
     precision = precision or ("fp32" if device == "cpu" else trained_in)
     with final_folder(saved) as final:
         base = base_folder(saved) if is_adapter(saved) else final
         model = load_base(saved, base, device, precision)
-        if (final / "generation_config.json").is_file():
-            model.generation_config = transformers.GenerationConfig.from_pretrained(final)
-        if is_adapter(saved):
-            model = with_adapter(model, final)
-        home = final if any(final.glob("tokenizer*")) else base
-        trust = trusts_code(saved)
-        return model, Tokenizer.for_transformers(home, trust_remote_code=trust)
+        if ((home := text_folder(saved)) / "generation_config.json").is_file():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(home)
+        return with_adapter(model, final) if is_adapter(saved) else model
+
+
+def load_tokenizer(saved: SavedModel) -> Any:
+    transformers.logging.set_verbosity_error()
+    tokenizer = Tokenizer.for_transformers(text_folder(saved), trust_remote_code=trusts_code(saved))
+    # Given a config.json and no vocabulary, transformers makes up an empty tokenizer.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        fix = "Put the files of its tokenizer in that folder."
+        raise UserError(f"{saved.path} has no tokenizer, so it cannot read or write text.", fix)
+    return tokenizer
+
+
+def text_folder(saved: SavedModel) -> Path:
+    """Where the tokenizer, the chat template and the generation config are."""
+    if saved.run:
+        stored = RunFolder(saved.run.folder).prepared / TOKENIZER
+        if saved.is_checkpoint and not stored.is_dir():
+            message = f"{saved.path} has no tokenizer: that is in its run's prepared/."
+            raise UserError(message, "Copy the whole run folder, or its final/.")
+        if saved.is_checkpoint or (is_adopted(saved) and stored.is_dir()):
+            return stored
+    lacks_one = is_adapter(saved) and not any(saved.path.glob("tokenizer*"))
+    return base_folder(saved) if lacks_one else saved.path
 
 
 def with_adapter(base: Any, final: Path) -> Any:

@@ -22,7 +22,7 @@ from toolkit.data import user_path
 from toolkit.training.torch import read_safetensors, write_safetensors
 from toolkit_sft.engine.model import auto_class
 from toolkit_sft.planning.base_model import local_folder
-from toolkit_sft.saved.kinds import base_folder, base_name, is_adapter
+from toolkit_sft.saved.kinds import ADAPTER_CONFIG, base_folder, base_name, is_adapter
 from toolkit_sft.saved.loading import final_folder, load_base, trusts_code, with_adapter
 
 _SHARD_BYTES = 2 * 10**9
@@ -53,6 +53,24 @@ def export_merged(export: Export) -> None:
         )
     if saved.run or merger:
         (export.folder / "README.md").write_text(_introduction(saved), encoding="utf-8")
+
+
+def export_adapter(export: Export) -> None:
+    """The adapter as peft loads it, with its tokenizer."""
+    saved = export.saved
+    assert saved
+    if not is_adapter(saved):
+        raise UserError(
+            f"{saved.path} holds a whole model, and no adapter.", "Use --format merged."
+        )
+    with final_folder(saved, export.folder) as final:
+        _copy(final, (ADAPTER_CONFIG, "adapter_model.*", *_FOR_TEXT), export.folder)
+    (export.folder / "README.md").write_text(_introduction(saved, merged=False), encoding="utf-8")
+    if (base := base_name(SavedModel(export.folder))).startswith("/"):
+        export.say(
+            f"{ADAPTER_CONFIG} names its base by a path on this machine, {base}. "
+            "Before you share it, put the base's hub name there."
+        )
 
 
 class _Merger:
@@ -153,16 +171,20 @@ def _copy(source: Path, patterns: tuple[str, ...], target: Path) -> None:
             shutil.copyfile(path, target / path.name)
 
 
-def _introduction(saved: SavedModel) -> str:
+def _introduction(saved: SavedModel, merged: bool = True) -> str:
     """The start of the model card. `base_model` is set only if the base is a hub name."""
     name = base_name(saved)
     name = name if user_path(name).exists() else name.partition("@")[0]
     on_hub = (
         name.count("/") == 1 and not name.startswith((".", "/", "~")) and not local_folder(name)
     )
-    fields = {"library_name": "transformers", "pipeline_tag": "text-generation"}
+    fields = {
+        "library_name": "transformers" if merged else "peft",
+        "pipeline_tag": "text-generation",
+    }
     fields |= {"base_model": name} if on_hub else {}
     how = "with its LoRA adapter merged in" if is_adapter(saved) else "in all its weights"
+    how = how if merged else "as a LoRA adapter"
     if saved.run and saved.run.settings.load_in_4bit:
         how += ", on the base's values as NF4 held them in training"
     front = "".join(f"{key}: {json.dumps(value)}\n" for key, value in fields.items())

@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 
 from tests.support import events, toolkit, wait_until
+from toolkit import Run, SavedModel
+from toolkit.saved.model_card import write_card
+from toolkit_sft.settings import SftSettings, load_recipe
 
 SHIPPER = """
     import json
@@ -92,6 +95,8 @@ def test_a_recipe_without_the_hooks_says_what_it_cannot_do():
         (["generate", "run", "--prompt", "a"], "counter does not generate text"),
         (["export", "run", "--format", "gguf", "--output", "out"], "does not export its model"),
         (["eval", "."], "belongs to no run"),
+        (["eval", "run", "--compare", "base"], "counter does not compare"),
+        (["chat", "run"], "counter trains no chat model"),
         (["generate", "."], "holds no model"),
         (["generate", "absent"], "'absent' is not a run folder"),
     ):
@@ -121,3 +126,41 @@ def test_a_plugin_generates_and_exports_and_the_card_keeps_secrets_and_paths_out
     assert f"| 6 | 5.0000 | {sum(range(48))} |" in card
     assert "max_steps: 6\n" in card
     assert not any(secret in card for secret in ("hunter", "example.org", str(Path.cwd())))
+
+
+def test_a_plugin_s_own_chat_command_and_ollama_format_are_still_its_own(plugin):
+    source = """
+        @hookimpl
+        def register_commands():
+            return {"chat": lambda: print("the plugin's chat")}
+
+        @hookimpl
+        def register_export_formats():
+            return ["ollama"]
+    """
+    plugin("earlier", source)
+    assert toolkit("chat").stdout == "the plugin's chat\n"
+    toolkit("recipe", "shipper", "--output-dir", "run")
+    toolkit("export", "run", "--format", "ollama", "--output", "out")
+    assert [path.read_text() for path in Path("out").iterdir()] == ['"ollama"']
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"),
+    [
+        ("0.3 /home/me/a.jsonl 0.7 '/home/me/my data/b.csv'", "0.3 a.jsonl 0.7 b.csv"),
+        ("/home/me/a.jsonl ~/b.csv org/name", "a.jsonl b.csv org/name"),
+        ("/home/me/my data/it's.csv", "it's.csv"),
+        ("/home/me/my data/a.csv", "a.csv"),
+    ],
+)
+def test_the_card_shows_no_folder_of_a_blend_or_of_a_source_s_loss(value, shown):
+    Path("run").mkdir()
+    event = {"event": "eval", "step": 1, "loss": 2.0, "loss//home/me/a|b.jsonl": 3.0}
+    Path("run/events.jsonl").write_text(json.dumps(event) + "\n")
+    settings = SftSettings(**{**load_recipe().values, "train_file": value, "output_dir": "run"})
+    write_card(SavedModel(Path("run/final"), 1, Run("qwen-lora-sft", settings)), Path())
+    card = Path("README.md").read_text()
+    assert f'train_file: "{shown}"\n' in card
+    assert "| step | loss | loss/a\\|b.jsonl |" in card
+    assert "home" not in card

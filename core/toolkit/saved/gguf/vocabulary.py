@@ -27,8 +27,12 @@ _SPLITTERS = {
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<(pad|mask|2mass)>|\[@BOS@\]")
 
 
-def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, rows: int) -> None:
-    """`rows` is the embedding's row count, which may exceed the number of tokens."""
+def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, rows: int, bare: bool) -> None:
+    """`rows` is the embedding's row count, which may exceed the number of tokens.
+
+    `bare` is for Ollama, whose Modelfile spells out the whole prompt. The file then asks for no
+    BOS, EOS or leading space. It has no Jinja template, which Ollama may prefer to the Modelfile's.
+    """
     tokenizer = Tokenizer.for_transformers(folder, trust_remote_code=False)
     # Given a config.json and no vocabulary, transformers makes up an empty tokenizer.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
@@ -47,7 +51,8 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, rows: int) -> None:
             is_control = added.special or _LOOKS_SPECIAL.fullmatch(added.content)
             types[index] = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
     if in_pieces:
-        _write_pieces(writer, tokenizer, tokens, types, merges)
+        _write_pieces(writer, tokens, types, merges)
+        writer.add_add_space_prefix(not bare and tokenizer.tokenize("a")[0].startswith("▁"))
     else:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(_splitter(spec))
@@ -55,13 +60,15 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, rows: int) -> None:
     writer.add_token_list(tokens)
     writer.add_token_types(types)
     _write_roles(writer, tokenizer, folder, rows)
-    if tokenizer.chat_template:
+    marked = tokenizer("a")["input_ids"]
+    writer.add_add_bos_token(not bare and marked[0] == tokenizer.bos_token_id)
+    writer.add_add_eos_token(not bare and marked[-1] == tokenizer.eos_token_id)
+    if tokenizer.chat_template and not bare:
         writer.add_chat_template(tokenizer.get_chat_template())
 
 
 def _write_pieces(
     writer: gguf.GGUFWriter,
-    tokenizer: Any,
     tokens: list[str],
     types: list[TokenType],
     merges: list[list[str]],
@@ -70,7 +77,6 @@ def _write_pieces(
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
     writer.add_tokenizer_model("llama")
     writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-    writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))
     for index, token in enumerate(tokens):
         if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
             types[index] = TokenType.BYTE
@@ -111,9 +117,6 @@ def _write_roles(writer: gguf.GGUFWriter, tokenizer: Any, folder: Path, rows: in
     for role, token in roles.items():
         if token is not None and 0 <= token < rows:
             getattr(writer, f"add_{role}_token_id")(token)
-    marked = tokenizer("a")["input_ids"]
-    writer.add_add_bos_token(marked[0] == tokenizer.bos_token_id)
-    writer.add_add_eos_token(marked[-1] == tokenizer.eos_token_id)
 
 
 def _unsupported(why: str) -> UserError:

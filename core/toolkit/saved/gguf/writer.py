@@ -27,7 +27,8 @@ _TYPES = {
 _OWN_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
-def convert(source: str, target: str, name: str, dtype: str | None) -> None:
+def convert(source: str, target: str, name: str, dtype: str | None, bare: bool = False) -> None:
+    """With `bare`, the reader adds nothing to a prompt: see `write_vocabulary`."""
     folder = Path(source)
     family = family_of(transformers.PretrainedConfig.get_config_dict(source)[0], folder)
     # The header comes first, and lists every tensor. The meta device gives their shapes for free.
@@ -44,7 +45,7 @@ def convert(source: str, target: str, name: str, dtype: str | None) -> None:
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     family.describe(writer)
-    write_vocabulary(writer, folder, len(shapes["token_embd.weight"]))
+    write_vocabulary(writer, folder, len(shapes["token_embd.weight"]), bare)
     for key, tensor in shapes.items():
         kind = _kind(key, tensor, wanted)
         block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
