@@ -72,12 +72,9 @@ def prepare(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, Any]
 
 @hookimpl
 def build_model(run: Run[SftSettings], worker: Worker) -> Any:
-    from toolkit_sft.engine.model import load_model
+    from toolkit_sft.engine.model import model_of
 
-    read = run.prepared.get("stand_ins", {}).get("read")
-    adapter = run.prepared.get("evaluated_adapter")
-    saved = Path(adapter) if adapter else run.resume.path if run.resume else None
-    model = load_model(run.settings, run.prepared["weights"], worker.device, read, saved)
+    model = model_of(run, worker.device)
     if "evaluated_adapter" in run.prepared:
         from toolkit_sft.saved.loading import load_adapter
 

@@ -62,6 +62,15 @@ class Model(Settings):
     lora_target_modules: tuple[str, ...] = Field(
         (), description="Names such as q_proj. Default: all nn.Linear layers but the head."
     )
+    init_adapter: Annotated[str | None, Role.PATH] = Field(
+        None, min_length=1, description="Start from an adapter, a run or a checkpoint."
+    )
+    add_tokens: tuple[Annotated[str, Field(pattern=r"\S")], ...] = Field(
+        (), description="Tokens to add if they are new, and whose embeddings are trained."
+    )
+    modules_to_save: tuple[str, ...] = Field(
+        (), description="Modules to train whole beside the adapter, such as embed_tokens or norm."
+    )
     use_rslora: bool = Field(False, description="rsLoRA: scale by alpha / sqrt(rank).")
     use_dora: bool = Field(False, description="DoRA: learn magnitude and direction separately.")
     load_in_4bit: bool = Field(False, description="QLoRA: hold the base in NF4.")

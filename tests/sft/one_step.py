@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,7 +16,7 @@ from toolkit.training.loop import split_batch
 from toolkit.training.torch.distributed import process_group
 from toolkit_sft.data.store import TOKENIZER, assemble
 from toolkit_sft.engine import probe
-from toolkit_sft.engine.model import load_model
+from toolkit_sft.engine.model import model_of
 from toolkit_sft.engine.task import SftTask
 from toolkit_sft.settings import SftSettings, load_recipe
 
@@ -33,9 +34,11 @@ def build_task(worker=ALONE, **values):
     (run.folder / "prepared").mkdir(parents=True, exist_ok=True)
     wanted = settings.model_dump(include={*probe._Settings.model_fields})
     with TemporaryDirectory() as scratch:
-        parts = probe.study(wanted, scratch, with_model=False)["survey"]["parts"]
-        assemble([*map(Path, parts)], Path(scratch, TOKENIZER), run.folder / "prepared")
-    return SftTask(run, worker, draw_adapter(load_model(settings, settings.model_name, "cpu")))
+        found = probe.study(wanted, scratch, with_model=False)
+        parts = [*map(Path, found["survey"]["parts"])]
+        assemble(parts, Path(scratch, TOKENIZER), run.folder / "prepared")
+    run = replace(run, prepared={**run.prepared, "vocabulary": found["tokenizing"]["vocabulary"]})
+    return SftTask(run, worker, draw_adapter(model_of(run, "cpu")))
 
 
 def one_step(task):

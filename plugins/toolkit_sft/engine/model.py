@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from copy import deepcopy
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
@@ -23,14 +24,37 @@ from torch import nn
 from torch.distributed.checkpoint import FileSystemReader
 from transformers.pytorch_utils import Conv1D
 
-from toolkit import UserError
+from toolkit import Run, UserError
 from toolkit.training.torch import dtype_of
+from toolkit_sft.engine.init_weights import load_init_adapter
 from toolkit_sft.engine.linear_attention import leave_fla_out
 from toolkit_sft.engine.quantized import Quantized
+from toolkit_sft.engine.vocabulary import grow, initialise, tables, without_table_copies
 from toolkit_sft.planning.base_model import location, revision
+from toolkit_sft.planning.inspection import Vocabulary
 from toolkit_sft.settings import Model, SftSettings
 
 _NOT_CAUSAL = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForPreTraining")
+
+
+def model_of(run: Run[SftSettings], device: str) -> nn.Module:
+    """The model that a run starts from. The caller loads a checkpoint's or a result's weights."""
+    prepared, resume = run.prepared, run.resume and run.resume.path
+    is_new = not (resume or "evaluated_tokenizer" in prepared)
+    start = is_new and prepared.get("init_adapter")
+    saved = prepared.get("evaluated_adapter") or resume or start
+    model = load_model(
+        run.settings,
+        prepared["weights"],
+        device,
+        prepared.get("stand_ins", {}).get("read"),
+        Path(saved) if saved else None,
+        Vocabulary.of(prepared),
+        is_new,
+    )
+    if start:
+        load_init_adapter(model, Path(start))
+    return model
 
 
 def load_model(
@@ -39,6 +63,8 @@ def load_model(
     device: str,
     read: Callable[..., Any] | None = None,
     saved: Path | None = None,
+    vocabulary: Vocabulary | None = None,
+    is_new: bool = False,
 ) -> nn.Module:
     """`read` stands in for `from_pretrained`, and is given the auto class first."""
     config = _config(settings, folder)
@@ -82,7 +108,7 @@ def load_model(
     if device == "cpu":
         leave_fla_out(base)
     torch.manual_seed(settings.seed)  # Every worker draws the same adapter.
-    model = make_trainable(base, settings, saved)
+    model = make_trainable(base, settings, saved, vocabulary, is_new)
     if settings.gradient_checkpointing:
         renamed = getattr(base, "activation_checkpointing_enable", None)  # Not in 5.17.
         (renamed or base.gradient_checkpointing_enable)({"use_reentrant": False})
@@ -149,34 +175,95 @@ def linear_layers(base: Any) -> dict[str, Any]:
     }
 
 
-def make_trainable(base: Any, settings: Model, saved: Path | None = None) -> nn.Module:
-    """`saved` is the checkpoint or the adapter's folder whose weights will be loaded, if any."""
+def make_trainable(
+    base: Any,
+    settings: Model,
+    saved: Path | None = None,
+    vocabulary: Vocabulary | None = None,
+    is_new: bool = False,
+) -> nn.Module:
+    """`saved` is the checkpoint or the adapter's folder whose weights will be loaded, if any.
+
+    The rows of `vocabulary` get their first values only if the run `is_new`.
+    """
+    ids = vocabulary.ids if vocabulary else []
+    has_whole_table = {*_whole_modules(base, settings)} & {*_table_layers(base)}
+    if vocabulary and (ids or has_whole_table):  # That may hold tokens which no setting names.
+        ids = [*dict.fromkeys([*ids, *grow(base, vocabulary.size)])]
+        if is_new:
+            initialise(base, vocabulary)
     if settings.lora_r == 0:
         if _is_whole(base.config):
             base.requires_grad_(False)
             base.get_decoder().requires_grad_(True)
             base.get_output_embeddings().requires_grad_(True)
         return base
-    layers, stored = linear_layers(base), _adapted(_saved_keys(saved) if saved else ())
+    model = _with_lora(base, settings, saved, _beside_lora(base, settings, ids))
+    without_table_copies(model)
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.dtype != torch.float32:
+            parameter.data = parameter.data.float()  # peft copies a whole module in its own dtype.
+    return model
+
+
+def _beside_lora(base: Any, settings: Model, ids: list[int]) -> dict[str, Any]:
+    """peft's options for the modules that are trained whole, and for the rows of `ids`."""
+    whole, own_tables = _whole_modules(base, settings), tables(base)
+    options: dict[str, Any] = {"modules_to_save": _names(settings.modules_to_save) or None}
+    if len(own_tables) == 1 and {*_table_layers(base)} & {*whole}:
+        return options | {"ensure_weight_tying": True}
+    indices = {name: ids for name, table in own_tables.items() if ids and table not in whole}
+    return options | {"trainable_token_indices": indices or None}
+
+
+def _table_layers(base: Any) -> tuple[nn.Module, nn.Module]:
+    return base.get_input_embeddings(), base.get_output_embeddings()
+
+
+def _whole_modules(base: Any, settings: Model) -> list[nn.Module]:
+    """As in peft, a name matches every module whose own name ends with it."""
+    named, found = dict(base.named_modules()), list[nn.Module]()
+    for wanted in _names(settings.modules_to_save):
+        if not (matched := [module for name, module in named.items() if name.endswith(wanted)]):
+            owners = (name for name, module in named.items() if [*module.parameters(False)])
+            known = sorted({name.rpartition(".")[2] for name in owners})
+            message = f"--modules-to-save: the model has no module {wanted}."
+            raise UserError(message, f"It has: {', '.join(known)}.", code="model")
+        found += [inner for module in matched for inner in module.modules()]
+    is_packed = settings.load_in_4bit or getattr(base.config, "quantization_config", None)
+    if is_packed and {*found} & {*linear_layers(base).values()}:
+        message = "--modules-to-save cannot train the linear layers of a quantized model."
+        raise UserError(message, "Leave those to the adapter.", code="model")
+    return found
+
+
+def _with_lora(base: Any, settings: Model, saved: Path | None, beside: dict[str, Any]) -> Any:
+    whole, stored = {*_whole_modules(base, settings)}, _adapted(_saved_keys(saved) if saved else ())
+    layers = {name: layer for name, layer in linear_layers(base).items() if layer not in whole}
+    adapt = partial(_with_adapter, settings=settings, beside=beside)
     # An earlier release may have adapted other layers for the same settings, or fused experts.
     if stored - layers.keys():
         layers = chosen_layers(layers, settings.lora_target_modules)
-        return _with_adapter(base, settings, layers, spares_experts=False)
+        return adapt(base, layers, spares_experts=False)
     if kept := {name: layer for name, layer in layers.items() if name in stored}:
-        return _with_adapter(base, settings, kept)
+        return adapt(base, kept)
     layers = chosen_layers(layers, settings.lora_target_modules)
-    model = _with_adapter(base, settings, layers)
+    model = adapt(base, layers)
     if lost := _lost_on_loading(model):
         layers = {name: layer for name, layer in layers.items() if name not in lost}
         if not layers:
             message = f"peft cannot load an adapter of {min(lost)} once it is saved."
             raise UserError(message, "Give other --lora-target-modules.", code="model")
-        model = _with_adapter(model.unload(), settings, layers)
+        model = adapt(model.unload(), layers)
     return model
 
 
 def _with_adapter(
-    base: Any, settings: Model, layers: dict[str, Any], spares_experts: bool = True
+    base: Any,
+    layers: dict[str, Any],
+    settings: Model,
+    beside: dict[str, Any],
+    spares_experts: bool = True,
 ) -> Any:
     whole = _is_whole(base.config)
     # With fused experts, peft cuts a regex down to short names, and applies short names to the
@@ -194,6 +281,7 @@ def _with_adapter(
         fan_in_fan_out=all(isinstance(layer, Conv1D) for layer in layers.values()),
         # With no task, peft records the base's class, and AutoPeftModel loads that one.
         task_type=None if whole else "CAUSAL_LM",
+        **deepcopy(beside),  # peft edits the lists.
     )
     model: Any = get_peft_model(base, config)
     if in_full:  # peft shortens a long list, and would save the short names.
@@ -252,7 +340,7 @@ def _architecture(config: Any) -> str:
 
 
 def chosen_layers(layers: dict[str, Any], wanted: tuple[str, ...]) -> dict[str, Any]:
-    names = [name for item in wanted for name in item.replace(",", " ").split()]
+    names = _names(wanted)
     if names in ([], ["all-linear"]):
         return layers
     known = sorted({name.rpartition(".")[2] for name in layers})
@@ -264,6 +352,10 @@ def chosen_layers(layers: dict[str, Any], wanted: tuple[str, ...]) -> dict[str, 
             raise UserError(message, fix, code="model")
     endings = tuple(f".{name}" for name in names)
     return {name: layer for name, layer in layers.items() if f".{name}".endswith(endings)}
+
+
+def _names(words: tuple[str, ...]) -> list[str]:
+    return [name for word in words for name in word.replace(",", " ").split()]
 
 
 def _pattern(base: nn.Module, layers: list[str], exactly: bool) -> list[str] | str:

@@ -19,10 +19,19 @@ from toolkit_sft.data.survey import Reading, survey
 from toolkit_sft.data.template import plain_template
 from toolkit_sft.engine import model as models
 from toolkit_sft.engine import routers, suitability
+from toolkit_sft.engine.init_weights import load_init_adapter
 from toolkit_sft.engine.quantized import Quantized
-from toolkit_sft.planning.base_model import location, revision
+from toolkit_sft.engine.vocabulary import add_tokens, plain, stored_tables, untrained_findings
+from toolkit_sft.planning.base_model import location, revision, weights_at_hand
 from toolkit_sft.planning.fast_path import why_plain
-from toolkit_sft.planning.inspection import PROGRESS, Answer, ModelFacts, Sizes, Tokenizing
+from toolkit_sft.planning.inspection import (
+    PROGRESS,
+    Answer,
+    ModelFacts,
+    Sizes,
+    Tokenizing,
+    Vocabulary,
+)
 from toolkit_sft.settings import Data, Model
 
 
@@ -36,54 +45,89 @@ def study(
     with_model: bool,
     own_tokenizer: str | None = None,
     reading: Iterable[bool] = (),
+    trained_ids: Iterable[int] = (),
 ) -> dict[str, Any]:
     settings, answer = _Settings(**values), Answer()
-    vocabulary = None
-    if with_model:
-        with _reported(answer, f"The model {settings.model_name} cannot be built"):
-            answer.model, vocabulary = _measure(settings)
-    encoder = None
+    encoder, vocabulary = None, Vocabulary()
     with _reported(answer, f"The tokenizer of {settings.model_name} cannot be loaded"):
         tokenizer, own_template = _load_tokenizer(settings, answer, own_tokenizer)
+        vocabulary = add_tokens(tokenizer, settings.add_tokens, trained_ids)
         encoder = Encoder(tokenizer, settings)
+    if with_model:
+        of_tokenizer, answer.findings = answer.findings, []
+        with _reported(answer, f"The model {settings.model_name} cannot be built"):
+            answer.model, stored_rows = _measure(settings, vocabulary)
+        answer.findings += of_tokenizer
     if encoder:
-        answer.tokenizing = Tokenizing(
-            own_template=own_template, end_of_turn=encoder.template.end_of_turn
-        )
         tokenizer.save_pretrained(Path(folder, TOKENIZER))
         progress = partial(_write_progress, Path(folder, PROGRESS))
         answer.survey = survey(settings, Path(folder), encoder, Reading(*reading), progress)
-        largest_id = max(report.largest_id for report in answer.survey.files)
-        if vocabulary and largest_id >= vocabulary:
-            message = (
-                f"The tokenizer gives the id {largest_id:,}, but the model has "
-                f"{vocabulary:,} embeddings."
-            )
-            fix = "Put the model's own tokenizer in its folder, or resize the embeddings."
-            answer.findings.append(Finding("error", "model", message, fix))
         # Not save_pretrained, which refuses the odd but harmless settings of many published models.
         generation = _generation_config(settings, encoder, answer.survey)
         generation.to_json_file(Path(folder, TOKENIZER, "generation_config.json"))
+        if answer.model:
+            answer.findings += _check_ids(answer.survey, answer.model)
+            vocabulary.unchecked = _frozen_targets(
+                tokenizer, answer.survey, answer.model, vocabulary
+            )
+            answer.findings += _check_rows(settings, answer.model, stored_rows, vocabulary)
+        end = encoder.template.end_of_turn
+        answer.tokenizing = Tokenizing(
+            own_template=own_template, end_of_turn=end, vocabulary=vocabulary
+        )
     return answer.model_dump(mode="json")
+
+
+def _check_ids(found: Survey, facts: ModelFacts) -> Iterator[Finding]:
+    if (largest := max(report.largest_id for report in found.files)) >= facts.sizes.vocabulary:
+        message = (
+            f"The tokenizer gives the id {largest:,}, but the model has "
+            f"{facts.sizes.vocabulary:,} embeddings."
+        )
+        fix = "Put the model's own tokenizer in its folder, or name that token in --add-tokens."
+        yield Finding("error", "model", message, fix)
+
+
+def _frozen_targets(
+    tokenizer: Any, found: Survey, facts: ModelFacts, vocabulary: Vocabulary
+) -> dict[int, str]:
+    """The special and added tokens that are supervised, and whose rows this run does not train."""
+    ids = found.train.supervised_ids & {*vocabulary.added} - {*vocabulary.ids}
+    return {} if facts.trains_head else {at: tokenizer.decode([at]) for at in sorted(ids)}
+
+
+def _check_rows(
+    settings: Model, facts: ModelFacts, rows: int, vocabulary: Vocabulary
+) -> Iterator[Finding]:
+    """If the weights are not downloaded yet, the workers check the rows before the first step."""
+    if vocabulary.unchecked and (folder := weights_at_hand(settings.model_name)):
+        yield from untrained_findings(stored_tables(folder, rows, facts.sizes.hidden), vocabulary)
+        vocabulary.unchecked = {}
 
 
 def _write_progress(path: Path, line: str) -> None:
     path.write_bytes(line.encode(errors="replace"))
 
 
-def _measure(settings: _Settings) -> tuple[ModelFacts, int]:
+def _measure(settings: _Settings, vocabulary: Vocabulary) -> tuple[ModelFacts, int]:
+    """Also returns the count of embeddings in the model's files."""
     base = models.build_on_meta(settings)
     stored_width, quantized = base.dtype.itemsize, Quantized.of(base.config, settings)
     findings = [
         *suitability.findings(base, settings.model_name),
         *(quantized.findings() if quantized else ()),
     ]
-    vocabulary = len(base.get_input_embeddings().weight)
+    stored_rows = len(base.get_input_embeddings().weight)
     layers = models.linear_layers(base)
     quantizable = sum(layer.weight.numel() for layer in layers.values())
+    start = Path(settings.init_adapter) if settings.init_adapter else None
     with torch.device("meta"):
-        parameters = list(models.make_trainable(base, settings).parameters())
-    chosen = models.chosen_layers(layers, settings.lora_target_modules) if settings.lora_r else {}
+        model = models.make_trainable(base, settings, start, vocabulary)
+    parameters = list(model.parameters())
+    if start and settings.lora_r:
+        load_init_adapter(model, start)
+    is_chosen = settings.lora_r and not (start or settings.modules_to_save)
+    chosen = models.chosen_layers(layers, settings.lora_target_modules) if is_chosen else {}
     if bare := [name for name in chosen if not hasattr(base.get_submodule(name), "lora_A")]:
         message = f"{len(bare)} linear layers, such as {bare[0]}, get no adapter."
         findings.append(Finding("info", "model", message, "peft could not load it once saved."))
@@ -101,10 +145,11 @@ def _measure(settings: _Settings) -> tuple[ModelFacts, int]:
         stored_width=stored_width,
         packed_width=quantized.packed_width() if quantized else None,
         router_loss=routers.own_coefficient(base),
+        trains_head=plain(base.get_output_embeddings()).weight.requires_grad,
         findings=findings,
         sizes=measure_sizes(base, [*layers.values()]),
     )
-    return facts, vocabulary
+    return facts, stored_rows
 
 
 def _load_tokenizer(settings: _Settings, answer: Answer, own: str | None) -> tuple[Any, bool]:
@@ -188,7 +233,7 @@ def measure_sizes(base: Any, linears: list[Any]) -> Sizes:
         outputs=sum(_widths(layer)[1] for layer in linears) / len(blocks) + 2 * ffn * bool(experts),
         adapted_inputs=sum(_widths(layer)[0] for layer in adapters) / len(blocks),
         in_layers=sum(parameter.numel() for block in blocks for parameter in block.parameters()),
-        tied=base.get_output_embeddings().weight is _embedding(base),
+        tied=plain(base.get_output_embeddings()).weight is _embedding(base),
     )
 
 
@@ -200,7 +245,7 @@ def _size(config: Any, name: str) -> int:
 
 
 def _embedding(base: Any) -> Any:
-    return base.get_input_embeddings().weight
+    return plain(base.get_input_embeddings()).weight
 
 
 def _widths(layer: Any) -> tuple[int, int]:

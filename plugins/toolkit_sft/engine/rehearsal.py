@@ -34,7 +34,8 @@ def stand_in(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, Any
         scorer.fast = FastDecoder(scorer.model.get_decoder(), net and _SideBySide(**vars(net)))
 
     given = {"rows": rows, "read": _unread, "calibrate": assume_a_usual_head, "speed_up": speed_up}
-    return {"weights": location(settings.model_name), "stand_ins": given}
+    tokens = {"rows": [{"id": at} for at, _ in enumerate(settings.add_tokens)]}
+    return {"weights": location(settings.model_name), "stand_ins": given, "vocabulary": tokens}
 
 
 def longest_examples(settings: SftSettings) -> list[Example]:

@@ -12,6 +12,7 @@ from toolkit.training.torch import ChunkedLoss
 from toolkit_sft.engine import routers
 from toolkit_sft.engine.fast.decoder import FastDecoder
 from toolkit_sft.engine.packing import Packing
+from toolkit_sft.engine.vocabulary import plain, trained_rows
 
 _TINY, _HUGE = 2.0**-10, 2.0**30
 _TRIAL_IDS = [[10, 11, 12], [10, 13, 14]]
@@ -58,11 +59,14 @@ class Scorer(nn.Module):
             if want == "logits":
                 return logits
             return F.cross_entropy(logits.float(), batch.labels, reduction="sum")
-        head, hidden = self.model.get_output_embeddings(), self._hidden(batch).to(self.dtype)
+        layer, hidden = self.model.get_output_embeddings(), self._hidden(batch).to(self.dtype)
         if want == "hidden":
             return hidden
+        head = plain(layer)
         bias = None if head.bias is None else head.bias.to(self.dtype)
-        return self.loss(hidden, head.weight.to(self.dtype), batch.labels, bias)
+        rows = trained_rows(layer)
+        rows = rows and (rows[0], rows[1].to(self.dtype))
+        return self.loss(hidden, head.weight.to(self.dtype), batch.labels, bias, rows)
 
     @torch.no_grad()
     def calibrate(self, device: torch.device) -> None:
@@ -71,10 +75,10 @@ class Scorer(nn.Module):
         If the model does more than that to its logits, `loss` stays None and full logits are used.
         The same pass shows whether a first token's result depends on the tokens after it.
         """
-        head, inputs = self.model.get_output_embeddings(), []
-        if not isinstance(head, nn.Linear):
+        layer, inputs = self.model.get_output_embeddings(), []
+        if not isinstance(head := plain(layer), nn.Linear):
             return
-        ramp = torch.linspace(-100, 100, head.out_features, device=device)
+        ramp = torch.linspace(-100, 100, len(head.weight), device=device)
         ramp[:2] = torch.tensor([_TINY, _HUGE])
 
         def replace(_: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
@@ -82,7 +86,7 @@ class Scorer(nn.Module):
             return ramp.expand_as(output).clone()
 
         self.eval()
-        with head.register_forward_hook(replace):
+        with layer.register_forward_hook(replace):
             examples = [(np.array(ids), np.arange(len(ids)) > 0) for ids in _TRIAL_IDS]
             seen = self(Packing(examples, device), "logits")[0]
         if [x.shape[:-1] for x in inputs] != [np.shape(_TRIAL_IDS)]:  # Not once, on [B, S, H].

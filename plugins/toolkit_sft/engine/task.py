@@ -30,7 +30,9 @@ from toolkit_sft.engine.optimizer import Optimizer
 from toolkit_sft.engine.packing import Packing
 from toolkit_sft.engine.scoring import Scorer
 from toolkit_sft.engine.suitability import SEES_AHEAD
+from toolkit_sft.engine.vocabulary import plain, untrained_findings
 from toolkit_sft.planning.fast_path import why_plain
+from toolkit_sft.planning.inspection import Vocabulary
 from toolkit_sft.settings import SftSettings
 
 
@@ -46,6 +48,7 @@ class SftTask(TorchTask):
             if isinstance(layer, LoraLayer):
                 # Else peft widens each input to fp32, only for autocast to narrow it again.
                 layer.cast_input_dtype_enabled = False
+        self._untrained = _untrained_rows(model, run)  # Before FSDP shards the tables.
         config = model.config.get_text_config()
         # The plan already reported unsupported models. `parallelize` checks for altered ones.
         self._known = self.settings.fast_path and not why_plain(config, self.settings.max_length)
@@ -58,7 +61,9 @@ class SftTask(TorchTask):
         given.get("calibrate", Scorer.calibrate)(self.model, self.device)
         compiled = bool(self.settings.torch_compile)
         if self.tuner.agreed(self.model.loss is not None) and self.model.loss:
-            self.model.loss.tune(self.tuner, model.get_output_embeddings().out_features, compiled)
+            self.model.loss.tune(
+                self.tuner, len(plain(model.get_output_embeddings()).weight), compiled
+            )
             if self._known:
                 given.get("speed_up", trial.speed_up)(self.model, self.tuner, delta_net)
         self.uses_all_parameters, self._copies = self.model.fast is not None, None
@@ -166,7 +171,7 @@ class SftTask(TorchTask):
         return {**found, "aux_loss": total / max(targets, 1)}
 
     def startup_findings(self) -> Sequence[Finding]:
-        findings = [*super().startup_findings()]
+        findings = [*super().startup_findings(), *self._untrained]
         if not self.model.loss:
             message = "This model's head is unusual, so logits are made at every position."
             fix = "The loss is the same, in more memory."
@@ -232,6 +237,15 @@ class SftTask(TorchTask):
         """Only trainable weights and optimizer state: the base comes from `--model-name`."""
         weights = {name: parameter.detach() for name, parameter in self._trained.items()}
         return {"model": weights, "optimizer": self._optimizer.state()}
+
+
+def _untrained_rows(model: Any, run: Run[SftSettings]) -> list[Finding]:
+    """The check that the plan could not make, since the weights were not downloaded yet."""
+    vocabulary = Vocabulary.of(run.prepared)
+    if run.resume or not vocabulary.unchecked:
+        return []
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    return [*untrained_findings([*dict.fromkeys(plain(m).weight for m in layers)], vocabulary)]
 
 
 def tune_foreign_task(task: object, model: nn.Module) -> None:

@@ -1,6 +1,7 @@
 """What `--model-name` names: a Hugging Face folder, or a repository on the hub."""
 
 import json
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -81,11 +82,19 @@ def fetch_weights(name: str) -> Path:
     return folder
 
 
+def weights_at_hand(name: str) -> Path | None:
+    """The folder with the model's safetensors, if it takes no download."""
+    folder = local_folder(name) or _source(name).download_file("config.json").parent
+    with suppress(UserError):
+        return safetensors_files(folder)[0].parent
+    return None
+
+
 def _hint(folder: Path) -> str:
     if (folder / "adapter_config.json").exists():
-        return "This is an adapter. Name its base, or merge the two first with toolkit export."
+        return "This is an adapter. Give it to --init-adapter, or merge it with toolkit export."
     if RunFolder(folder).has_run or Checkpoint.at(folder):
-        return "To go on with a run, use --resume-from-checkpoint."
+        return "To go on with a run, use --resume-from-checkpoint or --init-adapter."
     return _GIVE
 
 

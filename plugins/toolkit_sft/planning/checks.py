@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from toolkit import Finding, Machine, Run, UserError
-from toolkit_sft.planning import base_model
+from toolkit_sft.planning import base_model, init_adapter
 from toolkit_sft.planning.environment import chosen_gpus
 from toolkit_sft.planning.fast_path import slow_paths
 from toolkit_sft.planning.inspection import ModelFacts, context_length, pinned_model, study_run
 from toolkit_sft.settings import SftSettings
 
 # What gives a checkpoint's tensors their names, shapes and meaning.
-_FIXED_ON_RESUME = ("lora_r", "lora_target_modules", "use_dora")
+_FIXED_ON_RESUME = ("lora_r", "lora_target_modules", "use_dora", "add_tokens", "modules_to_save")
 
 
 def check_run(run: Run[SftSettings], machine: Machine) -> list[Finding]:
@@ -19,6 +19,7 @@ def check_run(run: Run[SftSettings], machine: Machine) -> list[Finding]:
     findings = [
         *_devices(settings, machine),
         *_options(run),
+        *Finding.gather(init_adapter.findings(run)),
         *study.findings,
         *_model(run),
         *_data(run),
@@ -65,7 +66,8 @@ def _options(run: Run[SftSettings]) -> Iterator[Finding]:
     if s.load_in_4bit and s.fsdp:
         message = "--fsdp cannot shard the weights of --load-in-4bit."
         yield Finding("error", "options", message, "Choose one of the two.")
-    adapter_only = [name for name in ("load_in_4bit", "use_dora", "use_rslora") if getattr(s, name)]
+    of_adapters = "load_in_4bit", "use_dora", "use_rslora", "modules_to_save"
+    adapter_only = [name for name in of_adapters if getattr(s, name)]
     if adapter_only and s.lora_r == 0:
         message = f"{_flag(adapter_only[0])} needs an adapter, and --lora-r 0 has none."
         yield Finding("error", "options", message, "Drop one of the two.")
@@ -106,10 +108,8 @@ def _resume(run: Run[SftSettings]) -> Iterator[Finding]:
     if "torch" not in now["optim"] and (now["fsdp"] or then["fsdp"]):
         fixed += ["fsdp", "nproc", "nnodes"]  # bitsandbytes keeps its state for each shard.
     for name in fixed:
-        if now[name] != then[name]:
-            message = (
-                f"The checkpoint cannot be loaded with another {_flag(name)}: it had {then[name]}."
-            )
+        if now[name] != (was := then.get(name, [])):
+            message = f"The checkpoint cannot be loaded with another {_flag(name)}: it had {was}."
             yield Finding("error", "resume", message, "Resume with the same value.")
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from toolkit import Machine, Run
+from toolkit_sft.planning.init_adapter import inherited
 from toolkit_sft.planning.inspection import context_length, pinned_model, study_run
 from toolkit_sft.settings import SftSettings
 
@@ -17,7 +18,8 @@ Derived = Iterator[tuple[str, Any, str]]
 def derive(run: Run[SftSettings], machine: Machine) -> dict[str, tuple[Any, str]]:
     derived = {}
     compiling = partial(_compiling, machine)
-    for rule in (_folder, _workers, _batch, _length, _attention, _steps, _path, _router, compiling):
+    rules = inherited, _folder, _workers, _batch, _length, _attention, _steps, _path, _router
+    for rule in (*rules, compiling):
         for name, value, reason in rule(run):
             if name not in run.given:
                 derived[name] = (value, reason)
@@ -27,6 +29,8 @@ def derive(run: Run[SftSettings], machine: Machine) -> dict[str, tuple[Any, str]
 
 def _folder(run: Run[SftSettings]) -> Derived:
     if run.settings.output_dir is None and run.profile != "local":
+        if run.settings.init_adapter:  # That name is likely to be the earlier run's.
+            return
         tag = run.settings.model_name.replace("/", "_").replace(":", "_")
         yield "output_dir", f"outputs/{tag}_full_log_sft", "from the model's name"
 

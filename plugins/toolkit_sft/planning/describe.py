@@ -4,6 +4,7 @@ from toolkit import Description, Run
 from toolkit_sft.data import builtin
 from toolkit_sft.data.report import CUT_COMPLETION, CUT_PROMPT, FileReport, Survey
 from toolkit_sft.planning.environment import chosen_gpus
+from toolkit_sft.planning.init_adapter import adapter_of
 from toolkit_sft.planning.inspection import ModelFacts, Study, study_run
 from toolkit_sft.planning.memory import Step, is_fast, lasting_parts, moment_bytes
 from toolkit_sft.settings import SftSettings
@@ -27,6 +28,13 @@ def describe_run(run: Run[SftSettings]) -> Description:
             else ""
         ),
     }
+    if (adapter := adapter_of(run)) or settings.init_adapter:
+        rows["Method"] += f"\nstarting from {adapter.path if adapter else settings.init_adapter}"
+    if trained := study.tokenizing and study.tokenizing.vocabulary.rows:
+        new = sum(row.is_new for row in trained)
+        rows["Method"] += f"\ntokens whose embeddings are trained: {len(trained):,} ({new:,} new)"
+    if settings.modules_to_save:
+        rows["Method"] += f"\ntrained whole: {', '.join(settings.modules_to_save)}"
     if study.kept:
         rows |= _stored(study)
     if gpus := chosen_gpus(settings):

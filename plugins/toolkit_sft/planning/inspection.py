@@ -3,21 +3,23 @@
 import json
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel
 
-from toolkit import Finding, Run, Settings, UserError, run_probe
+from toolkit import Finding, Run, RunFolder, Settings, UserError, run_probe
 from toolkit.data import user_path
 from toolkit_sft.data.report import Survey
+from toolkit_sft.data.store import TOKENIZER
 from toolkit_sft.data.survey import IN_FULL, Reading, survey
 from toolkit_sft.planning import base_model
+from toolkit_sft.planning.init_adapter import adapter_of
 from toolkit_sft.planning.stored_tokens import tokens_to_keep
 from toolkit_sft.settings import Data, Model, SftSettings
 
@@ -56,6 +58,7 @@ class ModelFacts(BaseModel):
     adapted_layers: int
     has_linear_attention: bool
     can_recompute: bool
+    trains_head: bool
     plain_because: str | None
     """What keeps the model off the fast path."""
     stored_width: int
@@ -69,9 +72,43 @@ class ModelFacts(BaseModel):
     sizes: Sizes
 
 
+class TokenRow(BaseModel):
+    id: int
+    pieces: list[int] = []
+    """The tokens that spell it, whose mean it starts from if it is new or untrained."""
+    is_new: bool = False
+
+
+class Vocabulary(BaseModel):
+    """What a run does to the model's embedding and head. It is stored in `run.prepared`."""
+
+    size: int = 0
+    """The tokenizer's."""
+    rows: list[TokenRow] = []
+    """The tokens whose rows are trained."""
+    added: list[int] = []
+    """The tokenizer's special and added tokens."""
+    unchecked: dict[int, str] = {}
+    """Those of them that are supervised, if the plan had no weights to check their rows in."""
+
+    @classmethod
+    def of(cls, prepared: Mapping[str, Any]) -> Self:
+        return cls(**prepared.get("vocabulary", {}))
+
+    @classmethod
+    def stored_by(cls, run: Run[Any]) -> Self:
+        """What the run had when it saved the model that is now resumed or opened."""
+        return cls.of((run.resume and run.resume.prepared) or run.prepared)
+
+    @property
+    def ids(self) -> list[int]:
+        return [row.id for row in self.rows]
+
+
 class Tokenizing(BaseModel):
     own_template: bool
     end_of_turn: str
+    vocabulary: Vocabulary
 
 
 class Answer(BaseModel):
@@ -122,9 +159,16 @@ def study_run(run: Run[SftSettings]) -> Study:
     if "attn_implementation" not in run.given and settings.attn_implementation in ("sdpa", "eager"):
         settings = settings.model_copy(update={"attn_implementation": ""})  # Let the model say.
     reads_others = bool(settings.completion_field) and "completion_field" not in run.given
+    adapter = adapter_of(run)
+    settings = settings.model_copy(update={"init_adapter": adapter and str(adapter.path)})
+    ids = adapter.token_ids if adapter else Vocabulary.stored_by(run).ids
     if tokenizer := run.prepared.get("evaluated_tokenizer"):
-        return study(settings, tokenizer=tokenizer, reading=Reading(reads_others=reads_others))
-    fresh = study(settings, reading=Reading(run.dry_run and not run.resume, reads_others))
+        return study(settings, True, tokenizer, Reading(reads_others=reads_others), ids)
+    home = adapter.tokenizer if adapter else None
+    if run.resume and run.settings.init_adapter:  # The earlier run may be gone by now.
+        home = RunFolder(run.resume.path.parent.parent).prepared / TOKENIZER
+    reading = Reading(run.dry_run and not run.resume, reads_others)
+    fresh = study(settings, True, str(home) if home else None, reading, ids)
     if kept := tokens_to_keep(run, fresh.survey, Path(fresh.scratch.name)):
         return replace(fresh, kept=kept[0], survey=kept[1])
     return fresh
@@ -135,11 +179,12 @@ def study(
     with_model: bool = True,
     tokenizer: str | None = None,
     reading: Reading = IN_FULL,
+    trained_ids: Sequence[int] = (),
 ) -> Study:
-    """`tokenizer` is a folder to use in place of the model's own tokenizer."""
+    """`tokenizer` is a folder to use in place of the model's own, and `trained_ids` go with it."""
     values = settings.model_dump(mode="json", include=_RELEVANT)
     values["gradient_checkpointing"] = False  # The plan tries both, and must not tokenize twice.
-    return _study(json.dumps(values), with_model, tokenizer, reading)
+    return _study(json.dumps(values), with_model, tokenizer, reading, tuple(trained_ids))
 
 
 @cache
@@ -152,7 +197,7 @@ def context_length(model_name: str) -> int | UserError | None:
 
 
 @cache
-def _study(as_json: str, with_model: bool, tokenizer: str | None, reading: Reading) -> Study:
+def _study(as_json: str, with_model: bool, tokenizer: str | None, reading: Reading, ids: tuple[int, ...]) -> Study:
     values: dict[str, Any] = json.loads(as_json)
     scratch = TemporaryDirectory(prefix="toolkit-")
     try:
@@ -160,7 +205,7 @@ def _study(as_json: str, with_model: bool, tokenizer: str | None, reading: Readi
             raise refusal
         probe = "toolkit_sft.engine.probe:study"
         with _showing_progress(Path(scratch.name, PROGRESS)):
-            found = run_probe(probe, values, scratch.name, with_model, tokenizer, reading)
+            found = run_probe(probe, values, scratch.name, with_model, tokenizer, reading, ids)
         answer = Answer(**found)
     except UserError as error:
         answer = Answer(findings=error.findings)

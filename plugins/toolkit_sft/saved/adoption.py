@@ -11,6 +11,7 @@ from toolkit import Run, RunFolder, SavedModel, Settings, UserError
 from toolkit_sft.data.store import TOKENIZER
 from toolkit_sft.engine.model import build_on_meta
 from toolkit_sft.planning.base_model import context_length
+from toolkit_sft.planning.init_adapter import token_ids
 from toolkit_sft.saved.kinds import ADOPTED, base_folder, is_adapter
 from toolkit_sft.saved.loading import as_final, load_tokenizer
 from toolkit_sft.settings import Data, Model, SftSettings, load_recipe
@@ -35,7 +36,11 @@ def adopt(
     path = as_final(saved, scratch / "final")
     weights = str(base_folder(saved) if is_adapter(saved) else path)
     settings = _settings({**values, "model_name": weights, "output_dir": str(scratch)})
-    prepared = {"weights": weights, ADOPTED: True}
+    prepared: dict[str, Any] = {"weights": weights, ADOPTED: True}
+    if is_adapter(saved):
+        ids = token_ids(vars(peft.PeftConfig.from_pretrained(str(path))))
+        rows = [{"id": at} for at in ids]
+        prepared["vocabulary"] = {"size": len(load_tokenizer(saved)), "rows": rows}
     own = Run(f"sft:{load_recipe().name}", settings, prepared=prepared)
     adopted = SavedModel(path, saved.step, own)
     if not (like and run):
@@ -67,6 +72,7 @@ def _loaded_with(saved: SavedModel) -> dict[str, Any]:
         raise UserError(message, "Merge it into its base model, and give that folder.")
     return {
         "lora_r": config.r,
+        "modules_to_save": config.modules_to_save or (),
         **{name: getattr(config, name) for name in ("lora_alpha", "use_rslora", "use_dora")},
     }
 

@@ -1,5 +1,6 @@
 """Opens a saved fine-tune outside its run, as a plain transformers or peft model."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,14 +10,13 @@ from typing import Any
 import peft
 import torch
 import transformers
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 
 from toolkit import RunFolder, SavedModel, UserError
 from toolkit.data import Tokenizer
 from toolkit.training.torch import dtype_of, read_weights
 from toolkit_sft.data.store import TOKENIZER
 from toolkit_sft.engine.export import write_final
+from toolkit_sft.engine.init_weights import read_adapter
 from toolkit_sft.engine.linear_attention import leave_fla_out
 from toolkit_sft.engine.model import (
     auto_class,
@@ -25,7 +25,12 @@ from toolkit_sft.engine.model import (
     load_model,
     make_trainable,
 )
+from toolkit_sft.engine.vocabulary import grow, tables, without_table_copies
+from toolkit_sft.planning.init_adapter import token_ids
+from toolkit_sft.planning.inspection import Vocabulary
 from toolkit_sft.saved.kinds import base_folder, is_adapter, is_adopted, on_one_worker
+
+_OF_THE_ADAPTER = re.compile(r"\.(lora_|modules_to_save\.|trainable_tokens_delta)")
 
 
 def as_final(saved: SavedModel, scratch: Path) -> Path:
@@ -35,14 +40,15 @@ def as_final(saved: SavedModel, scratch: Path) -> Path:
     tokenizer, base = text_folder(saved), base_folder(saved)
     settings = on_one_worker(saved.run.settings, model_name=str(base), device="cpu")
     model: Any
+    vocabulary = Vocabulary.stored_by(saved.run)
     if settings.lora_r:
         with torch.device("meta"):
-            model = make_trainable(build_on_meta(settings), settings, saved.path)
+            model = make_trainable(build_on_meta(settings), settings, saved.path, vocabulary)
         trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
         weights = {name: torch.empty(p.shape, device="cpu") for name, p in trained}
         read_weights(saved.path, weights)
     else:
-        model = load_model(settings, str(base), "cpu")
+        model = load_model(settings, str(base), "cpu", vocabulary=vocabulary)
         trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
         read_weights(saved.path, {name: p.detach() for name, p in trained})
         weights = model.state_dict()
@@ -53,18 +59,14 @@ def as_final(saved: SavedModel, scratch: Path) -> Path:
 
 def load_adapter(model: Any, final: Path) -> None:
     """Loads adapter weights into a peft model. peft itself would skip those that do not match."""
-    path = final / "adapter_model.safetensors"
-    try:
-        weights = load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"{path} cannot be read ({error}).", "Copy it again.") from None
+    weights = read_adapter(final)
     places = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     shapes = [{(key, t.shape) for key, t in side.items()} for side in (weights, places)]
     if unmatched := shapes[0] ^ shapes[1]:
         message = f"The adapter in {final} does not fit its base model, at {min(unmatched)[0]}."
         raise UserError(message, "Put back the base model that it was trained on.")
     for name, module in model.named_modules():
-        if ".lora_" in name and any(p.is_meta for p in module.parameters(recurse=False)):
+        if _OF_THE_ADAPTER.search(name) and any(p.is_meta for p in module.parameters(recurse=False)):
             module.to_empty(device="cpu", recurse=False)  # A copy to the meta device does nothing.
     result: Any = peft.set_peft_model_state_dict(model, weights)
     # peft renames some families' keys as it loads them, and then skips them.
@@ -83,7 +85,7 @@ def load_base(saved: SavedModel, folder: Path, device: str, precision: str | Non
     transformers.logging.disable_progress_bar()
     if saved.run and saved.run.settings.load_in_4bit:
         changes = {"model_name": str(folder), "device": device.partition(":")[0]}
-        settings = on_one_worker(saved.run.settings, **changes)
+        settings = on_one_worker(saved.run.settings, **changes, modules_to_save=())
         if precision:
             settings = settings.model_copy(update={"precision": precision})
         adapted: Any = load_model(settings, str(folder), device)
@@ -141,8 +143,14 @@ def text_folder(saved: SavedModel) -> Path:
 
 
 def with_adapter(base: Any, final: Path) -> Any:
-    model = peft.get_peft_model(base, peft.PeftConfig.from_pretrained(str(final)))
+    """The base's tables grow to hold the adapter's new tokens."""
+    config: Any = peft.PeftConfig.from_pretrained(str(final))
+    ids, weights = token_ids(vars(config)), read_adapter(final)
+    whole = (weights.get(f"base_model.model.{name}.weight", ()) for name in tables(base))
+    grow(base, max(max(ids, default=-1) + 1, *map(len, whole)))
+    model = peft.get_peft_model(base, config)
     load_adapter(model, final)
+    without_table_copies(model)
     return model.eval()
 
 

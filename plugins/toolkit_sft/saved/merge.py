@@ -14,6 +14,7 @@ import peft
 import torch
 import transformers
 from peft.tuners import lora
+from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -21,6 +22,7 @@ from toolkit import Export, SavedModel, UserError
 from toolkit.data import user_path
 from toolkit.training.torch import read_safetensors, write_safetensors
 from toolkit_sft.engine.model import auto_class
+from toolkit_sft.engine.vocabulary import plain, trained_rows
 from toolkit_sft.planning.base_model import local_folder
 from toolkit_sft.saved.kinds import ADAPTER_CONFIG, base_folder, base_name, is_adapter
 from toolkit_sft.saved.loading import final_folder, load_base, trusts_code, with_adapter
@@ -45,6 +47,8 @@ def export_merged(export: Export) -> None:
         merger = _Merger(saved, base, final, export.dtype) if is_adapter(saved) else None
         write_safetensors(export.folder, merger.tensors() if merger else _read(base), _SHARD_BYTES)
         _copy(base, _FROM_BASE, export.folder)
+        if merger and merger.vocabulary:
+            _set_vocabulary(export.folder / "config.json", merger.vocabulary)
         _copy(final if any(final.glob("tokenizer*")) else base, _FOR_TEXT, export.folder)
     if merger and merger.rounding > _NOTABLE_ROUNDING:
         export.say(
@@ -87,7 +91,11 @@ class _Merger:
         with torch.device("meta"):
             model = auto_class(config).from_config(config, trust_remote_code=trust)
         self._transposed = {_path(n) for n, m in model.named_modules() if isinstance(m, Conv1D)}
-        self._layers = _lora_layers(with_adapter(model, final))
+        rows = len(model.get_input_embeddings().weight)
+        adapted = with_adapter(model, final)
+        self._layers, self._others = _lora_layers(adapted), _BesideLora(adapted)
+        self.vocabulary = self._others.rows if self._others.rows > rows else None
+        """The merged model's count of embeddings, if that is not the base's."""
         self._quantized: dict[str, Any] = {}
         if saved.run and saved.run.settings.load_in_4bit:
             modules = load_base(saved, base, "cpu").named_modules()
@@ -105,8 +113,10 @@ class _Merger:
             if path in pending:
                 pending.remove(path)
                 tensor = self._merged(path, tensor)
+            elif (trained := self._others.merged(_path(key), tensor)) is not None:
+                tensor = self._rounded(path, trained, tensor)
             yield key, tensor
-        if pending:
+        if pending := pending | self._others.pending():
             message = f"The base's files hold {min(pending)} under a name of their own."
             raise UserError(message, _USE_PEFT)
 
@@ -124,26 +134,77 @@ class _Merger:
             layer.merge()
             after = layer.base_layer.weight.data
             del layer.base_layer.weight
-        rounded = after.to(self._dtype or stored.dtype)
-        if not rounded.isfinite().all():
-            raise UserError(
-                f"Merged, {path} is not finite in {rounded.dtype}.", "Use --dtype fp32."
-            )
+        rounded = self._rounded(path, after, stored)
         if layer:
             self._error += torch.dist(rounded.float(), after).item() ** 2
             self._change += torch.dist(after, before).item() ** 2
         return rounded
 
+    def _rounded(self, path: str, merged: Tensor, stored: Tensor) -> Tensor:
+        rounded = merged.to(self._dtype or stored.dtype)
+        if not rounded.isfinite().all():
+            message = f"Merged, {path} is not finite in {rounded.dtype}."
+            raise UserError(message, "Use --dtype fp32.")
+        return rounded
+
+
+class _BesideLora:
+    """An adapter's whole modules and token rows, by the paths of the base's tensors."""
+
+    def __init__(self, model: Any) -> None:
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        self.rows = len(plain(ends[0]).weight)
+        self._tables: set[str] = set()
+        self._whole: dict[str, Tensor] = {}
+        self._trained_rows: dict[str, tuple[Tensor, Tensor]] = {}
+        for name, module in model.named_modules():
+            if module in ends:
+                self._tables |= {_path(f"{name}.weight"), _path(f"{name}.bias")}
+            if rows := trained_rows(module):
+                self._trained_rows[_path(f"{name}.weight")] = rows
+            elif isinstance(module, ModulesToSaveWrapper):
+                tensors = plain(module).state_dict().items()
+                self._whole |= {_path(f"{name}.{key}"): tensor for key, tensor in tensors}
+        self._unseen = {*self._whole, *self._trained_rows}
+        self._is_tied = model.config.get_text_config().tie_word_embeddings
+        if self._is_tied and self._tables & {*self._whole}:
+            tables = [self._whole.get(path) for path in self._tables if path.endswith("weight")]
+            if not (all(t is not None for t in tables) and torch.equal(*tables)):
+                raise UserError("The adapter unties the head from the embedding.", _USE_PEFT)
+
+    def merged(self, path: str, stored: Tensor) -> Tensor | None:
+        """None if the tensor stays as it is."""
+        is_table = path in self._tables
+        self._unseen -= self._tables if is_table and self._is_tied else {path}
+        if path in self._whole:
+            return self._whole[path].detach()
+        if not is_table or (len(stored) == self.rows and path not in self._trained_rows):
+            return None
+        mean = stored.mean(dim=0, keepdim=True, dtype=torch.float32)
+        table = torch.cat([stored.float(), mean.expand(self.rows - len(stored), *mean.shape[1:])])
+        if rows := self._trained_rows.get(path):
+            table[rows[0]] = rows[1].detach().float()
+        return table
+
+    def pending(self) -> set[str]:
+        return self._unseen
+
+
+def _set_vocabulary(path: Path, size: int) -> None:
+    config = json.loads(path.read_bytes())
+    for part in (config, config.get("text_config") or {}):
+        if "vocab_size" in part or part is config.get("text_config", config):
+            part["vocab_size"] = size
+    path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
 
 def _lora_layers(model: Any) -> dict[str, Any]:
-    """The adapter must consist of linear layers that share their weight with no other."""
+    """They must be linear layers that share their weight with no other."""
     config = model.active_peft_config
     head = model.get_output_embeddings()
     layers = {_path(n): m for n, m in model.named_modules() if isinstance(m, lora.LoraLayer)}
     if (
         not isinstance(config, peft.LoraConfig)
-        or config.modules_to_save
-        or config.trainable_token_indices
         or config.lora_bias
         or config.bias != "none"
         or any(type(layer) is not lora.Linear or layer is head for layer in layers.values())

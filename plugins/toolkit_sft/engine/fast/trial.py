@@ -16,6 +16,7 @@ from toolkit.training.torch.kernels import DeltaNet
 from toolkit_sft.engine.fast.decoder import FastDecoder
 from toolkit_sft.engine.packing import Example, Packing
 from toolkit_sft.engine.scoring import Scorer
+from toolkit_sft.engine.vocabulary import plain
 
 NAME = "the fast path"
 _DEPTH_SLACK = 3  # Rounding grows through the layers and back.
@@ -23,12 +24,13 @@ _DEPTH_SLACK = 3  # Rounding grows through the layers and back.
 
 def unaltered(decoder: Any, tuner: Tuner) -> bool:
     """Whether the decoder is unmodified. The fast path would bypass changes inside its layers."""
+    embedding = {*decoder.embed_tokens.modules()}  # It is called as it is.
     modules = decoder.named_modules(prefix="decoder")
-    return tuner.unaltered(NAME, (pair for pair in modules if pair[1] is not decoder.embed_tokens))
+    return tuner.unaltered(NAME, (pair for pair in modules if pair[1] not in embedding))
 
 
 def speed_up(scorer: Scorer, tuner: Tuner, delta_net: DeltaNet | None) -> None:
-    draw, words = np.random.default_rng(0), len(scorer.model.get_input_embeddings().weight)
+    draw, words = np.random.default_rng(0), len(plain(scorer.model.get_input_embeddings()).weight)
     first, other, second = ((draw.integers(0, words, n), np.arange(n) > 0) for n in (5, 5, 8))
     decoder = scorer.model.get_decoder()
     fast = FastDecoder(decoder, delta_net)

@@ -46,11 +46,21 @@ class ChunkedLoss(nn.Module):
         self._fused: tuple[Callable[..., Any], Callable[..., Any]] | None = None
 
     def forward(
-        self, hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None = None
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        bias: Tensor | None = None,
+        rows: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        """The summed fp32 loss of hidden [..., H], weight [V, H], labels [...]. Ignores -100."""
-        rows = hidden.flatten(0, -2), weight, bias, labels.flatten()
-        return _Loss.apply(*rows, self, torch.is_grad_enabled())
+        """The summed fp32 loss of hidden [..., H], weight [V, H], labels [...]. Ignores -100.
+
+        `rows` are indices [K] and values [K, H] that stand in for those rows of `weight`. A few
+        rows of a frozen head are trained this way, with no copy or gradient of all of it.
+        """
+        indices, values = rows or (None, None)
+        tensors = hidden.flatten(0, -2), weight, bias, values, indices, labels.flatten()
+        return _Loss.apply(*tensors, self, torch.is_grad_enabled())
 
     def tune(self, tuner: Tuner, vocabulary: int, compiled: bool) -> None:
         """`vocabulary` is this rank's shard size. `compiled` fuses the softmax to two kernels."""
@@ -87,6 +97,8 @@ class _Loss(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        values: Tensor | None,
+        indices: Tensor,
         labels: Tensor,
         how: ChunkedLoss,
         training: bool,
@@ -98,25 +110,33 @@ class _Loss(torch.autograd.Function):
         grad_hidden = torch.empty_like(hidden) if training else None
         # A frozen head's gradient would be the largest tensor here.
         trains_weight, trains_bias = (training and needed for needed in ctx.needs_input_grad[1:3])
-        grad_weight = grad_bias = None
+        grad_weight = grad_bias = grad_values = None
         for chunk in chunks:
             if bias is None:
                 logits = how._product(hidden[chunk], weight.T)  # [rows, V]
             else:
                 logits = F.linear(hidden[chunk], weight, bias)
+            if values is not None:
+                own = F.linear(hidden[chunk], values, None if bias is None else bias[indices])
+                logits.index_copy_(1, indices, own)
             score = _score_fused if how._fused and len(logits) > 1 else _score
             total += score(logits, labels[chunk], how, boost)
-            if grad_hidden is not None:
-                grad_hidden[chunk] = how._product(logits, weight)
             if trains_bias:
                 summed = logits.sum(dim=0, dtype=torch.float32)
                 grad_bias = summed if grad_bias is None else grad_bias + summed
+            if grad_hidden is not None and values is not None:
+                own = logits.index_select(1, indices)
+                grad_values = _add_product(grad_values, own.T, hidden[chunk])
+                rest = how._product(logits.index_fill_(1, indices, 0), weight)
+                grad_hidden[chunk] = rest.addmm_(own, values)
+            elif grad_hidden is not None:
+                grad_hidden[chunk] = how._product(logits, weight)
             if trains_weight and len(chunks) == 1 and not fp16:
                 grad_weight = logits.T @ hidden
             elif trains_weight:
                 grad_weight = how._add_product(grad_weight, logits.T, hidden[chunk])
             del logits  # Before the next chunk's are made.
-        grads = [grad_hidden, grad_weight, grad_bias]
+        grads = [grad_hidden, grad_weight, grad_bias, grad_values]
         if not fp16:  # fp16 sums stay in fp32 until backward applies the loss scale.
             grads = [None if g is None else g.to(weight.dtype) for g in grads]
         ctx.save_for_backward(*grads)
@@ -129,7 +149,7 @@ class _Loss(torch.autograd.Function):
         # Skip a head-sized copy if the factor is 1, as usual. On a GPU, checking would sync.
         if not (type(factor) is Tensor and factor.is_cpu and factor == 1):
             grads = [None if g is None else _times(g, factor) for g in grads]
-        return *grads, None, None, None
+        return *grads, None, None, None, None
 
 
 def _times(grad: Tensor, factor: Tensor) -> Tensor:
