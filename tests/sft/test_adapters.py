@@ -72,7 +72,9 @@ def test_peft_alone_gives_the_same_loss_and_gradients_and_merging_keeps_the_logi
     loss = reference.backward(theirs, examples := [*reference.examples(name, final, ROWS[:5])])
     gradients = {key: p.grad for key, p in theirs.named_parameters() if p.requires_grad}
     norm = torch.nn.utils.get_total_norm(gradients.values()).item()
-    assert_close(ours, {"held_out": loss, "loss": loss, "norm": norm, **gradients}, atol=1e-5, rtol=0)
+    assert_close(
+        ours, {"held_out": loss, "loss": loss, "norm": norm, **gradients}, atol=1e-5, rtol=0
+    )
     if "modules_to_save" not in values:
         beside = {key: g for key, g in gradients.items() if ".lora_" not in key}
         assert {g.shape for g in beside.values()} == {(len(values["add_tokens"]), 32)}
@@ -133,7 +135,17 @@ def test_a_new_run_starts_where_an_adapter_ended_and_then_needs_it_no_more(model
     ends = (load_file(f"{run}/final/adapter_model.safetensors") for run in ("whole", "broken"))
     assert_close(*ends, atol=0, rtol=0)
     toolkit("export", "broken/checkpoints/step-00000002", "--format", "merged", "--output", "m")
-    asked = ["--data", "dev.jsonl", "--answers", 0, "--json", "--compare", "m", "--compare", "whole"]
+    asked = [
+        "--data",
+        "dev.jsonl",
+        "--answers",
+        0,
+        "--json",
+        "--compare",
+        "m",
+        "--compare",
+        "whole",
+    ]
     measured = json.loads(toolkit("eval", "broken", *asked).stdout)
     losses = [figures["loss"] for figures in (measured, *measured["compared"])]
     assert losses == pytest.approx([events("whole", "eval")[-1]["loss"]] * 3, abs=1e-5)

@@ -59,7 +59,7 @@ def grow(base: Any, size: int) -> range:
     return new
 
 
-def tables(base: Any) -> dict[str, nn.Module]:
+def tables(base: Any) -> dict[str, Any]:
     """The embedding by its name, and the head if it has a weight of its own."""
     embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
     wanted = [embedding] if head.weight is embedding.weight else [embedding, head]
@@ -134,8 +134,8 @@ def trained_rows(layer: Any) -> tuple[Tensor, Tensor] | None:
     if not isinstance(layer, TrainableTokensWrapper) or layer.token_adapter.disable_adapters:
         return None
     values = layer.token_adapter.trainable_tokens_delta[layer.active_adapters[0]]
-    layer.token_ids = layer.token_ids.to(values.device)
-    return layer.token_ids, values
+    ids = layer.token_ids = torch.as_tensor(layer.token_ids, device=values.device)
+    return ids, values
 
 
 def without_table_copies(model: nn.Module) -> None:

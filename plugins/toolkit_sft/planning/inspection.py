@@ -197,7 +197,9 @@ def context_length(model_name: str) -> int | UserError | None:
 
 
 @cache
-def _study(as_json: str, with_model: bool, tokenizer: str | None, reading: Reading, ids: tuple[int, ...]) -> Study:
+def _study(
+    as_json: str, with_model: bool, tokenizer: str | None, reading: Reading, ids: tuple[int, ...]
+) -> Study:
     values: dict[str, Any] = json.loads(as_json)
     scratch = TemporaryDirectory(prefix="toolkit-")
     try:

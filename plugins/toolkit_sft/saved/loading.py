@@ -66,7 +66,9 @@ def load_adapter(model: Any, final: Path) -> None:
         message = f"The adapter in {final} does not fit its base model, at {min(unmatched)[0]}."
         raise UserError(message, "Put back the base model that it was trained on.")
     for name, module in model.named_modules():
-        if _OF_THE_ADAPTER.search(name) and any(p.is_meta for p in module.parameters(recurse=False)):
+        if _OF_THE_ADAPTER.search(name) and any(
+            p.is_meta for p in module.parameters(recurse=False)
+        ):
             module.to_empty(device="cpu", recurse=False)  # A copy to the meta device does nothing.
     result: Any = peft.set_peft_model_state_dict(model, weights)
     # peft renames some families' keys as it loads them, and then skips them.

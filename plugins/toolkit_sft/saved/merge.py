@@ -168,8 +168,8 @@ class _BesideLora:
         self._unseen = {*self._whole, *self._trained_rows}
         self._is_tied = model.config.get_text_config().tie_word_embeddings
         if self._is_tied and self._tables & {*self._whole}:
-            tables = [self._whole.get(path) for path in self._tables if path.endswith("weight")]
-            if not (all(t is not None for t in tables) and torch.equal(*tables)):
+            tables = [self._whole[path] for path in self._tables & {*self._whole}]
+            if len(tables) != 2 or not torch.equal(*tables):
                 raise UserError("The adapter unties the head from the embedding.", _USE_PEFT)
 
     def merged(self, path: str, stored: Tensor) -> Tensor | None:

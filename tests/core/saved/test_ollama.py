@@ -29,8 +29,9 @@ TEXTS = [' Is "it" {{ .Full }}?\n', "No:\n\n1. café", "Why <not>? ", "It's 1234
 SYSTEM = {"role": "system", "content": " Be brief.\n"}
 # It has what a Modelfile or Go would misread, and it leaves out the tokenizer's BOS.
 CUSTOM = (
-    '"""{{ "{{ .System }}" }}\\ \u200b\u00a0{% for m in messages %}### {{ m.role }}: {{ m.content }}'
-    "{{ eos_token }}{% endfor %}{% if add_generation_prompt %}### assistant:{% endif %}"
+    '"""{{ "{{ .System }}" }}\\ \u200b\u00a0{% for m in messages %}### {{ m.role }}: '
+    "{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}### assistant:{% endif %}"
 )
 
 
@@ -101,7 +102,7 @@ def export(model="model", output="out"):
 
 
 def modelfile(tokenizer, weights=None, trained_on=None):
-    """Writes the Modelfile of a model, or of a run on one prompt and answer. Returns its remarks."""
+    """Writes the Modelfile of a model, or of a run on one example. Returns its remarks."""
     tokenizer.save_pretrained("model")
     said, run, folder = [], None, Path("out")
     if trained_on:
@@ -175,7 +176,12 @@ def test_ollama_reads_the_same_tokens_and_gives_the_same_answer(case, template, 
         head[token] *= tokenizer.decode(token).isalnum() and tokenizer.decode(token).isascii()
     model.save_pretrained("model")
     export()
-    assert {*os.listdir("out")} == {"Modelfile", "model.gguf", "params", "template"}
+    assert sorted(p.name for p in Path("out").iterdir()) == [
+        "Modelfile",
+        "model.gguf",
+        "params",
+        "template",
+    ]
     assert "tokenizer.chat_template" not in gguf.GGUFReader("out/model.gguf").fields
     ollama.create("out")
 
@@ -224,4 +230,4 @@ def test_a_template_that_go_cannot_express_is_refused_and_nothing_is_left(part, 
     Path("model/chat_template.jinja").write_text(template)
     with pytest.raises(UserError, match=f"cannot be written for Ollama: {said}"):
         export()
-    assert os.listdir() == ["model"]
+    assert [*Path().iterdir()] == [Path("model")]

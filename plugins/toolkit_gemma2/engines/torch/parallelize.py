@@ -116,11 +116,9 @@ class _VocabularyParallelLoss(ChunkedLoss):
         super().__init__(cap, mesh.get_group())
         self.mesh, self.stream = mesh, stream
 
-    def forward(
-        self, hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:  # type: ignore[override]
+        """Gemma2's head has no bias, and all of its rows are trained."""
         assert isinstance(weight, DTensor)
-        assert bias is None, "Gemma2 has none"
         spread = DTensor.from_local(hidden, self.mesh, [self.stream])
         # Each rank's vocabulary shard contributes a partial gradient at every position.
         whole = spread.full_tensor(grad_placements=[Partial()])
