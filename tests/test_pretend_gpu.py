@@ -60,7 +60,8 @@ def test_the_bit_transformer_communicates_and_waits_once_a_step(traced):
 
 def test_the_fine_tune_takes_fla_and_sums_its_adapter_in_one_all_reduce(traced):
     found = traced("qwen", num_layers=4)
-    assert {"flash-linear-attention", "the fast path"} <= found["trials"].keys()
+    tuned = {"flash-linear-attention", "variable-length attention", "the fast path"}
+    assert tuned <= found["trials"].keys()
     assert not {"collectives", "waits"} & found["micro_batch"].keys()
     assert found["rest_of_step"]["collectives"] == 2, "and one for the gradients' norm"
 

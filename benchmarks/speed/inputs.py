@@ -78,8 +78,17 @@ def long_logs(lines: int) -> Rows:
 
 def long_answers() -> Rows:
     """Prose cut to GSM8K's lengths: questions of about 60 tokens and answers of about 120."""
+    return _prose((40, 80), spread=0.45)
+
+
+def short_examples() -> Rows:
+    """As in Alpaca: with the template most have under 100 tokens, and a few have several hundred."""
+    return _prose((12, 30), spread=0.9)
+
+
+def _prose(mean_words: tuple[int, int], spread: float) -> Rows:
     words, draw = cycle(" ".join(topics.values()).split()), random.Random(0)
     while True:
-        counts = (round(mean * draw.lognormvariate(-0.1, 0.45)) for mean in (40, 80))
-        prompt, completion = (" ".join(islice(words, count)) for count in counts)
+        counts = (mean * draw.lognormvariate(-(spread**2) / 2, spread) for mean in mean_words)
+        prompt, completion = (" ".join(islice(words, max(1, round(n)))) for n in counts)
         yield {"prompt": prompt, "completion": completion}

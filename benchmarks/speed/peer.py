@@ -14,6 +14,8 @@ import datasets
 import torch
 import transformers
 
+_PACKED_TOKENS = 512
+
 
 def main(kind: str, job: dict[str, Any], events: Path) -> None:
     settings = job["settings"]
@@ -25,10 +27,15 @@ def main(kind: str, job: dict[str, Any], events: Path) -> None:
             print(json.dumps({"event": event, "time": time.time(), **fields}), file=file)
 
     class Report(transformers.TrainerCallback):
+        seen = 0
+
         def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
             if "loss" in given["logs"]:
                 rows = job["rows"][(state.global_step - 1) * size : state.global_step * size]
                 tokens = sum(len(row["input_ids"]) for row in rows)
+                if kind == "packed":  # Its steps have other examples than ours.
+                    total = given["logs"]["num_tokens"]
+                    tokens, self.seen = total - self.seen, total
                 peak = torch.cuda.max_memory_allocated() if settings["device"] == "cuda" else 0
                 write("metrics", loss=given["logs"]["loss"], tokens=tokens, peak_memory_bytes=peak)
 
@@ -97,6 +104,10 @@ def _sft_trainer(kind: str, job: dict[str, Any], folder: Path) -> Any:
     if kind == "unpadded":  # TRL's own `padding_free` is meant for FlashAttention.
         passes = settings["global_batch_size"]
         arguments |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": passes}
+    if kind == "packed":  # Longer rows are slower, since sdpa is given a mask for the whole row.
+        tokens = sum(len(row["input_ids"]) for row in job["rows"]) / settings["max_steps"]
+        arguments |= {"packing": True, "max_length": _PACKED_TOKENS}
+        arguments |= {"gradient_accumulation_steps": round(tokens / _PACKED_TOKENS)}
     return trl.SFTTrainer(
         model,
         trl.SFTConfig(**arguments),

@@ -25,6 +25,7 @@ PEERS = {
     "defaults": "TRL, defaults",
     "fastest": "TRL, tuned",
     "unpadded": "TRL, tuned, one example a pass",
+    "packed": "TRL, tuned, packed to 512 tokens",
     "compiled": "TRL, tuned and compiled",
     "liger": "TRL with Liger",
     "unsloth": "Unsloth",
@@ -50,6 +51,11 @@ def _prompts(folder: Path) -> list[str]:
 def _answers(folder: Path) -> list[str]:
     rows = inputs.write_rows(inputs.long_answers(), 800, folder / "answers.jsonl")
     return fine_tune(inputs.SMOL, rows, 8)
+
+
+def _short(folder: Path) -> list[str]:
+    rows = inputs.write_rows(inputs.short_examples(), 2000, folder / "short.jsonl")
+    return [*fine_tune(inputs.SMOL, rows, 1), "--global-batch-size=32"]
 
 
 def _qwen(folder: Path) -> list[str]:
@@ -104,6 +110,7 @@ def _small_steps(_: Path) -> list[str]:
 WORKS = {
     "prompts": Work("SmolLM2-135M, long prompts", ("defaults", "fastest"), 4, _prompts),
     "answers": Work("SmolLM2-135M, long answers, batch 8", ("fastest", "unpadded"), 3, _answers),
+    "short": Work("SmolLM2-135M, short examples, micro-batch 1", ("fastest", "packed"), 4, _short),
     "qwen": Work("Qwen3.5's widths, 4 layers", ("fastest",), 3, _qwen),
     "gemma2": Work("Gemma2, vocabulary 256,000", ("trainer",), 3, _gemma2),
     "driver": Work("Gemma2's local profile, one worker", ("bare",), 40, _small_steps),

@@ -8,7 +8,8 @@ import transformers
 
 from tests.sft import tiny
 
-ENDINGS = {"llama": "<|eot_id|>", "gemma2": "<end_of_turn>", "gpt2": "<|endoftext|>"}
+ENDINGS = {"llama": "<|eot_id|>", "gpt2": "<|endoftext|>"}
+ENDINGS |= dict.fromkeys(("gemma2", "gemma3"), "<end_of_turn>")
 
 
 def examples(name, folder, rows=tiny.ROWS):

@@ -85,8 +85,7 @@ def test_peft_alone_gives_the_same_loss_and_gradients_and_merging_keeps_the_logi
     with torch.no_grad():
         expected = theirs(input_ids=examples[0][0]).logits
         for model in (whole, load_trained(SavedModel(final), "cpu")):
-            if name != "gemma2" or model is whole:  # There, sdpa leaves out the soft cap.
-                assert_close(model(input_ids=examples[0][0]).logits, expected, atol=2e-5, rtol=0)
+            assert_close(model(input_ids=examples[0][0]).logits, expected, atol=2e-5, rtol=0)
 
 
 def test_a_new_token_starts_as_the_mean_of_its_spelling_and_a_trained_one_as_it_was(model_folder):

@@ -28,6 +28,12 @@ CPU = torch.device("cpu")
 ROWS = [*tiny.ROWS[:4], {"prompt": "disk " * 70, "completion": "It is full."}]
 
 
+class Gpu(str):
+    """The CPU to torch, and no CPU to us."""
+
+    type = "cuda"
+
+
 @pytest.fixture
 def alone():
     tiny.write_rows("rows.jsonl", ROWS)
@@ -67,6 +73,8 @@ def both(**values):
         ("qwen3", {"lora_r": 0}),
         ("qwen3_5", {"lora_r": 0}),
         ("qwen3_5_whole", {}),
+        ("olmo2", {"lora_r": 0}),
+        ("qwen2", {"load_in_4bit": True}),
         ("qwen3_5_recurrent_last", {}),
     ],
 )
@@ -75,14 +83,44 @@ def test_the_fast_path_gives_the_model_s_own_loss_and_gradients(name, values, mo
     expected = one_step(plain)
     assert_close(one_step(fast), expected, atol=1e-5, rtol=1e-5)
 
-    class Gpu(str):
-        """The CPU to torch, and no CPU to us. Of five examples in twos, the last is alone."""
-
-        type = "cuda"
-
     monkeypatch.setattr(task_module, "Packing", lambda rows, _, n: Packing(rows, Gpu("cpu"), n))
     fast.model.zero_grad()
     assert_close(one_step(fast), expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("alone")
+@pytest.mark.parametrize(
+    "name", ["gemma2", "gemma3", "phi3", "olmo2", "mistral_windowed", "qwen2_windowed"]
+)
+def test_windows_caps_and_each_family_s_norms_are_those_of_transformers_and_peft(name, monkeypatch):
+    folder = unevenly(name, name)
+    model = reference.draw_adapter(reference.with_lora(tiny.load_base(name, folder)))
+    loss = reference.backward(model, examples := [*reference.examples(name, folder, ROWS)])
+    lengths = [ids.shape[1] for ids, _ in examples]
+    assert 16 < min(lengths) < 90 < max(lengths), "on both sides of Phi3's switch"
+    expected = {key: p.grad for key, p in model.named_parameters() if p.requires_grad}
+    expected |= {"loss": loss, "held_out": loss}
+
+    task = build_task(model_name=folder, micro_batch_size=5, per_device_eval_batch_size=5)
+    assert task.model.fast, warnings_of(task)
+    for device in (CPU, Gpu("cpu")):
+        monkeypatch.setattr(
+            task_module, "Packing", lambda rows, _, n, d=device: Packing(rows, d, n)
+        )
+        task.model.zero_grad()
+        ours = one_step(task)
+        assert_close({key: ours[key] for key in expected}, expected, atol=1e-5, rtol=0)
+
+
+def test_on_a_gpu_a_long_example_does_not_pad_the_short_ones_beside_it():
+    lengths = [20] * 40 + [2000, 300, 280]
+    packing = Packing([(np.arange(n), np.arange(n) > 0) for n in lengths], Gpu("cpu"))
+    shapes = []
+    sums = packing.apart(lambda x: shapes.append(x.shape) or x.cumsum(dim=1), packing.ids)
+    assert torch.equal(sums, packing.ids * (packing.ids + 1) // 2)
+    assert len(shapes) <= 3
+    assert sum(map(math.prod, shapes)) < 1.6 * sum(lengths)
 
 
 @pytest.mark.slow
@@ -319,9 +357,10 @@ def test_it_is_scored_wherever_a_conversation_is_supervised(model_folder):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("alone")
-def test_it_saves_under_half_of_the_activations(model_folder):
-    saved = []
-    for task in both(model_name=str(model_folder("llama")), lora_dropout=0.05, lora_r=2):
+@pytest.mark.parametrize("nf4", [False, True], ids=["lora", "qlora"])
+def test_it_saves_under_half_of_the_activations(nf4, model_folder):
+    saved, values = [], {"lora_dropout": 0.05, "lora_r": 2, "load_in_4bit": nf4}
+    for task in both(model_name=str(model_folder("llama")), **values):
         held = {}
 
         def note(tensor, held=held):

@@ -18,17 +18,18 @@ def settings(**values):
     [
         ("llama", {}, None),
         ("qwen3", {}, None),
-        ("mistral", {"sliding_window": 4096}, None),
-        ("mistral", {"sliding_window": 512}, "sliding window"),
-        ("gemma2", {}, "this is a gemma2"),
+        ("mistral", {"sliding_window": 512}, None),
+        ("gemma2", {"attn_implementation": "eager"}, None),
+        ("gemma3_text", {"hidden_activation": "relu"}, "activation is not gelu_pytorch_tanh"),
+        ("phi3", {"resid_pdrop": 0.1}, "dropout"),
         ("qwen3_moe", {}, "this is a qwen3_moe"),
-        ("llama", {"attention_dropout": 0.1}, "attention dropout"),
+        ("llama", {"attention_dropout": 0.1}, "dropout"),
         ("llama", {"attn_implementation": "eager"}, "this run has eager"),
     ],
 )
 def test_the_plan_says_why_a_model_is_off_the_fast_path(kind, values, reason):
     config = transformers.AutoConfig.for_model(kind, **{"attn_implementation": "sdpa", **values})
-    findings = list(fast_path.slow_paths(settings(), fast_path.why_plain(config, 4096), False))
+    findings = list(fast_path.slow_paths(settings(), fast_path.why_plain(config), False))
     assert [reason in finding.message for finding in findings] == [True] * bool(reason)
 
 

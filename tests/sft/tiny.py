@@ -45,6 +45,8 @@ QWEN3_5 = {
     "linear_num_value_heads": 2,
     "tie_word_embeddings": True,
 }
+_LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
+_LONGROPE |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 # The model's class, its config's values, and its template.
 MODELS = {
@@ -60,8 +62,28 @@ MODELS = {
     "llama": ("LlamaForCausalLM", _SIZES, "llama3"),
     "gemma2": (
         "Gemma2ForCausalLM",
-        {**_SIZES, "final_logit_softcapping": 1.5, "sliding_window": 16},
+        {**_SIZES, "final_logit_softcapping": 1.5, "sliding_window": 16}
+        | {"attn_logit_softcapping": 0.5},
         "gemma",
+    ),
+    "gemma3": (
+        "Gemma3ForCausalLM",
+        {**_SIZES, "sliding_window": 16, "layer_types": ["full_attention", "sliding_attention"]},
+        "gemma",
+    ),
+    # As Phi-4-mini: part of each head is rotated, and more slowly in a long sequence.
+    "phi3": (
+        "Phi3ForCausalLM",
+        {**_SIZES, "sliding_window": 40, "original_max_position_embeddings": 90}
+        | {"rope_parameters": _LONGROPE, "max_position_embeddings": 4096},
+        "smollm2",
+    ),
+    "olmo2": ("Olmo2ForCausalLM", _SIZES, "smollm2"),
+    "mistral_windowed": ("MistralForCausalLM", {**_SIZES, "sliding_window": 16}, "smollm2"),
+    "qwen2_windowed": (
+        "Qwen2ForCausalLM",
+        {**_SIZES, "sliding_window": 16, "use_sliding_window": True, "max_window_layers": 1},
+        "smollm2",
     ),
     "gpt2": (
         "GPT2LMHeadModel",
@@ -139,7 +161,10 @@ def save_model(name, folder):
 
 
 def load_base(name, folder):
-    return getattr(transformers, MODELS[name][0]).from_pretrained(folder, dtype=torch.float32)
+    options = {"attn_implementation": "eager"} if name == "gemma2" else {}  # sdpa has no soft cap.
+    return getattr(transformers, MODELS[name][0]).from_pretrained(
+        folder, dtype=torch.float32, **options
+    )
 
 
 def write_rows(path, rows=ROWS):

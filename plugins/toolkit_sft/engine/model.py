@@ -159,6 +159,10 @@ def keep_weights_unscaled(config: Any) -> None:
         config.rescale_every = 0
 
 
+def caps_scores(config: Any) -> bool:
+    return bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
+
+
 def linear_layers(base: Any) -> dict[str, Any]:
     """The text model's linear layers that an adapter can wrap, excluding the head."""
     inside = {*decoder_of(base).modules()} - {base.get_output_embeddings()}

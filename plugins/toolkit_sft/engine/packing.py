@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 Example = tuple[NDArray[np.int64], NDArray[np.bool_]]  # Its ids, and which are supervised.
 _GPU_MULTIPLE = 128  # cuDNN builds a plan for each length that it meets, and keeps it.
+_MOST_SLOTS = 1.5  # In a padded batch, for each real token.
 
 
 class Packing:
@@ -27,21 +29,23 @@ class Packing:
         positions = np.concatenate([np.arange(length) for length in self.lengths])
         rows = np.repeat(np.arange(len(examples)), self.lengths)
 
-        def sent(array: NDArray[np.int64]) -> Tensor:
-            return torch.from_numpy(array).to(device, non_blocking=True)
-
-        self.ids, self.positions = sent(ids), sent(positions)
-        self.scored, self.labels = sent(targets - 1), sent(ids[targets])
+        self._device, self._positions = device, positions
+        self.ids, self.positions, self.rows = map(self._sent, (ids, positions, rows))
+        self.scored, self.labels = self._sent(targets - 1), self._sent(ids[targets])
         """The positions whose next token is supervised, and those next tokens."""
-        self._rows = sent(rows)
 
-    def padded(self, x: Tensor, multiple: int = 1) -> Tensor:
+    @cached_property
+    def bounds(self) -> Tensor:
+        """Where each example starts, and then T."""
+        return self._sent(np.cumsum([0, *self.lengths], dtype=np.int32))
+
+    def padded(self, x: Tensor) -> Tensor:
         """[T, ...] to [B, S, ...].
 
         Padding is on the right, where no causal layer sees it, recurrent ones included. So its id
         does not matter, no mask is needed, and attention keeps its fastest kernel.
         """
-        shape = len(self.lengths), math.ceil(max(self.lengths) / multiple) * multiple
+        shape = len(self.lengths), max(self.lengths)
         blank = x.new_zeros(math.prod(shape), *x.shape[1:])
         return blank.index_copy_(0, self._places(shape[1]), x).unflatten(0, shape)
 
@@ -54,10 +58,40 @@ class Packing:
         """Call the causal `mix` ([B, S, ...] in and out) so that examples do not see each other."""
         if len(self.lengths) == 1:
             return mix(*(x[None] for x in tensors)).squeeze(0)
-        if not self.on_cpu:  # One padded batch: a GPU would idle between per-example kernels.
-            return self.unpadded(mix(*(self.padded(x, _GPU_MULTIPLE) for x in tensors)))
-        examples = zip(*(x.split(self.lengths) for x in tensors), strict=True)
-        return torch.cat([mix(*(x[None] for x in example)).squeeze(0) for example in examples])
+        if self.on_cpu:
+            examples = zip(*(x.split(self.lengths) for x in tensors), strict=True)
+            return torch.cat([mix(*(x[None] for x in example)).squeeze(0) for example in examples])
+        shapes, places = self._batches  # A GPU would idle between each example's kernels.
+        sizes = [*map(math.prod, shapes)]
+
+        def batched(x: Tensor) -> list[Tensor]:
+            parts = x.new_zeros(sum(sizes), *x.shape[1:]).index_copy_(0, places, x).split(sizes)
+            return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+        mixed = [mix(*batch).flatten(0, 1) for batch in zip(*map(batched, tensors), strict=True)]
+        return (torch.cat(mixed) if len(mixed) > 1 else mixed[0]).index_select(0, places)
+
+    @cached_property
+    def _batches(self) -> tuple[list[tuple[int, int]], Tensor]:
+        """The shapes of a few padded batches of similar lengths, and each token's place in them."""
+        groups: list[list[int]] = []
+        starts, shapes, end = [0] * len(self.lengths), [], 0
+        for row in sorted(range(len(self.lengths)), key=lambda row: -self.lengths[row]):
+            joined = [self.lengths[each] for each in (*groups[-1], row)] if groups else []
+            if joined and len(joined) * joined[0] <= _MOST_SLOTS * sum(joined):
+                groups[-1].append(row)
+            else:
+                groups.append([row])
+        for group in groups:
+            longest = self.lengths[group[0]]
+            length = longest + -longest % (_GPU_MULTIPLE if longest > _GPU_MULTIPLE else 32)
+            shapes.append((len(group), length))
+            for row in group:
+                starts[row], end = end, end + length
+        return shapes, self._sent(np.repeat(starts, self.lengths) + self._positions)
 
     def _places(self, length: int) -> Tensor:
-        return self.positions.add(self._rows, alpha=length)
+        return self.positions.add(self.rows, alpha=length)
+
+    def _sent(self, array: NDArray[np.integer]) -> Tensor:
+        return torch.from_numpy(array).to(self._device, non_blocking=True)

@@ -141,10 +141,11 @@ def _measure(settings: _Settings, vocabulary: Vocabulary) -> tuple[ModelFacts, i
         adapted_layers=sum(hasattr(module, "lora_A") for module in base.modules()),
         has_linear_attention="linear_attention" in layer_types,
         can_recompute=base.supports_gradient_checkpointing,
-        plain_because=why_plain(base.config.get_text_config(), settings.max_length),
+        plain_because=why_plain(base.config.get_text_config()),
         stored_width=stored_width,
         packed_width=quantized.packed_width() if quantized else None,
         router_loss=routers.own_coefficient(base),
+        caps_scores=models.caps_scores(base.config),
         trains_head=plain(base.get_output_embeddings()).weight.requires_grad,
         findings=findings,
         sizes=measure_sizes(base, [*layers.values()]),
@@ -233,6 +234,7 @@ def measure_sizes(base: Any, linears: list[Any]) -> Sizes:
         outputs=sum(_widths(layer)[1] for layer in linears) / len(blocks) + 2 * ffn * bool(experts),
         adapted_inputs=sum(_widths(layer)[0] for layer in adapters) / len(blocks),
         in_layers=sum(parameter.numel() for block in blocks for parameter in block.parameters()),
+        has_output_norms=hasattr(blocks[0], "post_feedforward_layernorm"),
         tied=plain(base.get_output_embeddings()).weight is _embedding(base),
     )
 

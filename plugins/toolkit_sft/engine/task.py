@@ -51,7 +51,7 @@ class SftTask(TorchTask):
         self._untrained = _untrained_rows(model, run)  # Before FSDP shards the tables.
         config = model.config.get_text_config()
         # The plan already reported unsupported models. `parallelize` checks for altered ones.
-        self._known = self.settings.fast_path and not why_plain(config, self.settings.max_length)
+        self._known = self.settings.fast_path and not why_plain(config)
         dtype = dtype_of(self.settings.precision)
         super().__init__(run, worker, Scorer(model, dtype, self.settings.router_aux_loss_coef))
         self._router_losses: list[Tensor] = []

@@ -32,6 +32,10 @@ def check_run(run: Run[SftSettings], machine: Machine) -> list[Finding]:
 
 
 def _family(run: Run[SftSettings], facts: ModelFacts) -> Iterator[Finding]:
+    if facts.caps_scores and run.settings.attn_implementation == "sdpa":
+        message = "The model soft-caps its attention scores, and sdpa leaves that out."
+        fix = "For a new run, pass --attn-implementation eager, or flash_attention_2."
+        yield Finding("warning", "soft-cap", message, fix)
     for finding in facts.findings:
         begun = run.resume and finding.code == "not-causal"  # A stored run must resume.
         yield replace(finding, severity="warning") if begun else finding

@@ -1,27 +1,53 @@
 """Decides which models can take the fast path, and warns in the plan about slow paths."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
 from toolkit import Finding
 from toolkit_sft.settings import SftSettings
 
-FAMILIES = {"llama": 0.0, "mistral": 0.0, "qwen2": 0.0, "qwen3": 0.0, "qwen3_5_text": 1.0}
-"""The supported `model_type`s, each with its RMSNorm offset: gain = offset + weight."""
+
+@dataclass(frozen=True)
+class Family:
+    """What the names of a layer's modules do not show."""
+
+    gain_offset: float = 0.0
+    """RMSNorm's gain is this plus its weight."""
+    activation: str = "silu"
+    has_one_window: bool = False
+    """Whether the config's sliding window is every layer's. Otherwise a layer holds its own."""
+    caps_scores: bool = False
 
 
-def why_plain(config: Any, max_length: int) -> str | None:
+FAMILIES = {
+    "llama": Family(),
+    "mistral": Family(has_one_window=True),
+    "qwen2": Family(),
+    "qwen3": Family(),
+    "qwen3_5_text": Family(gain_offset=1.0),
+    "gemma2": Family(gain_offset=1.0, activation="gelu_pytorch_tanh", caps_scores=True),
+    "gemma3_text": Family(gain_offset=1.0, activation="gelu_pytorch_tanh"),
+    "phi3": Family(has_one_window=True),
+    "olmo2": Family(),
+}
+"""By `model_type`."""
+
+
+def why_plain(config: Any) -> str | None:
     """What keeps a text model with this transformers `config` off the fast path."""
     attention = config._attn_implementation
-    if config.model_type not in FAMILIES:
-        return f"it knows Llama, Mistral and the dense Qwens, and this is a {config.model_type}"
-    if attention != "sdpa" and "flash" not in attention:
-        return f"it needs sdpa or flash attention, and this run has {attention}"
-    if (getattr(config, "sliding_window", None) or max_length) < max_length:
-        return f"the model's sliding window is shorter than --max-length {max_length}"
-    if config.attention_dropout or config.hidden_act != "silu":
-        return "the model has attention dropout, or an activation other than SiLU"
+    if not (family := FAMILIES.get(config.model_type)):
+        known = "Llama, Mistral, the dense Qwens, Gemma2, Gemma3, Phi3 and OLMo2"
+        return f"it knows {known}, and this is a {config.model_type}"
+    usual = ("sdpa", "eager") if family.caps_scores else ("sdpa",)
+    if attention not in usual and "flash" not in attention:
+        return f"it needs {', '.join(usual)} or flash attention, and this run has {attention}"
+    if config.attention_dropout or getattr(config, "resid_pdrop", 0):
+        return "the model has dropout in its layers"
+    if (getattr(config, "hidden_activation", None) or config.hidden_act) != family.activation:
+        return f"the model's activation is not {family.activation}"
     return None
 
 

@@ -46,6 +46,7 @@ class Sizes(BaseModel):
     in_layers: int
     """The parameter count of all the decoder layers."""
     tied: bool
+    has_output_norms: bool = False
 
 
 class ModelFacts(BaseModel):
@@ -59,6 +60,8 @@ class ModelFacts(BaseModel):
     has_linear_attention: bool
     can_recompute: bool
     trains_head: bool
+    caps_scores: bool
+    """Whether attention has a soft cap, which sdpa leaves out."""
     plain_because: str | None
     """What keeps the model off the fast path."""
     stored_width: int

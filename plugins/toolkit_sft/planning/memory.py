@@ -46,8 +46,7 @@ class Step:
         self.s, self.facts, self.sizes = s, facts, facts.sizes
         self.on_cpu, self.width = s.device == "cpu", s.activation_bytes
         self.fast = is_fast(s, facts)
-        packed = s.load_in_4bit or facts.packed_width
-        self.fused = self.fast and s.lora_r > 0 and not (s.use_dora or packed)
+        self.fused = self.fast and s.lora_r > 0 and not (s.use_dora or facts.packed_width)
         report, count = study.survey.train, s.micro_batch_size
         lengths, supervised = Counter({s.max_length: count}), s.max_completion_length * count
         if study.tokenizing and report.lengths:
@@ -102,7 +101,9 @@ class Step:
         s, sizes, width = self.s, self.sizes, self.width
         # The input of each norm, which is as wide as the output before it; q, k, v, gate and up;
         # and attention's output, twice if the examples have to be packed again after it.
-        kept = width * (sizes.outputs + sizes.mixed * (1 + (self.fast and s.micro_batch_size > 1)))
+        shares_a_pass = self.fast and (s.packing or s.micro_batch_size > 1)
+        kept = width * (sizes.outputs + sizes.mixed * (1 + shares_a_pass))
+        kept += width * 2 * sizes.hidden * sizes.has_output_norms
         if self.facts.has_linear_attention and not self.on_cpu:
             kept += _FLA_TENSORS * width * sizes.recurrent
         if self.fused:  # Dropout saves int32 indices on the CPU, and a mask elsewhere.
@@ -112,7 +113,7 @@ class Step:
             # The activation function's output, and the norms' inputs upcast to fp32.
             kept += width * sizes.ffn + _FP32 * 2 * sizes.hidden * (width < _FP32)
             kept += self._recurrence() * 2
-            if self.facts.attention == "eager":
+            if "eager" in (self.facts.attention, s.attn_implementation):
                 kept += (_FP32 + width) * sizes.heads * self.length
         if s.lora_dropout and s.lora_r:  # Each adapter has its own dropped input, and a mask.
             kept += sizes.adapted_inputs * (width + (width if self.on_cpu else 1))

@@ -9,7 +9,7 @@ import peft
 
 from toolkit import Run, RunFolder, SavedModel, Settings, UserError
 from toolkit_sft.data.store import TOKENIZER
-from toolkit_sft.engine.model import build_on_meta
+from toolkit_sft.engine.model import build_on_meta, caps_scores
 from toolkit_sft.planning.base_model import context_length
 from toolkit_sft.planning.init_adapter import token_ids
 from toolkit_sft.saved.kinds import ADOPTED, base_folder, is_adapter
@@ -80,11 +80,11 @@ def _loaded_with(saved: SavedModel) -> dict[str, Any]:
 def _settings(values: dict[str, Any]) -> SftSettings:
     alone = {"optim": "adamw_torch", "chat_template": None}
     settings = SftSettings(**{**load_recipe().values, **values, **alone})
-    model = build_on_meta(settings.model_copy(update={"attn_implementation": ""}))
+    config = build_on_meta(settings.model_copy(update={"attn_implementation": ""})).config
     positions = context_length(settings.model_name) or settings.max_length
     return settings.model_copy(
         update={
-            "attn_implementation": model.config._attn_implementation,
+            "attn_implementation": "eager" if caps_scores(config) else config._attn_implementation,
             "max_length": min(positions, settings.max_length),
         }
     )

@@ -21,6 +21,7 @@ from toolkit_sft.engine.linear_attention import leave_fla_out
 from toolkit_sft.engine.model import (
     auto_class,
     build_on_meta,
+    caps_scores,
     keep_weights_unscaled,
     load_model,
     make_trainable,
@@ -100,6 +101,7 @@ def load_base(saved: SavedModel, folder: Path, device: str, precision: str | Non
         config=config,
         dtype=dtype_of(precision) if precision else "auto",
         device_map={"": device},
+        attn_implementation="eager" if caps_scores(config) else None,  # sdpa leaves the cap out.
         use_kernels=False,
         **trust,
     )

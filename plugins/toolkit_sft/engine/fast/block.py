@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.activations import GELUTanh
 
 from toolkit.training.torch.kernels import DeltaNet, rms_norm, rotate, swiglu
 from toolkit_sft.engine.fast import lora
+from toolkit_sft.engine.fast.attention import Attention
 from toolkit_sft.engine.packing import Packing
 
 Project = Callable[..., Sequence[Tensor]]  # As `lora.project`.
-_MLP = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
+_MLP = "mlp.gate_proj", "mlp.up_proj", "mlp.gate_up_proj", "mlp.down_proj"
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,13 @@ class Half:
     name: str
     compute: Callable[..., Any]
     """Takes the layer, a `Project`, the norms' gain offset, and tensors [T, ...]."""
-    linears: tuple[str, ...]
-    """The names of the linear layers that `compute` projects through, in order."""
+    names: tuple[str, ...]
+    """The linear layers that `compute` projects through, in order, where a family has them."""
+
+    def linears(self, layer: Any) -> list[Any]:
+        paths = (name.split(".") for name in self.names)
+        found = (getattr(getattr(layer, owner), name, None) for owner, name in paths)
+        return [linear for linear in found if linear is not None]
 
     def __call__(self, layer: Any, offset: float, *tensors: Tensor) -> Any:
         return self.compute(layer, lora.project, offset, *tensors)
@@ -42,6 +47,7 @@ class Block:
     cos: Tensor
     sin: Tensor
     gain_offset: float
+    attention: Attention
     delta_net: DeltaNet | None
     call: Callable[..., Any] = Half.__call__
     """Runs a half: eagerly by default, or through `CompiledHalves`."""
@@ -52,7 +58,7 @@ class Block:
         """transformers' `layer` on x [T, H]."""
         if hasattr(layer, "linear_attn"):
             after, mixed = _AFTER_DELTA_NET, self._delta_net(layer, x)
-        elif self.last and self.packing.on_cpu:
+        elif self.last and self.packing.on_cpu and self._has_queries_apart(layer):
             after, mixed = _AFTER_ATTENTION, self._attend_where_scored(layer, x)
         else:
             after, mixed = _AFTER_ATTENTION, self._attend(layer, x)
@@ -73,27 +79,21 @@ class Block:
         q, k, v, *gate = self.call(
             _BEFORE_ATTENTION, layer, self.gain_offset, x, self.cos, self.sin
         )
-        mixed = self.packing.apart(partial(_attend, layer.self_attn), q, k, v)
+        mixed = self.attention(layer.self_attn, self.packing, q, k, v)
         return [self._scored(t) for t in (mixed, *gate)]
+
+    def _has_queries_apart(self, layer: Any) -> bool:
+        return hasattr(layer.self_attn, "q_proj") and not self.attention.cap
 
     def _attend_where_scored(self, layer: Any, x: Tensor) -> list[Tensor]:
         """Computes queries only at supervised positions."""
-        attention, packing, offset = layer.self_attn, self.packing, self.gain_offset
-        normed = _norm(layer.input_layernorm, offset), layer.input_layernorm.weight
-        (q,) = lora.project([attention.q_proj], normed[0], self._scored(x), normed[1])
-        k, v = lora.project([attention.k_proj, attention.v_proj], normed[0], x, normed[1])
+        attention, offset = layer.self_attn, self.gain_offset
+        normed = partial(_normed, getattr(layer, "input_layernorm", None), offset)
+        (q,) = lora.project([attention.q_proj], *normed(self._scored(x)))
+        k, v = lora.project([attention.k_proj, attention.v_proj], *normed(x))
         q, *gate = _queries(attention, offset, q, self._scored(self.cos), self._scored(self.sin))
         k, v = _keys_and_values(attention, offset, k, v, self.cos, self.sin)
-        outputs = []
-        asking = (t.split(packing.scored_counts) for t in (q, self._scored(packing.positions)))
-        seen = (t.split(packing.lengths) for t in (k, v, packing.positions))
-        for queries, at, keys, values, places in zip(*asking, *seen, strict=True):
-            q, k, v = (t.transpose(0, 1)[None] for t in (queries, keys, values))
-            out = F.scaled_dot_product_attention(
-                q, k, v, places <= at[:, None], scale=attention.scaling, enable_gqa=True
-            )
-            outputs.append(out[0].transpose(0, 1))
-        return [torch.cat(outputs), *gate]
+        return [self.attention.at_scored(attention, self.packing, q, k, v), *gate]
 
 
 def normalize(module: Any, offset: float, x: Tensor) -> Tensor:
@@ -106,19 +106,25 @@ def _norm(module: Any, offset: float) -> Callable[[Tensor, Tensor], Tensor]:
     return partial(rms_norm, eps=eps, offset=offset)
 
 
-def _attend(attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Calls the kernel that --attn-implementation names. Given no mask, every kernel is causal."""
-    kernel = ALL_ATTENTION_FUNCTIONS[attention.config._attn_implementation]
-    heads = (t.transpose(1, 2) for t in (q, k, v))
-    return kernel(attention, *heads, None, scaling=attention.scaling)[0]
+def _normed(norm: Any, offset: float, x: Tensor) -> tuple[Any, ...]:
+    """The function and the inputs for `project`. OLMo2 has no norm before its projections."""
+    return (_same, x) if norm is None else (_norm(norm, offset), x, norm.weight)
+
+
+def _same(x: Tensor) -> Tensor:
+    return x
 
 
 def _before_attention(
     layer: Any, project: Project, offset: float, x: Tensor, cos: Tensor, sin: Tensor
 ) -> list[Tensor]:
-    attention, norm = layer.self_attn, layer.input_layernorm
-    linears = attention.q_proj, attention.k_proj, attention.v_proj
-    q, k, v = project(linears, _norm(norm, offset), x, norm.weight)
+    attention, normed = layer.self_attn, _normed(getattr(layer, "input_layernorm", None), offset, x)
+    if hasattr(attention, "qkv_proj"):
+        (qkv,), width = project([attention.qkv_proj], *normed), attention.head_dim
+        shared = attention.config.num_key_value_heads * width
+        q, k, v = qkv.split([attention.config.num_attention_heads * width, shared, shared], dim=1)
+    else:
+        q, k, v = project([attention.q_proj, attention.k_proj, attention.v_proj], *normed)
     q, *gate = _queries(attention, offset, q, cos, sin)
     return [q, *_keys_and_values(attention, offset, k, v, cos, sin), *gate]
 
@@ -128,8 +134,7 @@ def _queries(attention: Any, offset: float, q: Tensor, cos: Tensor, sin: Tensor)
     q, *gate = q.unflatten(1, (attention.config.num_attention_heads, -1)).split(
         attention.head_dim, dim=-1
     )
-    if hasattr(attention, "q_norm"):
-        q = normalize(attention.q_norm, offset, q)
+    q = _with_head_norm(getattr(attention, "q_norm", None), offset, q)
     return [rotate(q, cos, sin), *(t.contiguous() for t in gate)]
 
 
@@ -137,16 +142,28 @@ def _keys_and_values(
     attention: Any, offset: float, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor
 ) -> tuple[Tensor, Tensor]:
     k, v = (t.unflatten(1, (-1, attention.head_dim)) for t in (k, v))
-    if hasattr(attention, "k_norm"):
-        k = normalize(attention.k_norm, offset, k)
-    return rotate(k, cos, sin), v
+    return rotate(_with_head_norm(getattr(attention, "k_norm", None), offset, k), cos, sin), v
+
+
+def _with_head_norm(norm: Any, offset: float, x: Tensor) -> Tensor:
+    """Over each head, or in OLMo2 over all heads at once."""
+    if norm is None:
+        return x
+    if len(norm.weight) == x.shape[-1]:
+        return normalize(norm, offset, x)
+    return normalize(norm, offset, x.flatten(1)).view(x.shape)
 
 
 def _after_attention(
     layer: Any, project: Project, offset: float, x: Tensor, *mixed_and_gate: Tensor
 ) -> Tensor:
     (out,) = project([layer.self_attn.o_proj], _merge_heads, *mixed_and_gate)
-    return _with_mlp(layer, project, offset, x + out)
+    if not hasattr(layer, "post_feedforward_layernorm"):
+        return _with_mlp(layer, project, offset, x + out)
+    # Gemma and OLMo2 normalize each branch's output, and use the same name for another norm.
+    x = x + normalize(layer.post_attention_layernorm, offset, out)
+    normed = _normed(getattr(layer, "pre_feedforward_layernorm", None), offset, x)
+    return x + normalize(layer.post_feedforward_layernorm, offset, _mlp(layer, project, *normed))
 
 
 def _merge_heads(x: Tensor, gate: Tensor | None = None) -> Tensor:
@@ -174,13 +191,27 @@ def _after_delta_net(
 
 
 def _with_mlp(layer: Any, project: Project, offset: float, x: Tensor) -> Tensor:
-    mlp, norm = layer.mlp, layer.post_attention_layernorm
-    gate, up = project([mlp.gate_proj, mlp.up_proj], _norm(norm, offset), x, norm.weight)
-    return x + project([mlp.down_proj], swiglu, gate, up)[0]
+    return x + _mlp(layer, project, *_normed(layer.post_attention_layernorm, offset, x))
+
+
+def _mlp(layer: Any, project: Project, *normed: Any) -> Tensor:
+    mlp = layer.mlp
+    if hasattr(mlp, "gate_up_proj"):
+        return project([mlp.down_proj], _swiglu_of_halves, *project([mlp.gate_up_proj], *normed))[0]
+    gated = _geglu if isinstance(mlp.act_fn, GELUTanh) else swiglu
+    return project([mlp.down_proj], gated, *project([mlp.gate_proj, mlp.up_proj], *normed))[0]
+
+
+def _swiglu_of_halves(both: Tensor) -> Tensor:
+    return swiglu(*both.chunk(2, dim=-1))
+
+
+def _geglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.gelu(gate, approximate="tanh") * up
 
 
 _BEFORE_ATTENTION = Half(
-    "before attention", _before_attention, tuple(f"self_attn.{n}_proj" for n in "qkv")
+    "before attention", _before_attention, tuple(f"self_attn.{n}_proj" for n in (*"qkv", "qkv"))
 )
 _AFTER_ATTENTION = Half("after attention", _after_attention, ("self_attn.o_proj", *_MLP))
 _BEFORE_DELTA_NET = Half(

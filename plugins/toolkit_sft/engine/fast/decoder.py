@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from toolkit.training.torch import Tuner
 from toolkit.training.torch.kernels import DeltaNet
 from toolkit_sft.engine.fast import lora
+from toolkit_sft.engine.fast.attention import Attention
 from toolkit_sft.engine.fast.block import Block, Half, normalize
 from toolkit_sft.engine.packing import Packing
 from toolkit_sft.planning.fast_path import FAMILIES
@@ -26,6 +27,7 @@ _TRIAL_LENGTHS = 601, 400
 class FastDecoder:
     def __init__(self, decoder: Any, delta_net: DeltaNet | None) -> None:
         self._decoder, self._delta_net = decoder, delta_net
+        self._attention = Attention(decoder.config)
         self._compiled: CompiledHalves | None = None
         for layer in decoder.layers:
             # Replace `forward`, so that FSDP's hooks unshard the weights for the fast path too.
@@ -35,13 +37,18 @@ class FastDecoder:
         """The final hidden states (the head's input) at supervised positions."""
         decoder = self._decoder
         x = decoder.embed_tokens(packing.ids[None]).squeeze(0)
-        block = self._block(packing, x)
+        blocks = self._blocks(packing, x, self._compiled or Half.__call__)
         if self._compiled:
-            block = replace(block, call=self._compiled)
             x = x if x.requires_grad else x.detach().requires_grad_()  # As in every other layer.
-        for layer in decoder.layers:
-            x = layer(x, block=replace(block, last=layer is decoder.layers[-1]).run)
-        return normalize(decoder.norm, block.gain_offset, x)
+        blocks[-1] = replace(blocks[-1], last=True)
+        for layer, block in zip(decoder.layers, blocks, strict=True):
+            x = layer(x, block=block.run)
+        return normalize(decoder.norm, blocks[-1].gain_offset, x)
+
+    def tune(self, tuner: Tuner) -> None:
+        layers = (layer for layer in self._decoder.layers if hasattr(layer, "self_attn"))
+        if layer := next(layers, None):
+            self._attention.tune(tuner, layer.self_attn)
 
     def compile(self, tuner: Tuner) -> None:
         """Call it in training mode, and under training's autocast."""
@@ -49,8 +56,7 @@ class FastDecoder:
         decoder, compiled = self._decoder, CompiledHalves()
         x = tuner.random(sum(_TRIAL_LENGTHS), decoder.config.hidden_size)
         x = x.to(tuner.dtype if isinstance(decoder.layers[0], FSDPModule) else decoder.norm.weight)
-        block = self._block(Packing(examples, tuner.device), x)
-        block = replace(block, call=partial(compiled.trying, tuner))
+        block = self._blocks(Packing(examples, tuner.device), x, partial(compiled.trying, tuner))[0]
         for layer in {hasattr(each, "linear_attn"): each for each in decoder.layers[::-1]}.values():
             if isinstance(layer, FSDPModule):
                 layer.unshard()
@@ -59,14 +65,36 @@ class FastDecoder:
                 layer.reshard()
         self._compiled = compiled
 
-    def _block(self, packing: Packing, x: Tensor) -> Block:
-        """The rotary tables are [T, 1, R / 2]; transformers duplicates them to R channels."""
-        rotary, positions = self._decoder.rotary_emb, packing.positions[None]
-        if hasattr(rotary, "mrope_section"):  # M-RoPE: time, height and width are equal for text.
-            positions = positions.expand(3, -1, -1)
-        cos, sin = (t[0, :, None].chunk(2, dim=-1)[0].contiguous() for t in rotary(x, positions))
-        offset = FAMILIES[self._decoder.config.model_type]
-        return Block(packing, cos, sin, offset, self._delta_net)
+    def _blocks(self, packing: Packing, x: Tensor, call: Callable[..., Any]) -> list[Block]:
+        """One for each layer. Gemma3 has other rotary tables for each type of layer."""
+        config, rotary = self._decoder.config, self._decoder.rotary_emb
+        shared = FAMILIES[config.model_type].gain_offset, self._attention, self._delta_net, call
+
+        def block(*kind: str) -> Block:
+            return Block(packing, *_rotary_tables(rotary, packing, x, *kind), *shared)
+
+        if not isinstance(rotary.rope_type, dict):
+            return [block()] * len(self._decoder.layers)
+        by_kind = {kind: block(kind) for kind in dict.fromkeys(config.layer_types)}
+        return [by_kind[kind] for kind in config.layer_types]
+
+
+def _rotary_tables(rotary: Any, packing: Packing, x: Tensor, *kind: str) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, [T, 1, R / 2]. transformers duplicates them to R channels."""
+
+    def at(positions: Tensor) -> list[Tensor]:
+        rows = 3 if hasattr(rotary, "mrope_section") else None  # Time, height and width are equal.
+        tables = rotary(x, positions.expand(rows, 1, -1) if rows else positions[None], *kind)
+        return [t[0, :, None].chunk(2, dim=-1)[0].to(x.dtype).contiguous() for t in tables]
+
+    cos, sin = at(packing.positions)
+    if rotary.rope_type == "longrope":  # A sequence's own length chooses its frequencies.
+        most = rotary.config.rope_parameters["original_max_position_embeddings"]
+        if min(packing.lengths) <= most < max(packing.lengths):
+            is_long = (packing.bounds.diff() > most)[packing.rows, None, None]
+            short = at(packing.positions.clamp(max=most - 1))
+            cos, sin = cos.where(is_long, short[0]), sin.where(is_long, short[1])
+    return cos, sin
 
 
 def _either(layer: Any, own: Callable[..., Any], *args: Any, block: Any = None, **more: Any) -> Any:
@@ -87,7 +115,7 @@ class CompiledHalves:
         compiled = self._compiled.get(half)
         # Evaluation, a size of 1 and a disabled adapter would each compile a graph of their own.
         usual = layer.training and len(tensors[0]) > 1
-        switched = (lora.is_switched(layer.get_submodule(name)) for name in half.linears)
+        switched = map(lora.is_switched, half.linears(layer))
         if not (compiled and usual) or any(switched):
             return half(layer, offset, *tensors)
         return _call(compiled, half, layer, offset, *tensors)
@@ -107,7 +135,7 @@ def _call(
     compiled: Callable[..., Any], half: Half, layer: Any, offset: float, *tensors: Tensor
 ) -> Any:
     """Dropout masks are drawn outside the graph, as in eager mode, so that both train alike."""
-    masks = [lora.draw_mask(layer.get_submodule(name), tensors[0]) for name in half.linears]
+    masks = [lora.draw_mask(linear, tensors[0]) for linear in half.linears(layer)]
     inputs = [tensor.contiguous() for tensor in tensors]
     for tensor in (*inputs, *masks):
         if tensor is not None:

@@ -23,6 +23,9 @@ _ADAPTER = "default"
 class _Layer:
     weight: Tensor
     bias: Tensor | None
+    dtype: torch.dtype
+    quant_state: Any
+    """bitsandbytes', if `weight` is packed in 4 bits."""
     scale: float = 0.0
     rate: float = 0.0
 
@@ -34,7 +37,7 @@ def project(
 
     Any trainable parameter that `function` uses must be among `inputs`.
     """
-    if not all(map(_is_plain, layers)):  # Such as DoRA, NF4 or a trained base: their own code.
+    if not all(map(_is_plain, layers)):  # Such as DoRA, GPTQ or a trained base: their own code.
         x = function(*inputs)
         return [layer(x) for layer in layers]
     parts = [_take_apart(layer) for layer in layers]
@@ -61,7 +64,10 @@ def project_plainly(
             outputs.append(layer(x))
             continue
         base, (a, b) = _take_apart(layer)
-        out = F.linear(x.to(base.weight.dtype), base.weight, base.bias)
+        if base.quant_state is None:
+            out = F.linear(x.to(base.dtype), base.weight, base.bias)
+        else:  # Its own backward pass unpacks the weight again, so that none is saved.
+            out = _base_of(layer)(x.to(base.dtype))
         if a is not None and b is not None:
             # Recomputed in the backward pass: saving these would double a layer's memory.
             kept = checkpoint(thinned, mask, *inputs, use_reentrant=False)
@@ -72,16 +78,15 @@ def project_plainly(
 
 def draw_mask(layer: Any, like: Tensor) -> Tensor | None:
     """The dropout mask that `project` would draw for `layer`, on as many tokens as `like`."""
-    if type(layer) is not lora.Linear or not _is_plain(layer) or not (rate := _rate(layer)):
+    if not (_has_adapter(layer) and _is_plain(layer)) or not (rate := _rate(layer)):
         return None
-    weight: Any = layer.get_base_layer().weight
-    shaped = like.new_empty(()).expand(len(like), weight.shape[1])
+    shaped = like.new_empty(()).expand(len(like), layer.in_features)
     return dropout.as_mask(dropout.draw(shaped, rate), shaped)
 
 
 def adapter_matrices(model: nn.Module) -> list[Any]:
     """The A and B, as linear layers, of each adapter that `project` runs itself."""
-    fused = (m for m in model.modules() if type(m) is lora.Linear and _is_plain(m))
+    fused: Any = (m for m in model.modules() if _has_adapter(m) and _is_plain(m))
     halves = (half[_ADAPTER] for layer in fused for half in (layer.lora_A, layer.lora_B))
     return [half for half in halves if half.weight.requires_grad]
 
@@ -98,25 +103,52 @@ def _rate(layer: Any) -> float:
     return getattr(dropping, "p", 0.0) if dropping.training else 0.0
 
 
+def _is_4bit(layer: Any) -> bool:
+    """bitsandbytes' layer, or peft's around it. By name, since bitsandbytes is optional."""
+    return type(layer).__name__ == "Linear4bit"
+
+
+def _has_adapter(layer: Any) -> bool:
+    return type(layer) is lora.Linear or (isinstance(layer, lora.LoraLayer) and _is_4bit(layer))
+
+
+def _base_of(layer: Any) -> Any:
+    return layer.base_layer if _has_adapter(layer) else layer
+
+
 def _is_plain(layer: Any) -> bool:
-    if type(layer) is lora.Linear:
+    if _has_adapter(layer):
         only_ours = len(layer.lora_A) == 1 and _ADAPTER in layer.lora_A
         if layer.lora_variant or not only_ours or layer.lora_bias[_ADAPTER] or is_switched(layer):
             return False
-        layer = layer.base_layer
-    if type(layer) is not nn.Linear or any(p.requires_grad for p in layer.parameters()):
+    base = _base_of(layer)
+    is_known = type(base) is nn.Linear or _is_4bit(base)
+    if not is_known or any(p.requires_grad for p in base.parameters()):
         return False
-    device = layer.weight.device.type  # Autocast does not apply to `_Projection`'s in-place ops.
+    device = base.weight.device.type  # Autocast does not apply to `_Projection`'s in-place ops.
     cast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-    return cast in (False, layer.weight.dtype)
+    if _is_4bit(base):
+        return base.compute_dtype == (cast or torch.float32)
+    return cast in (False, base.weight.dtype)
 
 
 def _take_apart(layer: Any) -> tuple[_Layer, tuple[Tensor | None, Tensor | None]]:
-    if type(layer) is nn.Linear:
-        return _Layer(layer.weight, layer.bias), (None, None)
-    base, rate = layer.base_layer, _rate(layer)
-    a, b = (half[_ADAPTER].weight.to(base.weight.dtype) for half in (layer.lora_A, layer.lora_B))
-    return _Layer(base.weight, base.bias, layer.scaling[_ADAPTER] / (1 - rate), rate), (a, b)
+    base = _base_of(layer)
+    dtype = base.compute_dtype if _is_4bit(base) else base.weight.dtype
+    own = base.weight, base.bias, dtype, base.weight.quant_state if _is_4bit(base) else None
+    if base is layer:
+        return _Layer(*own), (None, None)
+    a, b = (half[_ADAPTER].weight.to(dtype) for half in (layer.lora_A, layer.lora_B))
+    rate = _rate(layer)
+    return _Layer(*own, layer.scaling[_ADAPTER] / (1 - rate), rate), (a, b)
+
+
+def _unpacked(weight: Tensor, quant_state: Any, dtype: torch.dtype) -> Tensor:
+    if quant_state is None:
+        return weight
+    from bitsandbytes.functional import dequantize_4bit
+
+    return dequantize_4bit(weight.data, quant_state).to(dtype)
 
 
 class _Projection(torch.autograd.Function):
@@ -126,10 +158,11 @@ class _Projection(torch.autograd.Function):
     def forward(
         ctx: Any, layers: list[_Layer], function: Callable[..., Tensor], *tensors: Any
     ) -> tuple[Tensor, ...]:
-        x = function(*tensors[2 * len(layers) :]).to(layers[0].weight.dtype).contiguous()
+        x = function(*tensors[2 * len(layers) :]).to(layers[0].dtype).contiguous()
         outputs, saved = [], []
         for layer, a, b in zip(layers, tensors[::2], tensors[1::2], strict=False):
-            outputs.append(F.linear(x, layer.weight, layer.bias))
+            bias = None if layer.bias is None else layer.bias.to(x.dtype)
+            outputs.append(F.linear(x, _unpacked(layer.weight, layer.quant_state, x.dtype), bias))
             low = dropped = None
             if a is not None:
                 dropped = dropout.draw(x, layer.rate)
@@ -139,6 +172,7 @@ class _Projection(torch.autograd.Function):
             saved += [layer.weight, a, b, low, dropped]
         ctx.save_for_backward(*saved, *tensors[2 * len(layers) :])
         ctx.function, ctx.scales = function, [layer.scale for layer in layers]
+        ctx.quant_states = [layer.quant_state for layer in layers]
         return tuple(outputs)
 
     @staticmethod
@@ -154,6 +188,7 @@ class _Projection(torch.autograd.Function):
         for index, (grad, scale) in enumerate(zip(grads, ctx.scales, strict=True)):
             weight, a, b, low, dropped = saved[5 * index : 5 * index + 5]
             if x.requires_grad:
+                weight = _unpacked(weight, ctx.quant_states[index], grad.dtype)
                 grad_x = grad @ weight if grad_x is None else grad_x.addmm_(grad, weight)
             if a is None:
                 results += [None, None]

@@ -34,6 +34,7 @@ def speed_up(scorer: Scorer, tuner: Tuner, delta_net: DeltaNet | None) -> None:
     first, other, second = ((draw.integers(0, words, n), np.arange(n) > 0) for n in (5, 5, 8))
     decoder = scorer.model.get_decoder()
     fast = FastDecoder(decoder, delta_net)
+    fast.tune(tuner)
 
     def hidden(path: FastDecoder | None, *examples: Example) -> Tensor:
         scorer.fast = path
