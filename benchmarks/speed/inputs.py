@@ -82,7 +82,7 @@ def long_answers() -> Rows:
 
 
 def short_examples() -> Rows:
-    """As in Alpaca: with the template most have under 100 tokens, and a few have several hundred."""
+    """As in Alpaca, most have under 100 tokens, and a few have several hundred."""
     return _prose((12, 30), spread=0.9)
 
 

@@ -74,9 +74,9 @@ def _attention(run: Run[SftSettings]) -> Derived:
     facts = study_run(run).model
     if facts and facts.attention == "eager":
         yield "attn_implementation", "eager", "since the model has no sdpa"
-    elif facts and facts.caps_scores and run.settings.attn_implementation == "sdpa":
-        if not run.resume or run.resume.settings.get("attn_implementation") == "eager":
-            yield "attn_implementation", "eager", "since sdpa leaves out the model's soft cap"
+    had_sdpa = run.resume and run.resume.settings.get("attn_implementation") != "eager"
+    if facts and facts.caps_scores and run.settings.attn_implementation == "sdpa" and not had_sdpa:
+        yield "attn_implementation", "eager", "since sdpa leaves out the model's soft cap"
 
 
 def _steps(run: Run[SftSettings]) -> Derived:
