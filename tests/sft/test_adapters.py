@@ -36,6 +36,8 @@ ROWS = [
 def _rows():
     tiny.write_rows("rows.jsonl", ROWS[:5])
     tiny.write_rows("dev.jsonl", ROWS[5:])
+    with process_group(ALONE, 0):
+        yield
 
 
 @pytest.mark.parametrize(
@@ -57,13 +59,12 @@ def test_peft_alone_gives_the_same_loss_and_gradients_and_merging_keeps_the_logi
     monkeypatch.setattr(chunked, "CHUNK_LOGITS", 5 * tiny.VOCABULARY)
     final, merged = Path("final"), Path("merged")
     values = {"add_tokens": NEW, "model_name": str(model_folder(name)), **values}
-    with process_group(ALONE, 0):
-        task = build_task(**values, micro_batch_size=3)
-        for parameter in task.model.parameters():
-            parameter.data += 0.02 * torch.randn_like(parameter) * parameter.requires_grad
-        final.mkdir()
-        task.export(final)
-        ours = one_step(task)
+    task = build_task(**values, micro_batch_size=3)
+    for parameter in task.model.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter) * parameter.requires_grad
+    final.mkdir()
+    task.export(final)
+    ours = one_step(task)
     assert task.model.loss, "the logits are made in chunks"
 
     theirs = peft.AutoPeftModelForCausalLM.from_pretrained(
@@ -90,8 +91,7 @@ def test_peft_alone_gives_the_same_loss_and_gradients_and_merging_keeps_the_logi
 
 def test_a_new_token_starts_as_the_mean_of_its_spelling_and_a_trained_one_as_it_was(model_folder):
     folder = model_folder("llama")
-    with process_group(ALONE, 0):
-        task = build_task(model_name=str(folder), add_tokens=["<tag3>", "<|eot_id|>"])
+    task = build_task(model_name=str(folder), add_tokens=["<tag3>", "<|eot_id|>"])
     tokenizer, stored = tiny.tokenizer(None), load_file(folder / "model.safetensors")
     pieces, old = tokenizer.encode("<tag3>"), tokenizer.convert_tokens_to_ids("<|eot_id|>")
     rows = [p for name, p in task.model.named_parameters() if "trainable_tokens" in name]

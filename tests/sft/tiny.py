@@ -3,13 +3,15 @@
 import json
 from functools import cache
 from importlib.metadata import distribution
+from itertools import accumulate, pairwise
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from toolkit_sft.data import builtin
+from toolkit_sft.data import builtin, store
 
 SPECIAL = [
     *("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<bos>", "<start_of_turn>", "<end_of_turn>"),
@@ -165,6 +167,17 @@ def load_base(name, folder):
     return getattr(transformers, MODELS[name][0]).from_pretrained(
         folder, dtype=torch.float32, **options
     )
+
+
+def write_tokens(folder, train, dev):
+    """A run's `prepared/`, from examples that are each ids and which of them are supervised."""
+    (folder / store.TOKENS).write_bytes(
+        b"".join(store.pack(*example) for example in (*train, *dev))
+    )
+    bounds = accumulate((len(ids) for ids, _ in (*train, *dev)), initial=0)
+    spans = np.array([*pairwise(bounds)])
+    parts = ([store.Part("", None, part)] for part in (spans[: len(train)], spans[len(train) :]))
+    store.write_splits(folder, [], *parts)
 
 
 def write_rows(path, rows=ROWS):

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from toolkit.data.model_source import ModelSource
 from toolkit.runs.checkpoints import MANIFEST
 from toolkit.runs.folder import FINAL, RUN_FILE
 from toolkit.support.files import local_path
@@ -24,6 +23,8 @@ def located(name: str, say: Callable[[str], None]) -> str:
     """`name`, or for a hub name its downloaded folder. Under a local folder, a name is a path."""
     if not (match := _NAME.fullmatch(name)) or Path(match[1]).exists():
         return name
+    from toolkit.data.model_source import ModelSource  # `--help` must not import numpy.
+
     say(f"Reading {name} from the hub")
     source = ModelSource("The model", name, "Give a run, a model's folder or a hub name.")
     folder = source.download(*_SMALL_FILES, *_SAFETENSORS)
@@ -58,9 +59,10 @@ class Repository:
     def checked(cls, name: str, public: bool) -> "Repository":
         """Asks the hub, and changes nothing there. A name with no owner is the user's own."""
         import huggingface_hub as hub
+        from huggingface_hub.utils import validate_repo_id
 
         try:
-            hub.utils.validate_repo_id(name)
+            validate_repo_id(name)
         except ValueError as error:
             raise UserError(f"--push-to-hub: {error}", "Write it as OWNER/NAME.") from None
         if not hub.get_token():

@@ -17,6 +17,10 @@ def write_final(
 ) -> None:
     if isinstance(model, PeftModel):
         model.active_peft_config.revision = commit_of(base)
+        # peft wants a tied module's weight under both of its names.
+        first = {parameter: name for name, parameter in model.named_parameters()}
+        names = model.named_parameters(remove_duplicate=False)
+        weights = {name: weights[first[p]] for name, p in names if first[p] in weights}
         model.save_pretrained(str(folder), state_dict=weights, save_embedding_layers=False)
     else:
         model.save_pretrained(folder, state_dict={**_never_loaded(model, base), **weights})

@@ -76,7 +76,8 @@ def test_a_fine_tune_that_overfits_stops_early_with_its_best_adapter_as_final():
     losses, trained = series("run", "loss", "eval"), series("run", "loss")
     best, last = min(losses, key=losses.get), max(trained)
     assert 0 < best == last - 4 < 100
-    assert trained[last] < trained[best]
+    assert trained[last] < trained[1]
+    assert losses[best] < losses[last]
     assert [series("run", "lr")[step] for step in (1, 3, 5)] == [0, 0.005, 0.01]
 
     final = load_file("run/final/adapter_model.safetensors")

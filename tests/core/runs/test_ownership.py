@@ -109,7 +109,7 @@ def test_a_checkpoint_is_not_pruned_while_a_command_reads_it(plugin, tmp_path, m
 
 def test_what_appears_at_an_exports_output_meanwhile_is_kept(monkeypatch):
     put("model/config.json", json.dumps({}))
-    monkeypatch.setattr(exporting, "_write_folder", lambda *_: put("out/notes.txt"))
+    monkeypatch.setattr(exporting, "_write_folder", lambda *_, **__: put("out/notes.txt"))
     with pytest.raises(UserError, match="is not an empty folder"):
         exporting.export_saved("model", "hf", "out", (1, 1), None, print)
     assert sorted(map(str, Path().rglob("*.*"))) == ["model/config.json", "out/notes.txt"]

@@ -18,7 +18,7 @@ from toolkit.cli import evaluate as command
 from toolkit.cli.generate import generate
 from toolkit.saved import evaluator
 from toolkit.saved.exporting import export_saved
-from toolkit_sft.data.store import Split, StoreWriter
+from toolkit_sft.data.store import Split
 from toolkit_sft.saved.grading import _questions
 
 
@@ -109,10 +109,8 @@ def test_generate_asks_the_base_in_the_run_s_template(capsys):
 
 
 def test_raw_text_holds_no_question_to_score():
-    store = StoreWriter(Path())
-    for start in (1, 1, 3, 1):
-        store.add([5, 6, 7, 8, 0], list(np.arange(5) >= start))
-    store.finish(train=[], dev=range(4))
+    examples = [([5, 6, 7, 8, 0], np.arange(5) >= start) for start in (1, 1, 3, 1)]
+    tiny.write_tokens(Path(), [], examples)
     (question,) = _questions(Split(Path(), "dev"), [0], 1)
     assert (question.prompt, question.reference) == ([5, 6, 7], [8])
 

@@ -21,7 +21,6 @@ from tests.sft.test_templates import tokenizer_for
 from tests.support import wait_until
 from toolkit import Export, Run, SavedModel, UserError
 from toolkit.saved.exporting import export_saved
-from toolkit_sft.data.store import StoreWriter
 from toolkit_sft.saved.modelfile import write_modelfile
 from toolkit_sft.settings import SftSettings, load_recipe
 
@@ -109,9 +108,8 @@ def modelfile(tokenizer, weights=None, trained_on=None):
         run = Run("qwen-lora-sft", SftSettings(**load_recipe().values, output_dir="run"))
         Path("run/prepared").mkdir(parents=True)
         prompt, answer = tokenizer(trained_on, add_special_tokens=False).input_ids
-        store = StoreWriter(Path("run/prepared"))
-        store.add(prompt + answer, [False] * len(prompt) + [True] * len(answer))
-        store.finish(train=[0], dev=[])
+        example = prompt + answer, [False] * len(prompt) + [True] * len(answer)
+        tiny.write_tokens(Path("run/prepared"), [example], [])
     folder.mkdir()
     saved = SavedModel(Path("model"), run=run)
     write_modelfile(Export(saved.path, "ollama", folder, saved=saved, say=said.append))

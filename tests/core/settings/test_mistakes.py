@@ -48,9 +48,9 @@ def plan(command):
 
 
 def test_a_repeated_flag_says_which_data_it_drops_and_still_overrides(command):
-    out, said = command(*SFT, "--train-file", "a", "--train_file=b", "--print-config")
-    assert "--train-file takes one value, so b is used, and not a." in said
-    assert yaml.safe_load(out)["values"] == {"train_file": "b"}
+    out, said = command(*SFT, "--dev-file", "a", "--dev_file=b", "--print-config")
+    assert "--dev-file takes one value, so b is used, and not a." in said
+    assert yaml.safe_load(out)["values"] == {"dev_file": "b"}
 
     words = "--max-steps 1 --max-steps 2 --output-dir a --output-dir b --dev-file c --dev-file c"
     out, said = command(*SFT, *words.split(), "--print-config")
