@@ -47,6 +47,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body or b"")))
         self.send_header("ETag", f'"{etag}"')
         self.send_header("X-Repo-Commit", commit)
+        if status in (401, 404) and re.fullmatch("/api/models/[^/]+/[^/]+", path):
+            self.send_header("X-Error-Code", "RepoNotFound")
         self.end_headers()
         if self.command == "GET":
             self.server.served += len(body or b"")
@@ -69,10 +71,9 @@ class _Handler(BaseHTTPRequestHandler):
         files = commits[commit]
         if match[3] == "tree":
             return commit, _tree({} if match[5] else files)
-        private = self.server.private.get(match[2], False)
-        return commit, _info(match[2], commit, files, private=private) if match[1] else files.get(
-            match[5]
-        )
+        if match[1]:
+            return commit, _info(match[2], commit, files, private=self.server.private.get(match[2]))
+        return commit, files.get(match[5])
 
     def do_POST(self):
         path = unquote(urlparse(self.path).path)
@@ -155,7 +156,13 @@ def _tree(files):
 
 def _info(name, commit, files, card=None, private=False):
     siblings = [{"rfilename": path, "size": len(data)} for path, data in files.items()]
-    info = {"id": name, "sha": commit, "siblings": siblings, "cardData": card, "private": private}
+    info = {
+        "id": name,
+        "sha": commit,
+        "siblings": siblings,
+        "cardData": card,
+        "private": bool(private),
+    }
     return json.dumps(info).encode()
 
 

@@ -121,7 +121,7 @@ def test_a_new_run_starts_where_an_adapter_ended_and_then_needs_it_no_more(model
     assert earlier[4] < earlier[2] < earlier[0]
 
     again = [*LOCAL, "--max-steps", 2, "--init-adapter"]
-    toolkit(*again, "first/checkpoints/step-00000002", "--add-tokens", "<x>", "--output-dir", "b")
+    toolkit(*again, "first/checkpoints/step-000002", "--add-tokens", "<x>", "--output-dir", "b")
     # The new token's logit takes a little of the probability.
     assert series("b", "loss", "eval")[0] == pytest.approx(earlier[2], abs=0.01)
     toolkit(*again, "first", "--output-dir", "whole")
@@ -133,7 +133,7 @@ def test_a_new_run_starts_where_an_adapter_ended_and_then_needs_it_no_more(model
     toolkit("resume", "broken")
     ends = (load_file(f"{run}/final/adapter_model.safetensors") for run in ("whole", "broken"))
     assert_close(*ends, atol=0, rtol=0)
-    toolkit("export", "broken/checkpoints/step-00000002", "--format", "merged", "--output", "m")
+    toolkit("export", "broken/checkpoints/step-000002", "--format", "merged", "--output", "m")
     asked = [
         "--data",
         "dev.jsonl",

@@ -88,7 +88,8 @@ def test_flags_and_files_give_plugins_one_string_and_the_plan_each_share(model_f
     flags = plan(*recipe, "--train-file", 3, "a.jsonl", "--train-file", 1, "my b.jsonl")
     assert flags["settings"]["train_file"] == "3 a.jsonl 1 'my b.jsonl'"
     shown = " ".join(toolkit(*recipe, "--config", "mix.yaml", "--dry-run").stdout.split())
-    assert "10 rows 75% of the sequences, 75% of the loss; epochs: 4.79 my b.jsonl" in shown
+    # 30 steps of 2 are 1.25 epochs of the 47 rows not held out. 75% of that goes to 9 rows.
+    assert "10 rows 75% of the sequences, 75% of the loss; epochs: 4.9 my b.jsonl" in shown
 
 
 def test_each_stretch_of_a_run_follows_the_weights_and_no_row_repeats_early():

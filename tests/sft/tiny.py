@@ -48,7 +48,7 @@ QWEN3_5 = {
     "tie_word_embeddings": True,
 }
 _LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
-_LONGROPE |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+_LONGROPE |= {"short_factor": [1.0, 1.5], "long_factor": [3.0, 4.0]}
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 # The model's class, its config's values, and its template.
 MODELS = {
@@ -76,7 +76,7 @@ MODELS = {
     # As Phi-4-mini: part of each head is rotated, and more slowly in a long sequence.
     "phi3": (
         "Phi3ForCausalLM",
-        {**_SIZES, "sliding_window": 40, "original_max_position_embeddings": 90}
+        {**_SIZES, "head_dim": 8, "sliding_window": 40, "original_max_position_embeddings": 90}
         | {"rope_parameters": _LONGROPE, "max_position_embeddings": 4096},
         "smollm2",
     ),

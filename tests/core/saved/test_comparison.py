@@ -1,7 +1,6 @@
 """Other models on a run's data, with transformers' own loss as the reference."""
 
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,6 @@ import transformers
 
 from tests.core.saved.test_stored_models import open_stored
 from tests.sft import tiny
-from tests.sft.test_templates import tokenizer_for
 from toolkit import UserError
 from toolkit.cli import evaluate as command
 from toolkit.cli.generate import generate
@@ -75,8 +73,7 @@ def test_the_base_and_each_export_are_measured_on_the_run_s_own_tokens(evaluate)
 
 @pytest.mark.slow
 def test_a_loss_over_other_tokens_is_marked_and_a_lone_model_needs_data(evaluate):
-    shutil.copytree("model", "other")
-    tokenizer_for("smollm2").save_pretrained("other")
+    tiny.save_model("qwen2", "other")
     table, said = evaluate("run", compare=["other", "base"], as_json=False)
     assert "The loss of other is not comparable" in said
     assert "The loss of base" not in said
@@ -105,7 +102,7 @@ def test_generate_asks_the_base_in_the_run_s_template(capsys):
     base = transformers.AutoModelForCausalLM.from_pretrained("model")
     drawn = base.generate(**ids, max_new_tokens=9)[0, -9:]
     assert out == own + tokenizer.decode(drawn) + "\n"
-    assert "base: It is given the run's chat template" in err
+    assert "== base\nIt is given the run's chat template" in err
 
 
 def test_raw_text_holds_no_question_to_score():
