@@ -93,5 +93,5 @@ class Packing:
     def _places(self, length: int) -> Tensor:
         return self.positions.add(self.rows, alpha=length)
 
-    def _sent(self, array: NDArray[np.integer]) -> Tensor:
+    def _sent(self, array: NDArray[np.int64 | np.int32]) -> Tensor:
         return torch.from_numpy(array).to(self._device, non_blocking=True)

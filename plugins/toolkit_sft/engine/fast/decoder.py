@@ -71,7 +71,8 @@ class FastDecoder:
         shared = FAMILIES[config.model_type].gain_offset, self._attention, self._delta_net, call
 
         def block(*kind: str) -> Block:
-            return Block(packing, *_rotary_tables(rotary, packing, x, *kind), *shared)
+            cos, sin = _rotary_tables(rotary, packing, x, *kind)
+            return Block(packing, cos, sin, *shared)
 
         if not isinstance(rotary.rope_type, dict):
             return [block()] * len(self._decoder.layers)
