@@ -121,7 +121,8 @@ def test_a_new_run_starts_where_an_adapter_ended_and_then_needs_it_no_more(model
     assert earlier[4] < earlier[2] < earlier[0]
 
     again = [*LOCAL, "--max-steps", 2, "--init-adapter"]
-    toolkit(*again, "first/checkpoints/step-000002", "--add-tokens", "<x>", "--output-dir", "b")
+    more = ["--add-tokens", "<x>", "--output-dir", "b"]
+    assert "Warning" not in toolkit(*again, "first/checkpoints/step-000002", *more).output
     # The new token's logit takes a little of the probability.
     assert series("b", "loss", "eval")[0] == pytest.approx(earlier[2], abs=0.01)
     toolkit(*again, "first", "--output-dir", "whole")
@@ -164,5 +165,12 @@ def test_an_adapter_that_peft_saved_is_taken_with_its_own_settings(model_folder)
 
     assert "--lora-r is 8, but" in refusal("--init-adapter", "theirs", "--lora-r", 8)
     assert "is a whole model" in refusal("--init-adapter", folder, "--model-name", folder)
+    tied = model_folder("qwen3_5")
+    for name, options, said in (
+        ("untied", {"modules_to_save": ["embed_tokens", "lm_head"]}, "unties the head"),
+        ("pissa", {"init_lora_weights": "pissa", "r": 2}, "uses peft's pissa"),
+    ):
+        reference.with_lora(tiny.load_base("qwen3_5", tied), **options).save_pretrained(name)
+        assert said in refusal("--init-adapter", name)
     other = model_folder("gpt2")
     assert "does not fit" in refusal("--init-adapter", "theirs", "--model-name", other)

@@ -92,6 +92,30 @@ def test_flags_and_files_give_plugins_one_string_and_the_plan_each_share(model_f
     assert "10 rows 75% of the sequences, 75% of the loss; epochs: 4.9 my b.jsonl" in shown
 
 
+def test_a_file_that_is_also_in_a_folder_has_no_held_out_row_in_training():
+    numbered("all/a.jsonl", 20, "a"), numbered("all/b.jsonl", 20, "b")
+    made = prepared("0.5 all 0.5 all/a.jsonl", dev_fraction=0.2)
+    assert len(made.dev) == 12
+    assert not {*prompts(made, made.dev)} & {*prompts(made, made.train)}
+
+
+def test_a_large_source_fills_the_quota_that_a_small_one_cannot():
+    numbered("a.jsonl", 4, "a"), numbered("b.jsonl", 40, "b")
+    made = prepared("0.9 a.jsonl 0.1 b.jsonl", max_train_rows=30)
+    assert [share.rows for share in made.survey.shares] == [4, 26]
+
+
+def test_a_markdown_table_is_prose():
+    Path("notes.md").write_text("Some notes.\n\n| Input | Output |\n| --- | --- |\n| 1 | 2 |\n")
+    made = prepared("notes.md")
+    assert Path("notes.md").read_text() in made.texts(made.train)[0]
+
+
+def test_a_shard_whose_name_is_not_utf_8_can_have_a_bad_row():
+    write_rows("shards/caf\udce9.jsonl", [ROWS[0], {"prompt": "alone"}])
+    assert "line 2" in toolkit("data", "check", "shards", expect=2).output
+
+
 def test_each_stretch_of_a_run_follows_the_weights_and_no_row_repeats_early():
     numbered("a.jsonl", 7, "a"), numbered("b.jsonl", 93, "b")
     made = prepared("0.3 a.jsonl 0.7 b.jsonl", global_batch_size=10)

@@ -225,13 +225,13 @@ def _with_one_warm_up(
     plan: Plan, run: Run[Settings], recipe: list[resolve.Value], request: list[resolve.Value]
 ) -> Run[Settings]:
     """Of a count and a fraction, the request's outranks a recipe file's, and that a recipe's."""
-    if warmup_count(run.settings) is None or not run.settings.lr_warmup_fraction:
+    if warmup_count(run.settings) is None:
         return run
     kind = type(run.settings)
     ranks = {v.key: int(v.given) for v in resolve.under_field_names(kind, recipe, [])}
     ranks |= {v.key: 2 for v in resolve.under_field_names(kind, request, [])}
     count, fraction = (ranks.get(name, -1) for name in WARM_UPS)
-    if count == fraction > 0:
+    if count == fraction > 0 and run.settings.lr_warmup_fraction:
         sources = [plan.sources[name] for name in WARM_UPS]
         where = [f" (from {source})" * (source != "flag") for source in sources]
         message = f"--warmup-steps{where[0]} and --lr-warmup-fraction{where[1]} are both given."

@@ -23,6 +23,8 @@ class Evaluations:
 
     def __init__(self, pairs: Any = ()) -> None:
         self.losses: dict[int, float] = {}
+        self.held_out: Any = None
+        """What they were measured on, if the run logged that."""
         with suppress(TypeError, ValueError):  # One edited file must not break `toolkit runs`.
             for step, loss in pairs:
                 self.add(step, loss)
@@ -38,7 +40,9 @@ class Evaluations:
     def of_checkpoint(cls, checkpoint: Checkpoint) -> Self:
         """Those up to its step: as it recorded them, or else as its run logged them."""
         if "evaluations" in (manifest := read_manifest(checkpoint.path)):
-            return cls(manifest["evaluations"])
+            found = cls(manifest["evaluations"])
+            found.held_out = manifest.get("held_out")
+            return found
         folder = checkpoint.path.parent.parent
         is_in_its_run = checkpoint.path == checkpoint_path(folder, checkpoint.step)
         found = cls.of_run(folder) if is_in_its_run else cls()
@@ -53,10 +57,14 @@ class Evaluations:
     def follow(self, event: Event) -> None:
         if event["event"] == "eval":
             self.add(event.get("step"), event.get("loss"))
-        elif event["event"] == "start" and "evaluations" in event:
-            self.losses = Evaluations(event["evaluations"]).losses
-        elif event["event"] == "start" and isinstance(event.get("step"), int):
-            self.drop_after(event["step"])  # A resume supersedes them.
+        elif event["event"] == "start":
+            before, self.held_out = self.held_out, event.get("held_out")
+            if "evaluations" in event:
+                self.losses = Evaluations(event["evaluations"]).losses
+            elif before not in (None, self.held_out):
+                self.losses = {}  # Losses on other data are not comparable.
+            elif isinstance(event.get("step"), int):
+                self.drop_after(event["step"])  # A resume supersedes them.
 
     def drop_after(self, last: int) -> None:
         self.losses = {step: loss for step, loss in self.losses.items() if step <= last}

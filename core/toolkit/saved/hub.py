@@ -1,8 +1,9 @@
 """Models on the Hugging Face hub: downloading one by its name, and uploading an export."""
 
+import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,11 @@ _NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+(@.+)?")
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 _SAFETENSORS = ("model*.safetensors", "adapter_model.safetensors")
 _WEIGHTS = re.compile(r"[^/]*\.(safetensors|gguf)|pytorch_model.*\.bin")
+_BESIDE_WEIGHTS = re.compile(
+    r"(\w+_)?config\.json|.*\.index\.json|tokenizer\.(json|model)|vocab\.json|merges\.txt"
+    r"|special_tokens_map\.json|added_tokens\.json|chat_template\.\w+|README\.md|(LICENSE|NOTICE).*"
+    r"|(configuration|modeling|tokenization|\w*processing)_\w+\.py|Modelfile|template|params|\..*"
+)
 _WRITE_TOKEN = "Set HF_TOKEN to a token with write access, or run `hf auth login`."
 
 
@@ -34,18 +40,21 @@ def located(name: str, say: Callable[[str], None]) -> str:
 
 
 def find_export(name: str) -> Path:
-    """What an earlier `toolkit export` wrote. A run holds its data and logs, so it is refused."""
+    """What an earlier `toolkit export` wrote. Another folder may hold data, so it is refused."""
     path = local_path(name).resolve()
     if path.is_file() and path.suffix == ".gguf":
         return path
     in_a_run = path.name == FINAL and (path.parent / RUN_FILE).exists()
     names = {entry.name for entry in path.iterdir()} if path.is_dir() else set()
-    if any(map(_WEIGHTS.fullmatch, names)) and not (in_a_run or names & {RUN_FILE, MANIFEST}):
-        return path
-    raise UserError(
-        f"{name} is not an export: a .gguf file, or a folder of weights that is no part of a run.",
-        "Add --format and --output, as in: --format merged --output merged",
-    )
+    fix = "Add --format and --output, as in: --format merged --output merged"
+    if in_a_run or names & {RUN_FILE, MANIFEST} or not any(map(_WEIGHTS.fullmatch, names)):
+        what = "a .gguf file, or a folder of weights that is no part of a run"
+        raise UserError(f"{name} is not an export: {what}.", fix)
+    others = (n for n in names if not (_WEIGHTS.fullmatch(n) or _BESIDE_WEIGHTS.fullmatch(n)))
+    if other := min(others, default=None):
+        message = f"{name} is not an export, or not only that: it also holds {other}."
+        raise UserError(message, "Name the .gguf file, or a folder that holds only the model.")
+    return path
 
 
 @dataclass(frozen=True)
@@ -86,6 +95,7 @@ class Repository:
         """Returns the repository's address. `again` is the command that retries."""
         import huggingface_hub as hub
 
+        _refuse_if_base_is_local(export / "adapter_config.json", again)
         folder = export if export.is_dir() else export.parent
         paths = export.rglob("*") if export.is_dir() else [export]
         names = {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
@@ -114,6 +124,13 @@ class Repository:
             fix = "Drop --public, or make it public in its settings on the hub."
             raise UserError(f"{self.name} exists, and is private.", fix, code="hub")
         return {file.rfilename for file in info.siblings or ()}
+
+
+def _refuse_if_base_is_local(config: Path, again: str) -> None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        if Path(base := json.loads(config.read_bytes())["base_model_name_or_path"]).is_absolute():
+            message = f"{config} names its base by a path on this machine, {base}."
+            raise UserError(message, f"Put the base's hub name there. Then upload it:\n{again}")
 
 
 @contextmanager

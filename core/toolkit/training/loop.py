@@ -15,7 +15,7 @@ from toolkit.settings.common import Settings, best_flags
 from toolkit.support.findings import Finding, UserError
 from toolkit.support.redaction import redact
 from toolkit.training.saver import Saver
-from toolkit.training.selection import Selection, no_held_out_data
+from toolkit.training.selection import Selection, held_out_of, no_held_out_data
 from toolkit.training.task import MicroBatches, Tally, Task, Worker
 
 _DECAYS: dict[str, Callable[[float], float]] = {
@@ -102,9 +102,8 @@ class Loop:
             self._task.load(resume.path)
         self._progressed()
         past = {"evaluations": selection.evaluations.as_json()} if selection and resume else {}
-        self._emit(
-            "start", world_size=self._worker.world_size, max_steps=settings.max_steps, **past
-        )
+        sizes = {"world_size": self._worker.world_size, "max_steps": settings.max_steps}
+        self._emit("start", **sizes, held_out=held_out_of(self._run, self._task), **past)
         self._report(self._task.startup_findings())
         if selection and resume:
             self._report(selection.take_findings())
@@ -131,20 +130,22 @@ class Loop:
             self._evaluate()
 
     def _complete(self) -> None:
-        selection, more = self._selection, {}
+        selection, more, is_written = self._selection, {}, False
         if selection and not selection.has_evaluated(self._step):
             self._evaluate()
         self._checkpoint()
         if not selection:
             self._evaluate()
         elif self._run.options.load_best_model_at_end:
-            more["final_step"] = best = selection.choose(self._step)
+            best, is_written = selection.choose(self._step)
+            more["final_step"] = best
             self._report(selection.take_findings())
             self._progressed()
-            if best != self._step:
+            if best != self._step and not is_written:
                 self._task.load(checkpoint_path(self._run.folder, best))
                 self._progressed()
-        self._saver.final()
+        if not is_written:
+            self._saver.final()
         reason = EARLY_STOP if self._step < self._settings.max_steps else "max_steps"
         self._finish(Outcome("completed", self._step, reason), **more)
 

@@ -14,8 +14,9 @@ from toolkit.runs.checkpoints import (
     checkpoint_path,
     find_damage,
     list_checkpoints,
-    read_manifest,
 )
+from toolkit.runs.events import final_step
+from toolkit.runs.folder import FINAL
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings
 from toolkit.support.findings import Finding, UserError
@@ -31,11 +32,16 @@ def no_held_out_data() -> UserError:
     )
 
 
+def held_out_of(run: Run[Settings], task: Task) -> dict[str, Any]:
+    """Two held-out losses are comparable if this is the same for both."""
+    return {"samples": len(task.eval_samples()), "data": run.prepared.get("data_fingerprint")}
+
+
 class Selection:
     def __init__(self, run: Run[Settings], worker: Worker, task: Task) -> None:
         self._run, self._task, self._leads = run, task, worker.rank == 0
-        self._samples = len(task.eval_samples())
-        if not self._samples:
+        self._held_out = held_out_of(run, task)
+        if not self._held_out["samples"]:
             raise no_held_out_data()
         self._findings: list[Finding] = []
         self.evaluations = self._inherit(run.resume) if run.resume else Evaluations()
@@ -43,7 +49,7 @@ class Selection:
 
     def facts(self) -> dict[str, Any]:
         """What a checkpoint's manifest records."""
-        return {"evaluations": self.evaluations.as_json(), "evaluated_samples": self._samples}
+        return {"evaluations": self.evaluations.as_json(), "held_out": self._held_out}
 
     def to_adopt(self) -> list[Checkpoint]:
         """For a resume into another folder: the best checkpoint so far, and the one resumed.
@@ -78,11 +84,16 @@ class Selection:
         rivals = {step, last_saved, *(checkpoint.step for checkpoint in saved)}
         return bool(self._agreed(self.evaluations.ranked(rivals)[:1] == [step]))
 
-    def choose(self, last: int) -> int:
-        """The step of the best intact checkpoint. With none, it is `last`."""
-        ranked = self.evaluations.ranked() if self._leads else []
-        intact = (s for s in ranked if not find_damage(checkpoint_path(self._run.folder, s)))
-        chosen = self._agreed(next(intact, last))
+    def choose(self, last: int) -> tuple[int, bool]:
+        """The best step whose weights remain, or else `last`, and whether only final/ has them."""
+        folder, ranked = self._run.folder, self.evaluations.ranked() if self._leads else []
+        in_final = final_step(folder) if self._leads and (folder / FINAL).is_dir() else None
+
+        def is_intact(step: int) -> bool:
+            return not find_damage(checkpoint_path(folder, step))
+
+        chosen = self._agreed(next((s for s in ranked if s == in_final or is_intact(s)), last))
+        is_only_in_final = bool(self._agreed(chosen == in_final and not is_intact(chosen)))
         if ranked[:1] != [chosen]:
             problem = (
                 f"The checkpoint of the best step, {ranked[0]:,}, is missing or damaged."
@@ -91,14 +102,14 @@ class Selection:
             )
             message = f"{problem} final/ holds step {chosen:,}."
             self._findings.append(Finding("warning", "best", message))
-        return chosen
+        return chosen, is_only_in_final
 
     def _inherit(self, resume: Checkpoint) -> Evaluations:
         if not self._leads:
             return Evaluations()
-        samples = read_manifest(resume.path).get("evaluated_samples", self._samples)
-        if samples == self._samples and not any(changed_data(self._run)):
-            return Evaluations.of_checkpoint(resume)
+        earlier = Evaluations.of_checkpoint(resume)
+        if earlier.held_out in (None, self._held_out) and not any(changed_data(self._run)):
+            return earlier
         message = "The data or the number of held-out samples differs from the checkpoint's."
         fix = "Earlier held-out losses are not comparable, so the best and the patience start anew."
         self._findings.append(Finding("warning", "best", message, fix))

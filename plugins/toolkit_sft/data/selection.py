@@ -53,7 +53,7 @@ def select(
         kept = [np.arange(len(source.rows)) for source in train]
     else:
         held = _hold_out(train, settings)
-        kept = [np.delete(np.arange(len(s.rows)), h) for s, h in zip(train, held, strict=True)]
+        kept = [_rest(at, train, held) for at in range(len(train))]
     kept = _sample_of_train(train, kept, settings)
     found = Selection(dev_rows=sum(map(len, held)))
     for at, (source, rows) in enumerate(zip(train, kept, strict=True)):
@@ -92,6 +92,16 @@ def _hold_out(sources: list[Scanned], settings: Data) -> list[Indices]:
     ]
 
 
+def _rest(at: int, sources: list[Scanned], held: list[Indices]) -> Indices:
+    """One source's rows to train on. It may have copies of rows that another holds out."""
+    rows = np.delete(np.arange(len(sources[at].rows)), held[at])
+    others = [s.rows["whole"][held[n]] for n, s in enumerate(sources) if n != at]
+    if not others:
+        return rows
+    rest = rows[~np.isin(sources[at].rows["whole"][rows], np.concatenate(others))]
+    return rest if len(rest) else rows
+
+
 def _groups(rows: NDArray[Any], wanted: int, elsewhere: NDArray[Any], seed: int) -> Indices:
     """Rows that share a prompt stay together, and in training if it is in another source too.
 
@@ -124,11 +134,18 @@ def _sample_of_dev(sources: list[Scanned], settings: Data) -> list[Indices]:
 
 
 def _sample_of_train(sources: list[Scanned], kept: list[Indices], settings: Data) -> list[Indices]:
-    """Each source's quota follows its weight, or else its size."""
-    if not (most := settings.max_train_rows) or sum(map(len, kept)) <= most:
+    """Each source's quota follows its weight, or else its size. Others fill what one cannot."""
+    sizes = np.array([*map(len, kept)])
+    if not (most := settings.max_train_rows) or sizes.sum() <= most:
         return kept
     weights = np.array([s.weight or len(rows) for s, rows in zip(sources, kept, strict=True)])
-    quotas = np.diff(np.rint(most * weights.cumsum() / weights.sum()), prepend=0).astype(int)
+    is_whole = np.zeros(len(kept), bool)
+    while True:
+        shares = (most - sizes[is_whole].sum()) * weights / weights[~is_whole].sum()
+        if not (short := ~is_whole & (shares > sizes)).any():
+            break
+        is_whole |= short
+    quotas = np.diff(np.rint(np.where(is_whole, sizes, shares).cumsum()), prepend=0).astype(int)
     return [
         np.sort(rows[_by_lot(s.rows["whole"][rows], settings.seed)[: max(quota, bool(s.weight))]])
         for s, rows, quota in zip(sources, kept, quotas, strict=True)

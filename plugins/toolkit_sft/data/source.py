@@ -166,6 +166,8 @@ def _is_prose(path: Path, columns: Collection[str]) -> bool:
     """Not if it holds JSON records or a table of examples, which spreadsheets save as .txt."""
     if not _PROSE.fullmatch(path.name):
         return False
+    if {".md", ".rst"} & {*map(str.lower, path.suffixes)}:  # Markdown's own tables are prose.
+        return True
     with suppress(UserError):
         for record in islice(read_records(path, lambda _: None, columns), _FIRST_RECORDS):
             row = record.value

@@ -1,5 +1,6 @@
 """Turns the data settings into a `Survey`, reusing whatever the cache holds of the work."""
 
+import json
 from collections.abc import Callable
 from functools import cache
 from importlib import metadata
@@ -28,6 +29,8 @@ class Reading(NamedTuple):
     """For a dry run: read only the start of a large hub dataset."""
     reads_others: bool = False
     """The recipe names the answer's field itself, and may use a row's rating or media."""
+    is_for_a_mix: bool = False
+    """For an evaluation of a run on several sources: the named fields need not fit this one."""
 
 
 IN_FULL = Reading()
@@ -54,7 +57,8 @@ def survey(
     held_out = [each.source for each in dev]
     train = [f._replace(source=without_files_of(f.source, held_out, f.notes.append)) for f in train]
     several = len(train) > 1 or len(dev) > 1
-    work = _Work(settings, scratch, Scanner(layouts, encoder, several, progress))
+    by_source = (several or reading.is_for_a_mix) and any(fields.values())
+    work = _Work(settings, scratch, Scanner(layouts, encoder, by_source, progress))
     reports, scanned = zip(*map(work.scan, (*train, *dev)), strict=True)
     chosen, splits = work.select([*scanned[: len(train)]], [*scanned[len(train) :]])
     of_train, of_dev = [*reports[: len(train)]], [*reports[len(train) :]]
@@ -110,11 +114,11 @@ class _Work:
             if identity and self._identify(source)[0] != versions:
                 message = f"{source.name} changed while it was read."
                 report.notes.append(Finding("error", "data", message, "Start again."))
-            (folder / _REPORT).write_text(report.model_dump_json(), "utf-8")
+            (folder / _REPORT).write_text(json.dumps(report.model_dump(mode="json")))
             return report.is_whole
 
         folder = self._folder("examples-v1", identity, build)
-        report = FileReport.model_validate_json((folder / _REPORT).read_bytes())
+        report = FileReport(**json.loads((folder / _REPORT).read_bytes()))
         report.notes[:0] = found.notes
         return report, Scanned(source.name, folder, found.weight)
 

@@ -1,5 +1,6 @@
 """Copies the weights of `--init-adapter` into a new run's adapter."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ def load_init_adapter(model: Any, path: Path) -> None:
     if (path / WEIGHTS).is_file():
         places = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
         weights = read_adapter(path)
+        refuse_if_untied(model, path, weights)
     else:
         places, weights = dict(model.named_parameters()), _of_checkpoint(path)
     tables = {len(model.get_input_embeddings().weight)}
@@ -33,13 +35,26 @@ def load_init_adapter(model: Any, path: Path) -> None:
         fits = place.shape[1:] == tensor.shape[1:] and len(place) >= len(tensor)
         if not (fits and (may_grow or place.shape == tensor.shape)):
             message = f"The adapter in {path} does not fit this run's model, at {key}."
-            fix = "Give the model that it was trained on, and keep its --modules-to-save."
+            fix = "Give the model that it was trained on. --modules-to-save must keep the "
+            fix += "adapter's whole modules, and add none that it trains in another way."
             raise UserError(message, fix, code="init-adapter")
         if not place.is_meta:
             place[: len(tensor)].copy_(tensor)
     if lacking := [key for key in places.keys() - weights.keys() if ".lora_" in key]:
         message = f"The adapter in {path} has no weights for {min(lacking)}."
         raise UserError(message, "Give the model that it was trained on.", code="init-adapter")
+
+
+def refuse_if_untied(model: Any, folder: Path, weights: Collection[str]) -> None:
+    """Unless told not to, peft unties whole tables. `model` would keep only one of the two."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    keys = {f"{name}.weight" for name, module in model.named_modules() if module in ends}
+    if getattr(model.active_peft_config, "ensure_weight_tying", False) and keys & {*weights}:
+        theirs: Any = peft.PeftConfig.from_pretrained(str(folder))
+        if not theirs.ensure_weight_tying:
+            message = f"The adapter in {folder} unties the head from the embedding."
+            fix = "Merge it with peft, set tie_word_embeddings to false, and give that model."
+            raise UserError(message, fix, code="init-adapter")
 
 
 def read_adapter(folder: Path) -> dict[str, Tensor]:

@@ -23,13 +23,14 @@ from toolkit_sft.engine.init_weights import load_init_adapter
 from toolkit_sft.engine.quantized import Quantized
 from toolkit_sft.engine.vocabulary import add_tokens, plain, stored_tables, untrained_findings
 from toolkit_sft.planning.base_model import location, revision, weights_at_hand
-from toolkit_sft.planning.fast_path import why_plain
+from toolkit_sft.planning.fast_path import why_plain, why_plain_at_first
 from toolkit_sft.planning.inspection import (
     PROGRESS,
     Answer,
     ModelFacts,
     Sizes,
     Tokenizing,
+    TokenRow,
     Vocabulary,
 )
 from toolkit_sft.settings import Data, Model
@@ -123,6 +124,8 @@ def _measure(settings: _Settings, vocabulary: Vocabulary) -> tuple[ModelFacts, i
     start = Path(settings.init_adapter) if settings.init_adapter else None
     with torch.device("meta"):
         model = models.make_trainable(base, settings, start, vocabulary)
+    grown = range(stored_rows, len(_embedding(base)))  # Their rows are trained too.
+    vocabulary.rows += [TokenRow(id=at) for at in grown if at not in vocabulary.ids]
     parameters = list(model.parameters())
     if start and settings.lora_r:
         load_init_adapter(model, start)
@@ -142,6 +145,9 @@ def _measure(settings: _Settings, vocabulary: Vocabulary) -> tuple[ModelFacts, i
         has_linear_attention="linear_attention" in layer_types,
         can_recompute=base.supports_gradient_checkpointing,
         plain_because=why_plain(base.config.get_text_config()),
+        plain_at_first_because=why_plain_at_first(
+            base.config.get_text_config(), settings.max_length
+        ),
         stored_width=stored_width,
         packed_width=quantized.packed_width() if quantized else None,
         router_loss=routers.own_coefficient(base),

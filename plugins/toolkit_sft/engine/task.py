@@ -31,7 +31,7 @@ from toolkit_sft.engine.packing import Packing
 from toolkit_sft.engine.scoring import Scorer
 from toolkit_sft.engine.suitability import SEES_AHEAD
 from toolkit_sft.engine.vocabulary import plain, untrained_findings
-from toolkit_sft.planning.fast_path import why_plain
+from toolkit_sft.planning.fast_path import keeps_first_masks, why_plain, why_plain_at_first
 from toolkit_sft.planning.inspection import Vocabulary
 from toolkit_sft.settings import SftSettings
 
@@ -52,6 +52,9 @@ class SftTask(TorchTask):
         config = model.config.get_text_config()
         # The plan already reported unsupported models. `parallelize` checks for altered ones.
         self._known = self.settings.fast_path and not why_plain(config)
+        if keeps_first_masks(run):
+            self._known = self._known and not why_plain_at_first(config, self.settings.max_length)
+            lora.leave_4bit_to_peft(model)
         dtype = dtype_of(self.settings.precision)
         super().__init__(run, worker, Scorer(model, dtype, self.settings.router_aux_loss_coef))
         self._router_losses: list[Tensor] = []

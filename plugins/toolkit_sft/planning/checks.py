@@ -95,9 +95,14 @@ def _model(run: Run[SftSettings]) -> Iterator[Finding]:
 
 
 def _data(run: Run[SftSettings]) -> Iterator[Finding]:
+    survey, options = study_run(run).survey, run.options
+    selects = options.early_stopping_patience or options.load_best_model_at_end
+    if selects and survey.train_sequences and not survey.dev_rows:
+        message = "Early stopping and the best model need held-out rows, and there are none."
+        yield Finding("error", "best", message, "Give a --dev-file, or raise --dev-fraction.")
     # A recipe that extends this one and names the answer's field itself may read the others.
     chosen_by_recipe = run.settings.completion_field and "completion_field" not in run.given
-    for finding in study_run(run).survey.findings(run.settings.skip_invalid):
+    for finding in survey.findings(run.settings.skip_invalid):
         if not (chosen_by_recipe and finding.code == "unread"):
             yield finding
 

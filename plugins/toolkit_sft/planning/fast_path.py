@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
-from toolkit import Finding
+from toolkit import Finding, Run
 from toolkit_sft.settings import SftSettings
 
 
@@ -33,6 +33,7 @@ FAMILIES = {
     "olmo2": Family(),
 }
 """By `model_type`."""
+FIRST_MASKS = "first_masks"  # A key of `prepared`.
 
 
 def why_plain(config: Any) -> str | None:
@@ -49,6 +50,22 @@ def why_plain(config: Any) -> str | None:
     if (getattr(config, "hidden_activation", None) or config.hidden_act) != family.activation:
         return f"the model's activation is not {family.activation}"
     return None
+
+
+def keeps_first_masks(run: Run[SftSettings]) -> bool:
+    """Whether the run began in the first release, and must go on drawing its dropout masks.
+
+    That release's fast path knew fewer models, and left QLoRA's layers to peft.
+    """
+    then = run.resume
+    began_there = then and ("packing" not in then.settings or then.prepared.get(FIRST_MASKS))
+    return bool(began_there and run.settings.lora_dropout)
+
+
+def why_plain_at_first(config: Any, max_length: int) -> str | None:
+    has_window = (getattr(config, "sliding_window", None) or max_length) < max_length
+    is_new = has_window or config.model_type in ("gemma2", "gemma3_text", "phi3", "olmo2")
+    return "this run began without it, and keeps its dropout masks" if is_new else None
 
 
 def slow_paths(

@@ -67,9 +67,12 @@ def adapter_of(run: Run[SftSettings]) -> InitAdapter | None:
 def inherited(run: Run[SftSettings]) -> Iterator[tuple[str, Any, str]]:
     if run.settings.init_adapter and run.resume:
         then = run.resume.settings
-        yield from ((n, then[n], "as in the checkpoint") for n in _INHERITED if n in then)
-    elif adapter := adapter_of(run):
-        yield from ((n, value, "from --init-adapter") for n, value in adapter.settings.items())
+        values, why = {n: then[n] for n in _INHERITED if n in then}, "as in the checkpoint"
+    else:
+        adapter = adapter_of(run)
+        values, why = {**adapter.settings} if adapter else {}, "from --init-adapter"
+    for name, value in values.items():
+        yield name, tuple(value) if isinstance(value, list) else value, why
 
 
 def findings(run: Run[SftSettings]) -> Iterator[Finding]:
@@ -97,6 +100,21 @@ def check_base(run: Run[SftSettings], digest: str) -> str | None:
     if "model_name" in run.given:
         return message
     raise UserError(message, "Restore it, or give --model-name to use it anyway.", code="model")
+
+
+def changes_its_base(config: Mapping[str, Any]) -> bool:
+    """Whether peft alters the base's weights as it builds an adapter with this config."""
+    return str(config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq"))
+
+
+def unlike_ours(config: Mapping[str, Any]) -> str | None:
+    """What an adapter with this peft config has, that the recipe's own cannot."""
+    if config["peft_type"] != "LORA":
+        return f"is a {config['peft_type']} adapter"
+    options = [key for key in _UNSUPPORTED if config.get(key)]
+    options += ["bias"] * (config.get("bias", "none") != "none")
+    options += [config["init_lora_weights"]] if changes_its_base(config) else []
+    return f"uses peft's {options[0]}" if options else None
 
 
 def token_ids(config: Mapping[str, Any]) -> list[int]:
@@ -128,11 +146,8 @@ def _of_checkpoint(name: str, checkpoint: Checkpoint) -> InitAdapter:
 def _of_peft(name: str, path: Path) -> InitAdapter:
     try:
         config = json.loads((path / CONFIG).read_bytes())
-        kind, base = config["peft_type"], config["base_model_name_or_path"]
-        unsupported = [key for key in _UNSUPPORTED if config.get(key)]
-        unsupported += ["bias"] * (config.get("bias", "none") != "none")
-        if kind != "LORA" or unsupported:
-            what = f"is a {kind} adapter" if kind != "LORA" else f"uses peft's {unsupported[0]}"
+        base = config["base_model_name_or_path"]
+        if what := unlike_ours(config):
             fix = "Merge it into its base with peft, and give that to --model-name."
             raise _refusal(name, f"{what}, which this recipe does not train", fix)
         settings = {ours: config.get(theirs, False) for ours, theirs in _OWN.items()}

@@ -19,6 +19,7 @@ from toolkit_sft.data.report import Survey
 from toolkit_sft.data.store import TOKENIZER
 from toolkit_sft.data.survey import IN_FULL, Reading, survey
 from toolkit_sft.planning import base_model
+from toolkit_sft.planning.fast_path import keeps_first_masks
 from toolkit_sft.planning.init_adapter import adapter_of
 from toolkit_sft.planning.stored_tokens import tokens_to_keep
 from toolkit_sft.settings import Data, Model, SftSettings
@@ -64,6 +65,7 @@ class ModelFacts(BaseModel):
     """Whether attention has a soft cap, which sdpa leaves out."""
     plain_because: str | None
     """What keeps the model off the fast path."""
+    plain_at_first_because: str | None = None
     stored_width: int
     """Bytes for a parameter in the model's files."""
     packed_width: float | None
@@ -166,12 +168,16 @@ def study_run(run: Run[SftSettings]) -> Study:
     settings = settings.model_copy(update={"init_adapter": adapter and str(adapter.path)})
     ids = adapter.token_ids if adapter else Vocabulary.stored_by(run).ids
     if tokenizer := run.prepared.get("evaluated_tokenizer"):
-        return study(settings, True, tokenizer, Reading(reads_others=reads_others), ids)
+        reading = Reading(False, reads_others, run.prepared.get("evaluated_mix", False))
+        return study(settings, True, tokenizer, reading, ids)
     home = adapter.tokenizer if adapter else None
     if run.resume and run.settings.init_adapter:  # The earlier run may be gone by now.
         home = RunFolder(run.resume.path.parent.parent).prepared / TOKENIZER
     reading = Reading(run.dry_run and not run.resume, reads_others)
     fresh = study(settings, True, str(home) if home else None, reading, ids)
+    if (facts := fresh.model) and keeps_first_masks(run):
+        because = facts.plain_because or facts.plain_at_first_because
+        fresh = replace(fresh, model=facts.model_copy(update={"plain_because": because}))
     if kept := tokens_to_keep(run, fresh.survey, Path(fresh.scratch.name)):
         return replace(fresh, kept=kept[0], survey=kept[1])
     return fresh

@@ -7,6 +7,7 @@ from typing import Any
 from toolkit import Run, RunFolder
 from toolkit_sft.data.store import TOKENIZER, assemble
 from toolkit_sft.planning.base_model import commit_of, digest, fetch_weights
+from toolkit_sft.planning.fast_path import FIRST_MASKS, keeps_first_masks
 from toolkit_sft.planning.init_adapter import adapter_of, check_base
 from toolkit_sft.planning.inspection import Study, Vocabulary, pinned_model, study_run
 from toolkit_sft.settings import SftSettings
@@ -28,6 +29,7 @@ def prepare_run(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, 
         "model_revision": commit_of(weights),
         "input_digests": {"model_name": base_digest},
         "vocabulary": _vocabulary(run, study),
+        FIRST_MASKS: keeps_first_masks(run),
         "init_adapter": adapter and str(adapter.path),
     }
 

@@ -11,7 +11,7 @@ from toolkit import Run, RunFolder, SavedModel, Settings, UserError
 from toolkit_sft.data.store import TOKENIZER
 from toolkit_sft.engine.model import build_on_meta, caps_scores
 from toolkit_sft.planning.base_model import context_length
-from toolkit_sft.planning.init_adapter import token_ids
+from toolkit_sft.planning.init_adapter import token_ids, unlike_ours
 from toolkit_sft.saved.kinds import ADOPTED, base_folder, is_adapter
 from toolkit_sft.saved.loading import as_final, load_tokenizer
 from toolkit_sft.settings import Data, Model, SftSettings, load_recipe
@@ -66,9 +66,9 @@ def _loaded_with(saved: SavedModel) -> dict[str, Any]:
         return saved.run.settings.model_dump(include=wanted)
     if not is_adapter(saved):
         return {}
-    config = peft.PeftConfig.from_pretrained(str(saved.path))
-    if type(config) is not peft.LoraConfig or config.rank_pattern or config.alpha_pattern:
-        message = f"The adapter in {saved.path} is not a LoRA with one rank and one alpha."
+    config: Any = peft.PeftConfig.from_pretrained(str(saved.path))
+    if what := unlike_ours(vars(config)):
+        message = f"The adapter in {saved.path} {what}, so it cannot be measured as it is."
         raise UserError(message, "Merge it into its base model, and give that folder.")
     return {
         "lora_r": config.r,

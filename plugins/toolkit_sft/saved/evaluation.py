@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from toolkit import Run, RunFolder, SavedModel, UserError
-from toolkit_sft.data.store import TOKENIZER, is_from_earlier_encoder
+from toolkit_sft.data.store import TOKENIZER, Split, is_from_earlier_encoder
 from toolkit_sft.planning.inspection import study_run
 from toolkit_sft.saved.kinds import base_folder, is_adapter, on_one_worker
 from toolkit_sft.saved.loading import as_final
@@ -37,6 +37,7 @@ def prepare_evaluation(
         what = "the tokenizer" if data else "the tokens and the tokenizer"
         say(f"An earlier release started this run. It is evaluated with {what} that it stored.")
     if data:
+        prepared["evaluated_mix"] = stored.is_dir() and len(Split(stored, "train").names) > 1
         changes |= {"train_file": data, "dev_file": data, "max_dev_rows": None}
         run = replace(run, given=run.given | {"dev_file"})
     run = replace(run, settings=on_one_worker(settings, **changes), prepared=prepared)

@@ -17,6 +17,7 @@ _OPENING_TOKENS = 32
 def generate(saved: SavedModel, generation: Generation) -> None:
     """Answers `--prompt`, or the first held-out prompt. A model of raw text continues it."""
     tokenizer, splits, example = load_tokenizer(saved), stored_splits(saved), first_example(saved)
+    prompter = None
     if not generation.prompt:
         if generation.system or not splits:
             raise UserError("There is no prompt to answer.", "Give one with --prompt.")
@@ -24,8 +25,8 @@ def generate(saved: SavedModel, generation: Generation) -> None:
         shown = tokenizer.decode(prompt)
     elif tokenizer.chat_template and (example or generation.system or not splits):
         system = [Message("system", generation.system)] if generation.system else []
-        prompt = Prompter(tokenizer, example).ids([*system, Message("user", generation.prompt)])
-        shown = ""
+        prompter = Prompter(tokenizer, example)
+        prompt, shown = prompter.ids([*system, Message("user", generation.prompt)]), ""
     elif generation.system:
         raise UserError("A model with no chat template has no system message.", "Drop --system.")
     else:
@@ -33,6 +34,8 @@ def generate(saved: SavedModel, generation: Generation) -> None:
         generation.say(f"The model {why}, so it continues the prompt.")
         prompt, shown = raw_ids(tokenizer, generation.prompt), generation.prompt
     model = load_trained(saved, generation.device)
+    if prompter:
+        _stop_at(prompter.end_of_turn, model, tokenizer)
     generation.write(shown)
     last = stream_tokens(model, tokenizer, prompt, generation)[-1]
     if not generation.prompt and last in stop_tokens(model):
@@ -47,6 +50,7 @@ class Chat:
             raise UserError("This is not a chat model: it has no chat template.", fix)
         self._prompter = Prompter(self._tokenizer, first_example(saved))
         self._model = load_trained(saved, device)
+        _stop_at(self._prompter.end_of_turn, self._model, self._tokenizer)
 
     def answer(self, messages: Sequence[Mapping[str, str]], generation: Generation) -> None:
         turns = [
@@ -80,6 +84,12 @@ class Chat:
 def stop_tokens(model: Any) -> list[int]:
     stops = model.generation_config.eos_token_id
     return stops if isinstance(stops, list) else [stops]
+
+
+def _stop_at(end_of_turn: str, model: Any, tokenizer: Any) -> None:
+    """Other trainers often leave a model with its base's generation config."""
+    stops = [*stop_tokens(model), tokenizer.get_vocab().get(end_of_turn)]
+    model.generation_config.eos_token_id = [*dict.fromkeys(s for s in stops if s is not None)]
 
 
 def _opening(texts: Split) -> list[int]:

@@ -16,7 +16,7 @@ from toolkit.data import Tokenizer
 from toolkit.training.torch import dtype_of, read_weights
 from toolkit_sft.data.store import TOKENIZER
 from toolkit_sft.engine.export import write_final
-from toolkit_sft.engine.init_weights import read_adapter
+from toolkit_sft.engine.init_weights import read_adapter, refuse_if_untied
 from toolkit_sft.engine.linear_attention import leave_fla_out
 from toolkit_sft.engine.model import (
     auto_class,
@@ -61,6 +61,7 @@ def as_final(saved: SavedModel, scratch: Path) -> Path:
 def load_adapter(model: Any, final: Path) -> None:
     """Loads adapter weights into a peft model. peft itself would skip those that do not match."""
     weights = read_adapter(final)
+    refuse_if_untied(model, final, weights)
     places = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     shapes = [{(key, t.shape) for key, t in side.items()} for side in (weights, places)]
     if unmatched := shapes[0] ^ shapes[1]:

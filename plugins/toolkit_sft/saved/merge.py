@@ -24,6 +24,7 @@ from toolkit.training.torch import read_safetensors, write_safetensors
 from toolkit_sft.engine.model import auto_class
 from toolkit_sft.engine.vocabulary import plain, trained_rows
 from toolkit_sft.planning.base_model import local_folder
+from toolkit_sft.planning.init_adapter import changes_its_base
 from toolkit_sft.saved.kinds import ADAPTER_CONFIG, base_folder, base_name, is_adapter
 from toolkit_sft.saved.loading import final_folder, load_base, trusts_code, with_adapter
 
@@ -92,6 +93,8 @@ class _Merger:
             model = auto_class(config).from_config(config, trust_remote_code=trust)
         self._transposed = {_path(n) for n, m in model.named_modules() if isinstance(m, Conv1D)}
         rows = len(model.get_input_embeddings().weight)
+        if changes_its_base(vars(peft.PeftConfig.from_pretrained(str(final)))):
+            raise UserError("The adapter's way of starting altered its base too.", _USE_PEFT)
         adapted = with_adapter(model, final)
         self._layers, self._others = _lora_layers(adapted), _BesideLora(adapted)
         self.vocabulary = self._others.rows if self._others.rows > rows else None

@@ -38,6 +38,7 @@ def test_a_fraction_outranks_the_count_of_a_recipe_file(plan):
     Path("my.yaml").write_text(f"{FILE}warmup_steps: 7")
     assert warm_up(plan("recipe", "my.yaml")) == (7, 0)
     assert warm_up(plan("recipe", "my.yaml", "--lr-warmup-fraction", 0.2)) == (None, 0.2)
+    assert warm_up(plan("recipe", "my.yaml", "--lr-warmup-fraction", 0)) == (None, 0)
 
 
 def test_a_count_and_a_fraction_together_are_an_error_that_says_where_each_is_from(plan):

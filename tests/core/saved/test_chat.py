@@ -84,6 +84,13 @@ def test_each_piped_line_is_answered_after_the_turns_before_it_by_a_model_loaded
         talk(b"Why?\ncaf\xe9")
 
 
+def test_a_turn_ends_at_the_template_s_token_though_the_generation_config_lacks_it(talk):
+    model = tiny.load_base("phi", tiny.save_model("phi", "model"))
+    model.lm_head.bias.data[tiny.SPECIAL.index("<|im_end|>")] = 99
+    model.save_pretrained("model")
+    assert talk(b"Hello\n").out == "\n"
+
+
 def test_a_chat_that_outgrows_the_context_forgets_its_oldest_turns_and_says_so(talk):
     answer = save_talker(max_position_embeddings=72)
     said = talk(b"One?\nTwo?\nThree?\n", system=SYSTEM["content"])

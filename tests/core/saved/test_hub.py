@@ -107,7 +107,17 @@ def test_a_run_folder_is_never_uploaded_as_it_is(hub):
     shutil.copytree("model", "run/final")
     for name in ("run", "run/final", "."):
         assert "not an export" in toolkit("export", name, "--push-to-hub", "a", expect=2).stderr
+    Path("model.gguf").touch()
+    assert "also holds" in toolkit("export", ".", "--push-to-hub", "a", expect=2).stderr
     assert not hub.requests
+
+
+def test_an_adapter_of_a_local_base_waits_for_the_base_s_hub_name(hub):
+    Path("model/adapter_model.safetensors").write_bytes(b"weights")
+    for base, code in (("/home/me/base", 2), ("me/base", 0)):
+        Path("model/adapter_config.json").write_text(f'{{"base_model_name_or_path": "{base}"}}')
+        toolkit("export", "model", "--push-to-hub", "a", expect=code)
+        assert ("me/a" in hub.models) == (code == 0)
 
 
 def test_a_hub_name_is_downloaded_without_its_code_and_a_mistyped_path_is_not_looked_up(hub):

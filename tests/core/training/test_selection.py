@@ -180,12 +180,19 @@ def test_the_flags_can_be_added_to_a_run_that_began_without_them():
     assert train() == (20, 10)
 
 
-def test_losses_on_other_held_out_data_are_not_compared():
+def test_a_best_that_only_final_still_holds_is_not_replaced_by_a_worse_one():
+    assert train() == (12, 6)
+    shutil.rmtree("run/checkpoints/step-000006")
+    assert train(held_out="9 0 5 0 6 0 3 0 4 0 3 0 7 0 8", early_stopping_patience=4) == (14, 6)
+
+
+@pytest.mark.parametrize("flags", [{}, dict.fromkeys(BOTH, 0)], ids=["with flags", "without"])
+def test_losses_on_other_held_out_data_are_not_compared(flags):
     class WithMoreHeldOut(Counter):
         def eval_samples(self):
             return range(12)
 
-    train(stop_at_step=7)
+    train(stop_at_step=7, **flags)
     assert train(kind=WithMoreHeldOut, held_out="0 0 0 0 0 0 0 0 30 0 20 0 40") == (16, 10)
     assert "held-out samples differs" in warnings()
     assert Best.find(Path("run")).step == 10

@@ -91,6 +91,11 @@ def adapter_matrices(model: nn.Module) -> list[Any]:
     return [half for half in halves if half.weight.requires_grad]
 
 
+def leave_4bit_to_peft(model: Any) -> None:
+    for layer in filter(_is_4bit, model.modules()):
+        layer.is_unfused = True
+
+
 def is_switched(layer: Any) -> bool:
     """Whether peft has disabled or merged the layer's adapter, or made another one active."""
     return isinstance(layer, lora.LoraLayer) and (
@@ -128,7 +133,7 @@ def _is_plain(layer: Any) -> bool:
     device = base.weight.device.type  # Autocast does not apply to `_Projection`'s in-place ops.
     cast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
     if _is_4bit(base):
-        return base.compute_dtype == (cast or torch.float32)
+        return base.compute_dtype == (cast or torch.float32) and not hasattr(base, "is_unfused")
     return cast in (False, base.weight.dtype)
 
 
