@@ -19,7 +19,7 @@ from toolkit_sft.engine.scoring import Scorer
 from toolkit_sft.engine.vocabulary import plain
 
 NAME = "the fast path"
-_DEPTH_SLACK = 3  # Rounding grows through the layers and back.
+_DEPTH_SLACK = 3  # Rounding grows through a few layers and back.
 
 
 def unaltered(decoder: Any, tuner: Tuner) -> bool:
@@ -47,12 +47,12 @@ def speed_up(scorer: Scorer, tuner: Tuner, delta_net: DeltaNet | None) -> None:
         same = (pair[0] == pair[1]).all() | (path is None)
         return hidden(path, first, second), same
 
-    # The first layer's gradients have passed through all the others.
+    # The first layer's gradients have passed through the others.
     layers = (layer for layer in decoder.layers if any(p.requires_grad for p in layer.parameters()))
-    earliest = [*next(layers, decoder).parameters()]
+    earliest = next(layers, decoder)
     ways = (partial(sealed, path) for path in (None, fast))
-    with _adapters_astir(decoder):
-        passed = tuner.passes(NAME, *ways, parameters=earliest, slack=_DEPTH_SLACK)
+    with _adapters_astir(decoder), _few_layers(decoder, earliest):
+        passed = tuner.passes(NAME, *ways, parameters=earliest.parameters(), slack=_DEPTH_SLACK)
     scorer.fast = fast if passed else None
     if not passed and isinstance(scorer, FSDPModule):
         # Left in the middle of a pass, FSDP would reduce no gradient again.
@@ -67,6 +67,25 @@ def compile_layers(scorer: Scorer, tuner: Tuner) -> None:
     assert scorer.fast
     with _adapters_astir(scorer.model.get_decoder()), scorer.train().autocast(tuner.device):
         scorer.fast.compile(tuner)
+
+
+@contextmanager
+def _few_layers(decoder: Any, also: nn.Module) -> Iterator[None]:
+    """Skips all but the first layer of each type, the last, and `also`.
+
+    Through 30 real layers, bf16's rounding alone changes a gradient by up to 90%.
+    """
+    layers = [*decoder.layers]
+    types = [*(getattr(decoder.config, "layer_types", None) or [None])]
+    kept = {also, layers[-1], *(layers[types.index(kind)] for kind in types)}
+    skipped = {layer: layer.forward for layer in layers if layer not in kept}
+    for layer in skipped:
+        layer.forward = lambda x, *_, **__: x
+    try:
+        yield
+    finally:
+        for layer, forward in skipped.items():
+            layer.forward = forward
 
 
 @contextmanager
