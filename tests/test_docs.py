@@ -13,7 +13,7 @@ import pytest
 
 from tests.core.saved.test_ollama import ollama  # noqa: F401 (a fixture)
 from tests.sft import tiny
-from tests.support import ROOT, codes, events, plan, series, toolkit
+from tests.support import ROOT, TOOLKIT, codes, events, plan, series, toolkit
 from toolkit.plugins.registry import Registry
 from toolkit.settings.resolve import resolve
 
@@ -122,13 +122,12 @@ def test_the_python_guide_s_script_resumes_a_run_and_picks_the_better_one():
 
 @pytest.mark.slow
 def test_the_fine_tuning_guide_ends_with_a_served_model_that_answers_as_the_chat_does(
-    shell,
     ollama,  # noqa: F811
 ):
     """On a tiny model, and on rows of GSM8K's layout whose answers are all the same."""
     page = (ROOT / "docs/guides/fine-tuning.md").read_text("utf-8").partition("## At full size")[0]
     page = page.replace(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny.save_model("qwen2", "smol"))
+        "HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny.save_model("llama", "smol"))
     )
     rows = [{"question": f"How many eggs are in {n} boxes?", "answer": "#### 3"} for n in range(20)]
     tiny.write_rows("gsm8k.jsonl", rows)
@@ -139,18 +138,18 @@ def test_the_fine_tuning_guide_ends_with_a_served_model_that_answers_as_the_chat
         elif kind == "python":
             exec(block, {"print": partial(shown.__setitem__, "peft")})
         for line in re.findall(r"^(?:\$ )?((?:toolkit|ollama) .*)", block, re.M):
-            if line.startswith("ollama"):
-                variables = (f"{name}={value}" for name, value in ollama.env.items())
-                before = f"true | env -i {shlex.join(variables)}"
-            else:
-                before = "echo 'How many eggs are in 3 boxes?' |"
-            shown[line.split()[1]] = shell(f"{before} {line}")
+            program, *words = shlex.split(line)
+            argv, env = (TOOLKIT, None) if program == "toolkit" else ([program], ollama.env)
+            typed = "How many eggs are in 3 boxes?\n" * (words[0] == "chat")
+            shown[words[0]] = subprocess.check_output(
+                [*argv, *words], env=env, input=typed, text=True
+            )
     assert "20 usable" in shown["data"]
     assert re.search(r"^Best +step", shown["status"], re.M)
     trained, base = map(float, re.search(r"loss +(\S+) +\(base: (\S+)\)", shown["eval"]).groups())
     assert trained < base / 2
     assert shown["chat"].strip() == shown["run"].strip() == "#### 3"
-    assert shown["peft"].endswith("#### 3<|im_end|>")
+    assert shown["peft"].endswith("#### 3<|eot_id|>")
 
 
 def test_every_link_in_the_docs_leads_somewhere():
