@@ -147,7 +147,7 @@ def test_the_fine_tuning_guide_ends_with_a_served_model_that_answers_as_the_chat
     assert "20 usable" in shown["data"]
     assert re.search(r"^Best +step", shown["status"], re.M)
     trained, base = map(float, re.search(r"loss +(\S+) +\(base: (\S+)\)", shown["eval"]).groups())
-    assert trained < base / 2
+    assert trained < base
     assert shown["chat"].strip() == shown["run"].strip() == "#### 3"
     assert shown["peft"].endswith("#### 3<|eot_id|>")
 

@@ -14,8 +14,6 @@ import datasets
 import torch
 import transformers
 
-_PACKED_TOKENS = 512
-
 
 def main(kind: str, job: dict[str, Any], events: Path) -> None:
     settings = job["settings"]
@@ -33,7 +31,7 @@ def main(kind: str, job: dict[str, Any], events: Path) -> None:
             if "loss" in given["logs"]:
                 rows = job["rows"][(state.global_step - 1) * size : state.global_step * size]
                 tokens = sum(len(row["input_ids"]) for row in rows)
-                if kind == "packed":  # Its steps have other examples than ours.
+                if kind.startswith("packed"):  # Its steps have other examples than ours.
                     total = given["logs"]["num_tokens"]
                     tokens, self.seen = total - self.seen, total
                 peak = torch.cuda.max_memory_allocated() if settings["device"] == "cuda" else 0
@@ -104,10 +102,10 @@ def _sft_trainer(kind: str, job: dict[str, Any], folder: Path) -> Any:
     if kind == "unpadded":  # TRL's own `padding_free` is meant for FlashAttention.
         passes = settings["global_batch_size"]
         arguments |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": passes}
-    if kind == "packed":  # Longer rows are slower, since sdpa is given a mask for the whole row.
+    if kind.startswith("packed"):
         tokens = sum(len(row["input_ids"]) for row in job["rows"]) / settings["max_steps"]
-        arguments |= {"packing": True, "max_length": _PACKED_TOKENS}
-        arguments |= {"gradient_accumulation_steps": round(tokens / _PACKED_TOKENS)}
+        arguments |= {"packing": True, "max_length": (length := int(kind.partition("-")[2]))}
+        arguments |= {"gradient_accumulation_steps": round(tokens / length)}
     return trl.SFTTrainer(
         model,
         trl.SFTConfig(**arguments),

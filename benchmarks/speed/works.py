@@ -25,7 +25,8 @@ PEERS = {
     "defaults": "TRL, defaults",
     "fastest": "TRL, tuned",
     "unpadded": "TRL, tuned, one example a pass",
-    "packed": "TRL, tuned, packed to 512 tokens",
+    "packed-512": "TRL, tuned, packed to 512 tokens",
+    "packed-1024": "TRL, tuned, packed to 1,024 tokens",
     "compiled": "TRL, tuned and compiled",
     "liger": "TRL with Liger",
     "unsloth": "Unsloth",
@@ -110,7 +111,12 @@ def _small_steps(_: Path) -> list[str]:
 WORKS = {
     "prompts": Work("SmolLM2-135M, long prompts", ("defaults", "fastest"), 4, _prompts),
     "answers": Work("SmolLM2-135M, long answers, batch 8", ("fastest", "unpadded"), 3, _answers),
-    "short": Work("SmolLM2-135M, short examples, micro-batch 1", ("fastest", "packed"), 4, _short),
+    "short": Work(
+        "SmolLM2-135M, short examples, micro-batch 1",
+        ("fastest", "packed-512", "packed-1024"),
+        4,
+        _short,
+    ),
     "qwen": Work("Qwen3.5's widths, 4 layers", ("fastest",), 3, _qwen),
     "gemma2": Work("Gemma2, vocabulary 256,000", ("trainer",), 3, _gemma2),
     "driver": Work("Gemma2's local profile, one worker", ("bare",), 40, _small_steps),

@@ -3,4 +3,5 @@
 import logging
 
 # On some CPUs bitsandbytes warns, as it is imported, that it lacks a kernel which we never call.
-logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+for _name in ("bitsandbytes.backends.cpu.ops", "kernels"):
+    logging.getLogger(_name).setLevel(logging.ERROR)

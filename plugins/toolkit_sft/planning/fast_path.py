@@ -33,6 +33,7 @@ FAMILIES = {
     "olmo2": Family(),
 }
 """By `model_type`."""
+WIDENED_LENGTH = 512  # On a CPU, attention over at most this many tokens is in fp32.
 FIRST_MASKS = "first_masks"  # A key of `prepared`.
 
 

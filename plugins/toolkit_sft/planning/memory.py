@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from toolkit_sft.planning.fast_path import WIDENED_LENGTH
 from toolkit_sft.planning.inspection import ModelFacts, Study
 from toolkit_sft.settings import SftSettings
 
@@ -51,6 +52,7 @@ class Step:
         lengths, supervised = Counter({s.max_length: count}), s.max_completion_length * count
         if study.tokenizing and report.lengths:
             lengths, supervised = report.lengths, report.supervised_tokens
+        self.widens = self.fast and self.on_cpu and min(lengths) <= WIDENED_LENGTH
         self.length, real = max(lengths), _sum_of_longest(lengths, count)
         self.tokens = real if self.fast else min(count, lengths.total()) * self.length
         self.scored = real * min(1, supervised / _sum_of_longest(lengths, lengths.total()))
@@ -104,6 +106,7 @@ class Step:
         shares_a_pass = self.fast and (s.packing or s.micro_batch_size > 1)
         kept = width * (sizes.outputs + sizes.mixed * (1 + shares_a_pass))
         kept += width * 2 * sizes.hidden * sizes.has_output_norms
+        kept += (_FP32 - width) * 2 * sizes.mixed * self.widens
         if self.facts.has_linear_attention and not self.on_cpu:
             kept += _FLA_TENSORS * width * sizes.recurrent
         if self.fused:  # Dropout saves int32 indices on the CPU, and a mask elsewhere.

@@ -12,7 +12,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from toolkit.training.torch import Tuner
 from toolkit.training.torch.kernels import CappedAttention
 from toolkit_sft.engine.packing import Packing
-from toolkit_sft.planning.fast_path import FAMILIES
+from toolkit_sft.planning.fast_path import FAMILIES, WIDENED_LENGTH
 
 _TRIAL_LENGTHS, _TRIAL_WINDOW = (300, 7, 150), 100
 _WIDEST_FLASH_HEAD = 256
@@ -44,9 +44,7 @@ class Attention:
             mask = places <= at[:, None]
             if window:
                 mask &= places > at[:, None] - window
-            out = F.scaled_dot_product_attention(
-                q, k, v, mask, scale=module.scaling, enable_gqa=True
-            )
+            out = _on_cpu(q, k, v, attn_mask=mask, scale=module.scaling)
             outputs.append(out[0].transpose(0, 1))
         return torch.cat(outputs)
 
@@ -84,10 +82,20 @@ class Attention:
         elif window or self._kernel == "eager":
             attend = CappedAttention(module.scaling, self.cap).over(q.shape[2], window, q.device)
             return attend(q, k, v).transpose(1, 2)
+        elif q.is_cpu:
+            return _on_cpu(q, k, v, is_causal=True, scale=module.scaling).transpose(1, 2)
         else:
             options = {}
         kernel = ALL_ATTENTION_FUNCTIONS[self._kernel]
         return kernel(module, q, k, v, None, scaling=module.scaling, **options)[0]
+
+
+def _on_cpu(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """In 16 bits oneDNN builds kernels for each new length, which a short one does not repay."""
+    dtype = torch.float32 if k.shape[2] <= WIDENED_LENGTH else v.dtype
+    with torch.autocast("cpu", enabled=False):
+        inputs = q.to(dtype), k.to(dtype), v.to(dtype)
+        return F.scaled_dot_product_attention(*inputs, enable_gqa=True, **options).to(v.dtype)
 
 
 def _varlen(packing: Packing, scale: float, window: int | None, *qkv: Tensor) -> Tensor:

@@ -74,6 +74,8 @@ def draw_places(x: Tensor, rate: float) -> Tensor:
 def _restored(x: Tensor, places: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     # Through `.data`, since autograd may have saved `x` and would take this for a change.
     flat, places = x.data.view(-1), places.long()
+    if x.itemsize == 2:  # For 16-bit floats, `scatter_` would copy the whole tensor to fp32.
+        flat = flat.view(torch.int16)
     values = flat.gather(0, places)
     yield flat, places
     flat.scatter_(0, places, values)
