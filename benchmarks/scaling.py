@@ -1,10 +1,11 @@
-"""Start-up time, memory and speed of each recipe, on some data and on ten times as much.
+"""Start-up time, memory and speed of each recipe, on some data and on much more.
 
-The models are small, so that the data's share shows. Nothing is in the token cache.
+The models are small, so that the data's share shows. The first launch finds an empty token cache.
 """
 
+import argparse
 import os
-from itertools import cycle
+from itertools import cycle, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,10 +18,13 @@ from benchmarks.speed.works import fine_tune
 from toolkit_sft.data import builtin
 
 ROWS = 4000
+RECIPES = "qwen-lora-sft", "gemma2-9b", "bit-transformer"
 
 
 def commands(count: int, folder: Path) -> dict[str, list[str]]:
-    logs = inputs.write_rows(cycle(builtin.rows()), count, folder / "logs.jsonl")
+    rows = enumerate(cycle(builtin.rows()))
+    distinct = ({**row, "prompt": f"{at}\n{row['prompt']}"} for at, row in rows)
+    logs = inputs.write_rows(distinct, count, folder / "logs.jsonl")
     texts = ({"text": row["prompt"]} for row in cycle(builtin.rows()))
     pretraining = ["--profile=local", "--nproc=1"]
     pretraining += [f"--data-path={inputs.write_rows(texts, count, folder / 'texts.jsonl')}"]
@@ -36,17 +40,23 @@ def commands(count: int, folder: Path) -> dict[str, list[str]]:
 
 
 def main() -> None:
-    hardware = machine.detect(None)
-    print("| recipe | rows | first step, s | peak GiB | tokens/s |")
-    print("| --- " * 5 + "|")
-    for count in (ROWS, 10 * ROWS):
+    parser = argparse.ArgumentParser("python -m benchmarks.scaling", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=RECIPES, default=RECIPES)
+    parser.add_argument("--rows", nargs="+", type=int, default=[ROWS, 10 * ROWS])
+    options, hardware = parser.parse_args(), machine.detect(None)
+    print("| recipe | rows | MB | launch | first step, s | peak GiB | tokens/s |")
+    print("| --- " * 7 + "|")
+    for count in options.rows:
         with TemporaryDirectory(prefix="toolkit-bench-") as scratch:
             os.environ.update(XDG_CACHE_HOME=scratch, HF_HOME=HF_HOME)
-            for name, command in commands(count, Path(scratch)).items():
-                found = run_ours([*command, "--max-steps=16"], hardware, Path(scratch, "run"))
+            known = commands(count, Path(scratch))
+            size = Path(scratch, "logs.jsonl").stat().st_size / 1e6
+            for name, launch in product(options.only, ("first", "second")):
+                found = run_ours([*known[name], "--max-steps=16"], hardware, Path(scratch, "run"))
                 print(
-                    f"| {name} | {count:,} | {found.first_step_seconds:.0f} "
-                    f"| {found.peak_bytes / 2**30:.2f} | {found.tokens_per_second:,.0f} |",
+                    f"| {name} | {count:,} | {size:.0f} | {launch} "
+                    f"| {found.first_step_seconds:.0f} | {found.peak_bytes / 2**30:.2f} "
+                    f"| {found.tokens_per_second:,.0f} |",
                     flush=True,
                 )
 
