@@ -6,7 +6,7 @@ OLDEST := .venv-oldest
 OLDEST_PYTHON ?= python3.12
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: help install demo test test-fast test-gpu test-oldest lint format docs bench bench-trace chaos families bytecode
+.PHONY: help install demo test test-all test-fast test-gpu test-oldest lint format docs bench bench-trace chaos families bytecode
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-12s %s\n", $$1, $$2}' Makefile
@@ -16,16 +16,19 @@ install: $(VENV)/.installed ## Create .venv and install the toolkit in it
 demo: install ## Train a small Gemma2 on two workers, in a few minutes
 	$(BIN)/toolkit recipe gemma2-9b --profile local
 
-test: lint $(VENV)/.installed-mindspore $(GPU_TOOLS)/.installed bytecode ## Lint, types, import rules and every test
+test: lint $(VENV)/.installed-mindspore $(GPU_TOOLS)/.installed bytecode ## Lint, types, import rules and the tests that CI runs
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
+test-all: ## The same, with the slow variants that CI leaves out
+	$(MAKE) test ARGS="-m 'not patient' $(ARGS)"
+
 test-fast: $(VENV)/.installed-dev ## The quick tests, in under a minute
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow and not patient"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow and not patient and not thorough"
 
 test-gpu: $(VENV)/.installed-dev ## The full-size jobs on one GPU
-	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("There is no GPU here, so nothing was tested. `make test` runs these tests on the CPU, at a small size.")'
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("There is no GPU here, so nothing was tested. `make test-all` runs these tests on the CPU, at a small size.")'
 	$(INSTALL) --editable '.[gpu]'
-	$(BIN)/pytest tests/gpu --gpu -rP
+	$(BIN)/pytest tests/gpu --gpu -m "" -rP
 
 test-oldest: $(OLDEST)/.installed ## A subset of the tests, on the oldest supported libraries
 	$(OLDEST)/bin/pytest --numprocesses 2 --dist worksteal -m "" @tests/oldest/subset.txt

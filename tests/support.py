@@ -11,6 +11,7 @@ from pathlib import Path
 from textwrap import dedent
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).parent.parent
 TOOLKIT = [sys.executable, "-P", "-m", "toolkit"]
@@ -31,6 +32,11 @@ def toolkit(*args, expect=0, env=None, command=TOOLKIT):
     assert "Traceback (most recent" not in done.output, done.output
     assert expect in (None, done.returncode), f"exit {done.returncode}\n{done.output}"
     return done
+
+
+def thorough(*cases):
+    """Cases of a parametrized test that only `make test-all` runs."""
+    return [pytest.param(case, marks=pytest.mark.thorough) for case in cases]
 
 
 def plan(*args, env=None):

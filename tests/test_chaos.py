@@ -11,6 +11,7 @@ from tests.support import ROOT
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_run_that_is_broken_again_and_again_ends_with_the_same_bits():
     if not shutil.which("unshare") or subprocess.run([*OWN_MOUNTS, "true"]).returncode:
         pytest.skip("needs a mount namespace, for a disk to fill")

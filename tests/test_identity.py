@@ -98,6 +98,7 @@ def test_load_refuses_a_checkpoint_with_one_bit_flipped():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_hub_model_keeps_its_commit_and_a_changed_base_is_refused(hub):
     stored = ROOT / "tests" / "stored" / "sft-v1"
     files = {path.name: path.read_bytes() for path in (stored / "model").iterdir()}

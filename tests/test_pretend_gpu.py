@@ -66,6 +66,7 @@ def test_the_fine_tune_takes_fla_and_sums_its_adapter_in_one_all_reduce(traced):
     assert found["rest_of_step"]["collectives"] == 2, "and one for the gradients' norm"
 
 
+@pytest.mark.thorough
 def test_the_fine_tune_s_fallbacks_stay_on_the_device_too(traced):
     changes = {"fla": False, "torch_compile": False, "gradient_checkpointing": True}
     found = traced("qwen", count=False, num_layers=4, micro_batch_size=2, max_length=300, **changes)

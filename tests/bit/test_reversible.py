@@ -108,6 +108,7 @@ def test_a_loss_on_a_layer_s_output_reaches_the_layers_before_it():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_compiled_it_rebuilds_every_input_bit_for_bit_and_has_eager_s_gradients():
     def step(compiled):
         values = {"seq_length": 40, "dropout": 0.2, "nproc": 1, "micro_batch_size": 2}

@@ -159,11 +159,13 @@ def test_one_worker_trains_as_torch_does_in_an_environment_without_it(job, on_to
     assert_same_run("run", on_torch)
 
 
+@pytest.mark.thorough
 def test_tensor_by_data_parallel_with_recomputation_trains_as_torch_does(job, on_torch):
     toolkit(*job, *MINDSPORE, "--nproc", 4, "--activation-checkpointing", "--output-dir", "run")
     assert_same_run("run", on_torch)
 
 
+@pytest.mark.thorough
 def test_a_checkpoint_resumes_on_workers_that_divide_no_weight(
     job, on_two_workers, on_torch, plugin
 ):
@@ -175,6 +177,7 @@ def test_a_checkpoint_resumes_on_workers_that_divide_no_weight(
     assert not list(Path().rglob("expanded"))
 
 
+@pytest.mark.thorough
 def test_after_ctrl_c_a_resume_is_the_unbroken_run_bit_for_bit(job, on_two_workers, start, plugin):
     plugin("pause", AT_A_STEP.replace("STEP", "3").replace("ACTION", WAIT))
     driver = start(*job, *MINDSPORE, "--output-dir", "run")
@@ -203,6 +206,7 @@ def test_after_ctrl_c_a_resume_is_the_unbroken_run_bit_for_bit(job, on_two_worke
     assert final[0] == final[1]
 
 
+@pytest.mark.thorough
 def test_a_failed_worker_ends_the_run_with_its_own_error(job, on_torch, start, plugin):
     """Without sequence parallel, so that the steps before the failure test that layout."""
     failing = AT_A_STEP.replace("ACTION", WAIT + '\n                {}["missing shard"]')
@@ -219,6 +223,7 @@ def test_a_failed_worker_ends_the_run_with_its_own_error(job, on_torch, start, p
     assert_same_steps("run", on_torch, range(7))
 
 
+@pytest.mark.thorough
 def test_a_killed_worker_is_named_and_not_the_peer_that_msrun_kills(job, start, plugin):
     plugin("pause", AT_A_STEP.replace("STEP", "1").replace("ACTION", WAIT))
     driver = start(*job, *MINDSPORE, "--output-dir", "run")

@@ -58,6 +58,7 @@ def test_a_model_that_cannot_be_reached_has_no_parameter_count():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_from_a_hub_model_on_four_workers_a_step_is_transformers_own(tmp_path, monkeypatch):
     """Sharded files, TP2 × FSDP2, and a corpus that is exactly one global batch."""
     repository = tmp_path / "hub" / "models--acme--tiny"

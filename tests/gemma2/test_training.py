@@ -10,7 +10,17 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support import TINY, errors, events, plan, processes_of, series, toolkit, wait_until
+from tests.support import (
+    TINY,
+    errors,
+    events,
+    plan,
+    processes_of,
+    series,
+    thorough,
+    toolkit,
+    wait_until,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -51,7 +61,7 @@ def assert_same_run(folder, reference, after=0):
     torch.testing.assert_close(*weights, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [*[*LAYOUTS][:3], *thorough(*[*LAYOUTS][3:])])
 def test_every_layout_trains_and_resumes_as_one_process_does(one_process, layout):
     toolkit(*FP32, *LAYOUTS[layout].split(), "--output-dir", "run")
     assert min(series(one_process, "grad_norm").values()) > 0.5, "the test must clip"
@@ -62,7 +72,7 @@ def test_every_layout_trains_and_resumes_as_one_process_does(one_process, layout
         assert_same_run(f"resumed-{number}", one_process, after=4)
 
 
-@pytest.mark.parametrize("layout", ["TP2", "FSDP2 x 2", "PP2"])
+@pytest.mark.parametrize("layout", ["TP2", *thorough("FSDP2 x 2", "PP2")])
 def test_compiled_layers_train_as_eager_ones_do(one_process, layout):
     said = toolkit(*FP32, *LAYOUTS[layout].split(), "--torch-compile", "--output-dir", "run").output
     assert "Checked and in use: the fused loss; compiled layers." in said

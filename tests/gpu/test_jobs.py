@@ -15,7 +15,7 @@ from tests.support import events, series, toolkit
 from toolkit.planning.capacity import MARGIN
 from toolkit.testing import check_recipe
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 PRETRAINING = "--data-path builtin:python-reference --nproc 1"
 GEMMA2 = f"{PRETRAINING} --train-tokenizer --num-layers 2 --split 95,5,0 --eval-iters 1"

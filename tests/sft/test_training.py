@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint import FileSystemReader
 
 from tests.sft import reference, tiny
-from tests.support import TOOLKIT, events, series, toolkit, wait_until
+from tests.support import TOOLKIT, events, series, thorough, toolkit, wait_until
 from toolkit.data import shuffled
 
 pytestmark = pytest.mark.slow
@@ -90,7 +90,9 @@ def test_a_sharded_adapter_teaches_the_whole_qwen3_5_to_answer_and_stop(model_fo
     assert subprocess.check_output(command, text=True).endswith("</think>\n\nok<|im_end|>\n")
 
 
-@pytest.mark.parametrize("layout", [["--bf16"], ["--nproc", 2, "--fsdp"]], ids=["one", "sharded"])
+@pytest.mark.parametrize(
+    "layout", [["--bf16"], *thorough(["--nproc", 2, "--fsdp"])], ids=["one", "sharded"]
+)
 def test_resume_in_the_second_epoch_is_exact_with_dropout_and_8_bits(layout, model_folder, start):
     command = [*LOCAL, "--model-name", model_folder("llama"), *layout, "--lora-r", 32]
     command += ["--lora-dropout", 0.2, "--max-steps", 60, "--save-steps", 5]

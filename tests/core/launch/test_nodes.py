@@ -88,6 +88,7 @@ def ended(drivers, status):
     return said
 
 
+@pytest.mark.thorough
 def test_when_one_node_is_killed_the_other_says_so_and_the_run_resumes(nodes, plugin):
     plugin("bigram")
     plugin("hold", HOLD_AT_STEP_3)

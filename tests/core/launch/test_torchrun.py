@@ -46,6 +46,7 @@ def test_the_failing_ranks_own_error_is_shown_and_not_its_peers_or_torchruns(plu
     assert processes_of("run") == []
 
 
+@pytest.mark.thorough
 def test_two_runs_share_a_machine_and_a_killed_worker_or_launcher_leaves_nothing(start):
     first, second = (start(*ENDLESS, "--output-dir", name) for name in ("first", "second"))
     wait_until(lambda: events("first", "metrics") and events("second", "metrics"))
@@ -85,6 +86,7 @@ def test_two_nodes_train_together_and_either_can_stop_both(start):
     assert len(events("run", "checkpoint")) == 1
 
 
+@pytest.mark.thorough
 def test_every_node_shows_the_error_of_the_one_that_failed(start, plugin):
     plugin("fault", RANK_1_FAILS)
     for node in start_two_nodes(start):

@@ -56,6 +56,7 @@ def test_the_estimates_have_the_engines_constants():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_gemma2_is_traced_at_full_width_on_each_stage_of_a_pipeline(tmp_path):
     layout = "--num-layers 2 --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2"
     planned = rehearsed("recipe", "gemma2-9b", "--hardware", "8xH100", *shlex.split(layout))
@@ -93,6 +94,7 @@ def test_a_fine_tune_is_traced_from_the_models_config_alone():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_what_needs_values_is_named_and_a_shape_error_after_it_is_still_found(plugin):
     plugin("bigram")
     plugin("faulty", FAULTY)

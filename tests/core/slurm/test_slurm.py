@@ -105,6 +105,7 @@ def test_a_job_that_is_told_to_end_early_saves_requeues_and_completes(cluster, p
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_job_that_its_owner_ends_saves_and_is_not_requeued(cluster, plugin):
     plugin("counter")
     cluster.toolkit("recipe", "counter", "--slurm", "--output-dir", "run", "--max-steps", 500)
@@ -126,6 +127,7 @@ def test_a_job_that_its_owner_ends_saves_and_is_not_requeued(cluster, plugin):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_job_on_two_nodes_places_each_driver(cluster, plugin):
     plugin("bigram")
     cluster.toolkit("recipe", "bigram", "--slurm", "--nnodes", 2, "--output-dir", "run")

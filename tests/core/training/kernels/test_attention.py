@@ -55,6 +55,7 @@ def test_the_block_mask_is_the_one_that_torch_finds_by_testing_every_position(le
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_gemma2_s_attention_compiles_within_each_card_s_shared_memory(with_triton):
     found = with_triton("-m", "benchmarks.trace.shared_memory", "A100", "L4", "H100")
     limits = {"A100": 166_912, "L4": 101_376, "H100": 232_448}
