@@ -47,10 +47,9 @@ def plan(command):
     return lambda *words: json.loads(command(*words, "--dry-run", "--json")[0])
 
 
-def test_a_repeated_flag_says_which_data_it_drops_and_still_overrides(command):
+def test_a_repeated_data_flag_keeps_every_source_and_any_other_overrides(command):
     out, said = command(*SFT, "--dev-file", "a", "--dev_file=b", "--print-config")
-    assert "--dev-file takes one value, so b is used, and not a." in said
-    assert yaml.safe_load(out)["values"] == {"dev_file": "b"}
+    assert (yaml.safe_load(out)["values"], said) == ({"dev_file": "a b"}, "")
 
     words = "--max-steps 1 --max-steps 2 --output-dir a --output-dir b --dev-file c --dev-file c"
     out, said = command(*SFT, *words.split(), "--print-config")
