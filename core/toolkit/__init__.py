@@ -22,10 +22,12 @@ from toolkit.support.files import atomic_file, read_versioned, write_versioned
 from toolkit.support.findings import Finding, UserError
 from toolkit.support.probe import run_probe
 from toolkit.support.units import size as size_text
+from toolkit.training.objective import Answers, Objective
 from toolkit.training.task import Tally, Task, Worker
 
 __all__ = [
     "Accelerator",
+    "Answers",
     "Checkpoint",
     "CompileSettings",
     "Description",
@@ -36,6 +38,7 @@ __all__ = [
     "Launch",
     "Machine",
     "Metrics",
+    "Objective",
     "Outcome",
     "Plan",
     "Recipe",

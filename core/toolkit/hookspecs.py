@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         Launch,
         Machine,
         Metrics,
+        Objective,
         Outcome,
         Recipe,
         Run,
@@ -135,8 +136,15 @@ def build_model(run: Run[Any], worker: Worker) -> Any:
 
 
 @hookspec(firstresult=True)
-def build_task(run: Run[Any], worker: Worker, model: Any) -> Task | None:
-    """The task that trains `model`. The first result wins."""
+def build_objective(run: Run[Any]) -> Objective | None:
+    """The loss of a recipe that extends `lora-dpo` or `lora-kto`. The first result wins."""
+
+
+@hookspec(firstresult=True)
+def build_task(
+    run: Run[Any], worker: Worker, model: Any, objective: Objective | None
+) -> Task | None:
+    """The task that trains `model`, given `build_objective`'s result. The first result wins."""
 
 
 # Observers, on a thread of the driver. One that raises or is slow never stops training. If the

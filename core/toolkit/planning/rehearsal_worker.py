@@ -110,7 +110,8 @@ class _Stage:
 
     def _build(self, worker: Worker) -> TorchTask:
         model = self._hooks.call.build_model(run=self.run, worker=worker)
-        task = self._hooks.call.build_task(run=self.run, worker=worker, model=model)
+        given = {"model": model, "objective": self._hooks.call.build_objective(run=self.run)}
+        task = self._hooks.call.build_task(run=self.run, worker=worker, **given)
         if not isinstance(task, TorchTask):
             raise NotImplementedError(f"its task is a {type(task).__name__}, not a TorchTask")
         return task

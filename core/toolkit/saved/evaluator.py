@@ -136,7 +136,8 @@ def _held_out(
     opened: Opened, run: Run[Settings], worker: Worker
 ) -> tuple[dict[str, float], type[Task]]:
     model = opened.call("build_model", run=run, worker=worker)
-    task = opened.call("build_task", run=run, worker=worker, model=model)
+    objective = opened.call("build_objective", run=run)
+    task = opened.call("build_task", run=run, worker=worker, model=model, objective=objective)
     if not isinstance(task, Task):
         fix = "A recipe that starts another trainer is evaluated with that trainer's tools."
         raise UserError(f"No plugin's build_task returned a toolkit.Task for {run.recipe}.", fix)

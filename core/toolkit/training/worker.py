@@ -53,7 +53,8 @@ def main(run_file: Path) -> None:
             gc.collect()
             gc.freeze()
             gc.set_threshold(*thresholds)
-            task = hooks.call.build_task(run=run, worker=worker, model=model)
+            objective = hooks.call.build_objective(run=run)
+            task = hooks.call.build_task(run=run, worker=worker, model=model, objective=objective)
             if not isinstance(task, Task):
                 raise UserError(
                     f"No plugin's build_task returned a toolkit.Task for {run.recipe}.",

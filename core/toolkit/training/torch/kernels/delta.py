@@ -5,9 +5,10 @@ Within a chunk of C tokens that is one triangular system, so only the chunks are
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -40,11 +41,24 @@ class DeltaNet:
 
     def __call__(self, qkv: Tensor, weight: Tensor, g: Tensor, beta: Tensor) -> Tensor:
         """qkv [B, S, W], the convolution's weight [W, taps], g and beta [B, S, N]: [B, S, N, D]."""
+        return self._run(qkv, weight, g, beta, None)[0]
+
+    def continued(
+        self, qkv: Tensor, weight: Tensor, g: Tensor, beta: Tensor, state: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The same from an fp32 `state` [B, N, key size, D]. Also returns the state at the end.
+
+        A token whose g and beta are 0 leaves the state alone. Such tokens can therefore pad the
+        end, or give the convolution its context at the start.
+        """
+        return self._run(qkv, weight, g, beta, state)
+
+    def _run(self, qkv: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
         if self.uses_fla:
-            return self._mix(_fla_convolve, _fla_rule, qkv, weight, g, beta)
+            return self._mix(_fla_convolve, _fla_rule, qkv, *rest)
         # Recompute it: it is cheap, and would save more activations than the rest of its layer.
         plain = partial(self._mix, convolve, delta_rule if qkv.is_cpu else batched_delta_rule)
-        return checkpoint(plain, qkv, weight, g, beta, use_reentrant=False)
+        return checkpoint(plain, qkv, *rest, use_reentrant=False)
 
     def tune(self, tuner: Tuner, taps: int) -> None:
         """Try fla's kernels, except in a deterministic run: fla autotunes them by timing."""
@@ -56,7 +70,7 @@ class DeltaNet:
         a, b = tuner.random(2, 1, _TRIAL_LENGTH, self.value_heads).detach()
         g, beta = -0.1 * F.softplus(a.float()), b.sigmoid()
         inputs = qkv, weight, g.requires_grad_(), beta.requires_grad_()
-        tuned = partial(self._mix, _fla_convolve, _fla_rule)
+        tuned = replace(self, uses_fla=True)
         self.uses_fla = tuner.passes("flash-linear-attention", self, tuned, *inputs)
 
     def _widths(self) -> list[int]:
@@ -65,14 +79,14 @@ class DeltaNet:
     def _mix(
         self,
         convolution: Callable[..., Tensor],
-        rule: Callable[..., Tensor],
+        rule: Callable[..., tuple[Tensor, Tensor]],
         qkv: Tensor,
         weight: Tensor,
-        *gates: Tensor,
-    ) -> Tensor:
+        *gates_and_state: Any,
+    ) -> tuple[Tensor, Tensor]:
         q, k, v = convolution(qkv, weight).split(self._widths(), dim=-1)
         q, k = (x.unflatten(2, (-1, self.key_size)) for x in (q, k))
-        return rule(q, k, v.unflatten(2, (-1, self.value_size)), *gates)
+        return rule(q, k, v.unflatten(2, (-1, self.value_size)), *gates_and_state)
 
 
 def _fla_convolve(x: Tensor, weight: Tensor) -> Tensor:
@@ -81,10 +95,13 @@ def _fla_convolve(x: Tensor, weight: Tensor) -> Tensor:
     return causal_conv1d(x, weight, activation="silu")[0]
 
 
-def _fla_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+def _fla_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None
+) -> tuple[Tensor, Tensor]:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-    return chunk_gated_delta_rule(q, k, v, g=g, beta=beta, use_qk_l2norm_in_kernel=True)[0]
+    states = {"initial_state": state, "output_final_state": state is not None}
+    return chunk_gated_delta_rule(q, k, v, g=g, beta=beta, use_qk_l2norm_in_kernel=True, **states)
 
 
 def convolve(x: Tensor, weight: Tensor) -> Tensor:
@@ -96,18 +113,23 @@ def convolve(x: Tensor, weight: Tensor) -> Tensor:
     return F.silu(mixed.permute(0, 2, 3, 1).squeeze(1))
 
 
-def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
-    """q, k and v [B, S, N, D], and g and beta [B, S, N], give [B, S, N, D]."""
+def delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """q, k and v [B, S, N, D], and g and beta [B, S, N], give [B, S, N, D] and the last state."""
     with torch.autocast(q.device.type, enabled=False):
-        state = v.new_zeros((len(v), v.shape[2], k.shape[-1], v.shape[-1]), dtype=torch.float32)
+        if state is None:
+            state = v.new_zeros((len(v), v.shape[2], k.shape[-1], v.shape[-1]), dtype=torch.float32)
         outputs = []
         for chunk in zip(*(x.split(_CHUNK, dim=1) for x in (q, k, v, g, beta)), strict=True):
             out, state = _chunk(state, *(x.transpose(1, 2).float() for x in chunk))
             outputs.append(out.transpose(1, 2).to(v.dtype))
-        return torch.cat(outputs, dim=1)
+        return torch.cat(outputs, dim=1), state
 
 
-def batched_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+def batched_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """`delta_rule` for a GPU: batched over chunks, but for one sequential state update each."""
     length, dtype = v.shape[1], v.dtype
 
@@ -125,12 +147,12 @@ def batched_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor)
         keys = (k * between[..., -1:, :].mT).mT
         decay = so_far[..., -1:, :] * torch.eye(k.shape[-1], device=k.device)
         added, carried = (x.flatten(1, 2) for x in (keys @ fresh, decay - keys @ recall))
-        states = [torch.zeros_like(added[0])]
-        for new, kept in zip(added[:-1].unbind(), carried[:-1].unbind(), strict=True):
+        states = [torch.zeros_like(added[0]) if state is None else state.flatten(0, 1)]
+        for new, kept in zip(added.unbind(), carried.unbind(), strict=True):
             states.append(torch.baddbmm(new, kept, states[-1]))
-        state = torch.stack(states).unflatten(1, v.shape[1:3])
+        state, last = torch.stack(states[:-1]).unflatten(1, v.shape[1:3]), states[-1]
         out = so_far * (q @ state) + ((q @ k.mT) * between) @ (fresh - recall @ state)
-    return out.to(dtype).permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :length]
+    return out.to(dtype).permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :length], last.view_as(state[0])
 
 
 def _chunk(

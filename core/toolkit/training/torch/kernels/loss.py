@@ -4,7 +4,7 @@ Each chunk's gradient is computed in the forward pass, so logits are never store
 vocabulary may be sharded over a process group, which then exchanges only per-row statistics.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
 from typing import Any
@@ -62,6 +62,22 @@ class ChunkedLoss(nn.Module):
         tensors = hidden.flatten(0, -2), weight, bias, values, indices, labels.flatten()
         return _Loss.apply(*tensors, self, torch.is_grad_enabled())
 
+    def per_token(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        bias: Tensor | None = None,
+        rows: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        """Each label's fp32 loss, in the shape of `labels`.
+
+        If any part of the head is trained, the backward pass computes the logits again.
+        """
+        indices, values = rows or (None, None)
+        tensors = hidden.flatten(0, -2), weight, bias, values, indices, labels.flatten()
+        return _TokenLosses.apply(*tensors, self, torch.is_grad_enabled()).view(labels.shape)
+
     def tune(self, tuner: Tuner, vocabulary: int, compiled: bool) -> None:
         """`vocabulary` is this rank's shard size. `compiled` fuses the softmax to two kernels."""
         if tuner.device.type != "cpu" and tuner.dtype != torch.float32:
@@ -92,56 +108,11 @@ class ChunkedLoss(nn.Module):
 
 class _Loss(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        values: Tensor | None,
-        indices: Tensor,
-        labels: Tensor,
-        how: ChunkedLoss,
-        training: bool,
-    ) -> Tensor:
-        most = CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS
-        chunks, fp16 = _even_slices(len(hidden), most // len(weight)), hidden.dtype == torch.float16
-        boost = (_FP16_BOOST if fp16 else 1.0) if training else None
-        total = torch.zeros((), dtype=torch.float64, device=hidden.device)
-        grad_hidden = torch.empty_like(hidden) if training else None
-        # A frozen head's gradient would be the largest tensor here.
-        trains_weight, trains_bias = (training and needed for needed in ctx.needs_input_grad[1:3])
-        grad_weight = grad_bias = grad_values = None
-        for chunk in chunks:
-            if bias is None:
-                logits = how._product(hidden[chunk], weight.T)  # [rows, V]
-            else:
-                logits = F.linear(hidden[chunk], weight, bias)
-            if values is not None:
-                own = F.linear(hidden[chunk], values, None if bias is None else bias[indices])
-                logits.index_copy_(1, indices, own)
-            score = _score_fused if how._fused and len(logits) > 1 else _score
-            total += score(logits, labels[chunk], how, boost)
-            if trains_bias:
-                summed = logits.sum(dim=0, dtype=torch.float32)
-                grad_bias = summed if grad_bias is None else grad_bias + summed
-            if grad_hidden is not None and values is not None:
-                own = logits.index_select(1, indices)
-                grad_values = _add_product(grad_values, own.T, hidden[chunk])
-                rest = how._product(logits.index_fill_(1, indices, 0), weight)
-                grad_hidden[chunk] = rest.addmm_(own, values)
-            elif grad_hidden is not None:
-                grad_hidden[chunk] = how._product(logits, weight)
-            if trains_weight and len(chunks) == 1 and not fp16:
-                grad_weight = logits.T @ hidden
-            elif trains_weight:
-                grad_weight = how._add_product(grad_weight, logits.T, hidden[chunk])
-            del logits  # Before the next chunk's are made.
-        grads = [grad_hidden, grad_weight, grad_bias, grad_values]
-        if not fp16:  # fp16 sums stay in fp32 until backward applies the loss scale.
-            grads = [None if g is None else g.to(weight.dtype) for g in grads]
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        *tensors, how, training = inputs
+        losses, grads, ctx.scale = _sweep(how, ctx.needs_input_grad if training else None, *tensors)
         ctx.save_for_backward(*grads)
-        ctx.scale = how.scale / (boost or 1)
-        return total.float()
+        return losses.sum(dtype=torch.float64).float()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -150,6 +121,77 @@ class _Loss(torch.autograd.Function):
         if not (type(factor) is Tensor and factor.is_cpu and factor == 1):
             grads = [None if g is None else _times(g, factor) for g in grads]
         return *grads, None, None, None, None
+
+
+class _TokenLosses(torch.autograd.Function):
+    """A row's gradient can be scaled afterwards. The head's is a sum over rows, and cannot."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        *tensors, ctx.how, training = inputs
+        ctx.trains_head = any(ctx.needs_input_grad[1:])
+        wanted = ctx.needs_input_grad if training and not ctx.trains_head else None
+        losses, grads, ctx.scale = _sweep(ctx.how, wanted, *tensors)
+        ctx.save_for_backward(*(tensors if ctx.trains_head else grads[:1]))
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if not ctx.trains_head:
+            return _times(ctx.saved_tensors[0], grad[:, None] * ctx.scale), *[None] * 7
+        largest = grad.abs().max().clamp(min=1e-30)  # Factors of at most 1 cannot overflow fp16.
+        wanted, factors = ctx.needs_input_grad, grad[:, None] / largest
+        _, grads, scale = _sweep(ctx.how, wanted, *ctx.saved_tensors, factors=factors)
+        return *(None if g is None else _times(g, largest * scale) for g in grads), *[None] * 4
+
+
+def _sweep(
+    how: ChunkedLoss, wanted: Sequence[bool] | None, *tensors: Any, factors: Tensor | None = None
+) -> tuple[Tensor, list[Any], float]:
+    """Each row's loss; the `wanted` gradients of their sum; and the scale that those still lack.
+
+    `factors` [rows, 1] weight the rows in that sum.
+    """
+    hidden, weight, bias, values, indices, labels = tensors
+    most = CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS
+    chunks, fp16 = _even_slices(len(hidden), most // len(weight)), hidden.dtype == torch.float16
+    boost = (_FP16_BOOST if fp16 else 1.0) if wanted else None
+    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+    grad_hidden = torch.empty_like(hidden) if wanted else None
+    # A frozen head's gradient would be the largest tensor here.
+    trains_weight, trains_bias = wanted[1:3] if wanted else (False, False)
+    grad_weight = grad_bias = grad_values = None
+    for chunk in chunks:
+        if bias is None:
+            logits = how._product(hidden[chunk], weight.T)  # [rows, V]
+        else:
+            logits = F.linear(hidden[chunk], weight, bias)
+        if values is not None:
+            own = F.linear(hidden[chunk], values, None if bias is None else bias[indices])
+            logits.index_copy_(1, indices, own)
+        score = _score_fused if how._fused and len(logits) > 1 else _score
+        losses[chunk] = score(logits, labels[chunk], how, boost)[:, 0]
+        if factors is not None:
+            logits.mul_(factors[chunk])
+        if trains_bias:
+            summed = logits.sum(dim=0, dtype=torch.float32)
+            grad_bias = summed if grad_bias is None else grad_bias + summed
+        if grad_hidden is not None and values is not None:
+            own = logits.index_select(1, indices)
+            grad_values = _add_product(grad_values, own.T, hidden[chunk])
+            rest = how._product(logits.index_fill_(1, indices, 0), weight)
+            grad_hidden[chunk] = rest.addmm_(own, values)
+        elif grad_hidden is not None:
+            grad_hidden[chunk] = how._product(logits, weight)
+        if trains_weight and len(chunks) == 1 and not fp16:
+            grad_weight = logits.T @ hidden
+        elif trains_weight:
+            grad_weight = how._add_product(grad_weight, logits.T, hidden[chunk])
+        del logits  # Before the next chunk's are made.
+    grads = [grad_hidden, grad_weight, grad_bias, grad_values]
+    if not fp16:  # fp16 sums stay in fp32 until backward applies the loss scale.
+        grads = [None if g is None else g.to(weight.dtype) for g in grads]
+    return losses, grads, how.scale / (boost or 1)
 
 
 def _times(grad: Tensor, factor: Tensor) -> Tensor:
@@ -217,7 +259,7 @@ def _score_fused(logits: Tensor, labels: Tensor, how: ChunkedLoss, boost: float 
         if boost:
             rows = _any_rows(logits, column, normalizer, supervised.float() * boost)
             to_gradient(*rows, how.scale, how.cap)
-    return ((normalizer - target) * supervised).sum(dtype=torch.float64)
+    return (normalizer - target) * supervised
 
 
 def _any_rows(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -250,7 +292,7 @@ def _capped(logits: Tensor, scale: float, cap: float) -> Tensor:
 
 
 def _score(logits: Tensor, labels: Tensor, how: ChunkedLoss, boost: float | None) -> Tensor:
-    """The summed loss. In training, overwrites `logits` with `boost` times their gradient."""
+    """Losses [rows, 1]. In training, overwrites `logits` with `boost` times their gradient."""
     # On a CPU, work on a few rows at a time so they stay in cache. Elsewhere, slices only bound
     # the fp32 copies, and are large since each costs kernel launches or collectives.
     cached = type(logits) is Tensor and logits.is_cpu and not how.group
@@ -264,7 +306,7 @@ def _score(logits: Tensor, labels: Tensor, how: ChunkedLoss, boost: float | None
         losses.append(_cross_entropy(wide, labels[rows], how, boost, tanh_))
         if boost and logits.dtype != wide.dtype:
             logits[rows] = wide
-    return torch.cat(losses).sum(dtype=torch.float64)
+    return torch.cat(losses)
 
 
 def _tanh_by_sigmoid_(x: Tensor) -> Tensor:
