@@ -85,7 +85,7 @@ def resumed_in_this_process(run_file, step):
     hooks = registry.hooks_for(recipe).call
     with process_group(worker, run.settings.seed):
         model = hooks.build_model(run=run, worker=worker)
-        task = hooks.build_task(run=run, worker=worker, model=model)
+        task = hooks.build_task(run=run, worker=worker, model=model, objective=None)
         task.load(run.folder / f"checkpoints/step-{step:06}")
         for later in range(step + 1, STEPS + 1):
             tally = task.backward(later, [task.train_samples(later)])

@@ -21,7 +21,8 @@ def main(run_file: Path, folder: Path) -> None:
     worker = Worker(0, 1, 0, "cpu" if settings.device == "cpu" else "cuda:0")
     with process_group(worker, settings.seed):
         model = hooks.call.build_model(run=run, worker=worker)
-        task = hooks.call.build_task(run=run, worker=worker, model=model)
+        objective = hooks.call.build_objective(run=run)
+        task = hooks.call.build_task(run=run, worker=worker, model=model, objective=objective)
         for step in range(1, settings.max_steps + 1):
             batches = share_of_step(task, settings, step)
             tally = task.backward(step, batches)

@@ -12,23 +12,25 @@ from toolkit import (
     Generation,
     Launch,
     Machine,
+    Objective,
     Recipe,
     Run,
     SavedModel,
     Task,
+    UserError,
     Worker,
     hookimpl,
 )
 from toolkit_sft.data import check
 from toolkit_sft.planning.environment import worker_environment
-from toolkit_sft.settings import SftSettings, load_recipe
+from toolkit_sft.settings import RECIPES, SftSettings, kind_of, load_recipe
 
 TOOLKIT_API_VERSION = 1
 
 
 @hookimpl
 def register_recipes() -> list[Recipe]:
-    return [load_recipe()]
+    return [*map(load_recipe, RECIPES)]
 
 
 @hookimpl
@@ -83,10 +85,25 @@ def build_model(run: Run[SftSettings], worker: Worker) -> Any:
 
 
 @hookimpl
-def build_task(run: Run[SftSettings], worker: Worker, model: Any) -> Task:
+def build_objective(run: Run[SftSettings]) -> Objective | None:
+    from toolkit_sft.engine.objectives import objective_of
+
+    return objective_of(run.settings)
+
+
+@hookimpl
+def build_task(
+    run: Run[SftSettings], worker: Worker, model: Any, objective: Objective | None
+) -> Task:
+    from toolkit_sft.engine.preferences import PreferenceTask
     from toolkit_sft.engine.task import SftTask
 
-    return SftTask(run, worker, model)
+    if kind_of(run.settings) == "examples":
+        return SftTask(run, worker, model)
+    if objective is None:
+        message = f"No plugin's build_objective knows the --loss-type of {run.recipe}."
+        raise UserError(message, "Its plugin must return a toolkit.Objective from that hook.")
+    return PreferenceTask(run, worker, model, objective)
 
 
 @hookimpl(wrapper=True, specname="build_task")

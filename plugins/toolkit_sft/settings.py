@@ -1,4 +1,4 @@
-"""The settings of a fine-tune. Their values are in `toolkit_recipes/qwen-lora-sft.yaml`."""
+"""The settings of a fine-tune and of a preference tune. Their values are in `toolkit_recipes/`."""
 
 import math
 from importlib.resources import files
@@ -7,6 +7,9 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from toolkit import CompileSettings, Recipe, Role, Settings
+
+Kind = Literal["examples", "pairs", "rated"]  # What a sample is.
+RECIPES: dict[Kind, str] = {"examples": "qwen-lora-sft", "pairs": "lora-dpo", "rated": "lora-kto"}
 
 
 class Data(Settings):
@@ -111,6 +114,12 @@ class _Training(CompileSettings):
         True,
         description="Let short sequences share a pass. A step's samples and loss stay the same.",
     )
+    shared_prefixes: bool = Field(
+        True, description="Compute the tokens that a step's sequences start with only once."
+    )
+    shuffle_unit: Literal["rows", "sequences"] = Field(
+        "rows", description="With rows, a chat that the template splits stays together."
+    )
 
 
 # pydantic orders fields from the last base to the first, and so does --help.
@@ -126,7 +135,7 @@ class SftSettings(_Training, Model, Data):
         *("train_file", "dev_file", "prompt_field", "completion_field", "skip_invalid"),
         *("chat_template", "trust_remote_code", "attn_implementation", "gradient_checkpointing"),
         *("fsdp", "gpu_count", "gradient_accumulation_steps", "per_device_eval_batch_size"),
-        *("num_train_epochs", "fast_path", "packing", "text_field"),
+        *("num_train_epochs", "fast_path", "packing", "text_field", "shared_prefixes"),
     )
     aliases: ClassVar = {
         "--per-device-train-batch-size": "micro_batch_size",
@@ -166,5 +175,46 @@ class SftSettings(_Training, Model, Data):
         return math.ceil(sequences / self.global_batch_size)
 
 
-def load_recipe() -> Recipe:
-    return Recipe.from_yaml(str(files("toolkit_recipes") / "qwen-lora-sft.yaml"), SftSettings)
+class DpoSettings(SftSettings):
+    heading: ClassVar[str] = "Preferences"
+    main_settings = ("init_adapter", "beta", "loss_type")
+
+    loss_type: Literal["sigmoid", "ipo", "simpo"] = Field(
+        "sigmoid", description="DPO's own loss, IPO, or SimPO, which needs no reference."
+    )
+    beta: float = Field(
+        0.1, gt=0, description="Higher keeps the model closer to its start. For SimPO: 2."
+    )
+    simpo_gamma: float = Field(1.0, ge=0, description="The reward margin that SimPO aims for.")
+
+
+class KtoSettings(SftSettings):
+    heading: ClassVar[str] = "Preferences"
+    main_settings = ("init_adapter", "beta")
+
+    loss_type: Literal["kto"] = Field("kto", description="A plugin's recipe may add another.")
+    beta: float = Field(0.1, gt=0, description="Higher keeps the model closer to its start.")
+    desirable_weight: float = Field(1.0, ge=0, description="The weight of a good answer's loss.")
+    undesirable_weight: float = Field(1.0, ge=0, description="The weight of a bad answer's loss.")
+
+
+SETTINGS: dict[Kind, type[SftSettings]] = {
+    "pairs": DpoSettings,
+    "rated": KtoSettings,
+    "examples": SftSettings,
+}
+
+
+def kind_of(settings: Settings) -> Kind:
+    return next(kind for kind, cls in SETTINGS.items() if isinstance(settings, cls))
+
+
+def method_of(settings: Settings) -> str:
+    """A preference tune's, such as "dpo"."""
+    assert isinstance(settings, DpoSettings | KtoSettings)
+    return "dpo" if settings.loss_type == "sigmoid" else settings.loss_type
+
+
+def load_recipe(kind: Kind = "examples") -> Recipe:
+    path = files("toolkit_recipes") / f"{RECIPES[kind]}.yaml"
+    return Recipe.from_yaml(str(path), SETTINGS[kind])

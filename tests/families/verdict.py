@@ -66,7 +66,7 @@ def launched(plan):
         for prepared in prepare(run=run, say=lambda _: None):
             run = replace(run, prepared={**run.prepared, **prepared})
     model = plan.hooks.call.build_model(run=run, worker=ALONE)
-    return plan.hooks.call.build_task(run=run, worker=ALONE, model=model)
+    return plan.hooks.call.build_task(run=run, worker=ALONE, model=model, objective=None)
 
 
 def _try(family, folder, **changes):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,9 @@ from tempfile import TemporaryDirectory
 import torch
 from torch.distributed.tensor import DTensor
 
+from tests.sft import tiny
 from tests.sft.reference import draw_adapter
+from tests.support import ROOT
 from toolkit import Run, Worker
 from toolkit.training.loop import split_batch
 from toolkit.training.torch.distributed import process_group
@@ -23,15 +26,20 @@ from toolkit_sft.settings import SftSettings, load_recipe
 ALONE = Worker(0, 1, 0, "cpu")
 
 
-def build_task(worker=ALONE, **values):
+def build_task(worker=ALONE, sequences=None, **values):
+    """`sequences`, each ids and which of them are supervised, take the place of the rows."""
     recipe = load_recipe()
     plain = {"lora_dropout": 0, "clip_grad": 0, "dev_fraction": 0, "train_file": "rows.jsonl"}
     plain |= {"output_dir": f"rank-{worker.rank}", "nproc": worker.world_size, "precision": "fp32"}
+    plain["shared_prefixes"] = False
     if "gemma2" in values["model_name"]:
         plain["attn_implementation"] = "eager"
     settings = SftSettings(**{**recipe.values, **recipe.profiles["local"], **plain, **values})
     run = Run("qwen-lora-sft", settings, prepared={"weights": settings.model_name})
     (run.folder / "prepared").mkdir(parents=True, exist_ok=True)
+    if sequences:
+        tiny.write_tokens(run.folder / "prepared", sequences, sequences)
+        return SftTask(run, worker, draw_adapter(model_of(run, "cpu")))
     wanted = settings.model_dump(include={*probe._Settings.model_fields})
     with TemporaryDirectory() as scratch:
         found = probe.study(wanted, scratch, with_model=False)
@@ -57,7 +65,20 @@ def one_step(task):
         if p.requires_grad
     }
     losses = {"held_out": held_out / targets, "loss": loss / targets}
-    return {**losses, **task.metrics("metrics", loss), "norm": norm, **gradients}
+    metrics = dict(task.metrics("metrics", loss))
+    if not task.settings.shared_prefixes:
+        del metrics["computed_tokens"]
+    return {**losses, **metrics, "norm": norm, **gradients}
+
+
+def on_two_workers(jobs):
+    Path("jobs.json").write_text(json.dumps(jobs))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    env = {**os.environ, "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([*torchrun, "-m", __name__, "jobs.json"], env=env, check=True)
+    return torch.load("results.pt")
 
 
 if __name__ == "__main__":

@@ -20,8 +20,9 @@ from tests.support import plan, toolkit
 from toolkit import UserError
 from toolkit.data import documents
 from toolkit_sft.data import scan, store
-from toolkit_sft.data.batches import Packer, batch_of, spread
+from toolkit_sft.data.batches import Packer, spread
 from toolkit_sft.data.encoding import Encoder
+from toolkit_sft.data.order import Order
 from toolkit_sft.data.source import parse_sources
 from toolkit_sft.data.survey import survey
 from toolkit_sft.settings import SftSettings, load_recipe
@@ -120,7 +121,7 @@ def test_each_stretch_of_a_run_follows_the_weights_and_no_row_repeats_early():
     numbered("a.jsonl", 7, "a"), numbered("b.jsonl", 93, "b")
     made = prepared("0.3 a.jsonl 0.7 b.jsonl", global_batch_size=10)
     names = prompts(made, made.train)
-    steps = [[names[at] for at in batch_of(n, made.train, made.settings)] for n in range(1, 21)]
+    steps = [[names[at] for at in Order(made.train, made.settings).batch(n)] for n in range(1, 21)]
     assert {sum(name[0] == "a" for name in step) for step in steps} == {3}
     for letter, size in (("a", 7), ("b", 93)):
         drawn = [name for step in steps for name in step if name[0] == letter]
@@ -295,7 +296,8 @@ def test_several_processes_give_what_one_gives(monkeypatch):
 )
 def test_passes_keep_the_samples_fit_the_budget_and_balance_the_ranks(lengths, size, ranks, padded):
     split = store.Split.in_memory([(np.zeros(n, int), np.ones(n, bool)) for n in lengths])
-    shares = Packer.of(split, size, padded).deal(range(len(lengths)), ranks)
+    packer = Packer.of(split, size, padded)
+    shares = [*map(packer.pack, packer.shares(range(len(lengths)), ranks))]
     shares = [spread(passes, max(map(len, shares))) for passes in shares]
     assert len({*map(len, shares)}) == 1
     groups = [group for passes in shares for group in passes if group]

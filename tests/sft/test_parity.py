@@ -1,11 +1,5 @@
 """Losses and gradients against plain transformers and peft, on examples of unequal length."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import transformers
@@ -13,8 +7,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.sft import reference, tiny
-from tests.sft.one_step import ALONE, build_task, one_step
-from tests.support import ROOT
+from tests.sft.one_step import ALONE, build_task, on_two_workers, one_step
 from toolkit.training.torch.distributed import process_group
 from toolkit.training.torch.kernels import loss as chunked
 
@@ -75,13 +68,7 @@ def test_two_ranks_match_with_copies_and_with_shards(model_folder):
     jobs += [("gemma2", {"fsdp": True, "lora_r": 0, "per_device_eval_batch_size": 3})]
     jobs += [("qwen2_moe", {"fsdp": True, "gradient_checkpointing": True, "micro_batch_size": 3})]
     listed = [{"model_name": str(model_folder(name)), **values} for name, values in jobs]
-    Path("jobs.json").write_text(json.dumps(listed))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    env = {**os.environ, "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run([*torchrun, "-m", "tests.sft.one_step", "jobs.json"], env=env, check=True)
-    for (name, values), ours in zip(jobs, torch.load("results.pt"), strict=True):
+    for (name, values), ours in zip(jobs, on_two_workers(listed), strict=True):
         if name == "qwen2_moe":
             assert_same(ours, expected_with_routers(model_folder(name)))
         else:

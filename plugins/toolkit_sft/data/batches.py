@@ -1,32 +1,14 @@
-"""Which sequences a step takes, and how they are grouped into each rank's passes."""
+"""Groups a step's samples into each rank's passes, by their lengths."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from toolkit.data import Blend, shuffled
+import numpy as np
+
 from toolkit_sft.data.store import Split
-from toolkit_sft.settings import SftSettings
 
 Passes = list[list[int]]
 _MOST_PADDING = 0.25  # Of the real tokens in a pass.
-
-
-def batch_of(step: int, train: Split, settings: SftSettings) -> list[int]:
-    """The indices of a step's sequences. An epoch's last batch may be short.
-
-    An epoch has as many sequences as the data. With weights, each source supplies its share of
-    them, and goes through all of its own before it repeats any.
-    """
-    size, count = settings.global_batch_size, len(train)
-    epoch, batch = divmod(step - 1, settings.steps_per_epoch(count))
-    positions = [epoch * count + at for at in range(count)[batch * size : (batch + 1) * size]]
-    if len(train.weights) < 2:
-        return [shuffled(position, count, settings.seed) for position in positions]
-    chosen = []
-    for source, served in map(Blend(train.weights).locate, positions):
-        start, end = train.starts[source : source + 2]
-        chosen.append(start + shuffled(served, end - start, f"{settings.seed}/{source}"))
-    return chosen
 
 
 @dataclass(frozen=True)
@@ -39,20 +21,21 @@ class Packer:
 
     @classmethod
     def of(cls, split: Split, micro_batch_size: int, is_padded: bool) -> "Packer":
-        longest = split.longest(micro_batch_size)
-        return cls(
-            split.length, len(longest) * longest[0] if is_padded else sum(longest), is_padded
-        )
+        if not is_padded:
+            return cls(split.length, sum(split.longest(micro_batch_size)), is_padded)
+        longest, count = split.longest(micro_batch_size, np.maximum), split.answer_count
+        budget = count * len(longest) * longest[0]
+        return cls(lambda sample: count * max(split.lengths(sample)), budget, is_padded)
 
-    def deal(self, samples: Sequence[int], ranks: int) -> list[Passes]:
-        """Each rank's passes. The longest sequence left goes to the rank with the fewest tokens."""
+    def shares(self, samples: Sequence[int], ranks: int) -> list[list[int]]:
+        """Each rank's samples. The longest one left goes to the rank with the fewest tokens."""
         shares: list[list[int]] = [[] for _ in range(ranks)]
         loads = [0] * ranks
         for sample in sorted(samples, key=self.length, reverse=True):
             rank = loads.index(min(loads))
             shares[rank].append(sample)
             loads[rank] += self.length(sample)
-        return [*map(self.pack, shares)]
+        return shares
 
     def pack(self, samples: Sequence[int]) -> Passes:
         """First fit, from the longest sequence down."""

@@ -1,10 +1,10 @@
-"""The built-in set: made-up service logs, each with a JSON verdict. All of it is generated here."""
+"""The built-in sets: made-up service logs, each with a JSON verdict. All is generated here."""
 
 import json
 import random
 from collections.abc import Iterator
 
-NAME = "builtin:log-triage"
+NAME, PAIRS = "builtin:log-triage", "builtin:log-triage-pairs"
 _ROWS = 400
 _SERVICES = ("auth", "billing", "cache", "gateway", "mailer", "orders", "search", "storage")
 _ROUTINE = (
@@ -48,3 +48,20 @@ def rows() -> Iterator[dict[str, str]]:
             lines.append(f"{stamp} {level} {service}: {text.format(n=1 + below(99))}")
         verdict = {"severity": severity, "service": culprit, "cause": cause}
         yield {"prompt": "\n".join([*lines, "", _QUESTION]), "completion": json.dumps(verdict)}
+
+
+def pairs() -> Iterator[dict[str, str]]:
+    """The rejected verdict names another fault."""
+    draw = random.Random(1).random
+    for row in rows():
+        verdict = json.loads(row["completion"])
+        others = [fault for fault in _FAULTS if fault[0] != verdict["cause"]]
+        verdict["cause"], verdict["severity"], _ = others[int(draw() * len(others))]
+        yield {
+            "prompt": row["prompt"],
+            "chosen": row["completion"],
+            "rejected": json.dumps(verdict),
+        }
+
+
+SETS = {NAME: rows, PAIRS: pairs}

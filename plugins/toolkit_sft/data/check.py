@@ -33,6 +33,10 @@ def check(
     skip_invalid: Annotated[
         bool, typer.Option("--skip-invalid", help="Count bad rows, and still exit with 0.")
     ] = False,
+    recipe: Annotated[
+        Literal["qwen-lora-sft", "lora-dpo", "lora-kto"] | None,
+        typer.Option(help="Read the rows as this recipe does. Default: the one that they suit."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show how fine-tuning reads a file: its layout, lengths, problems and an example."""
@@ -52,4 +56,5 @@ def check(
         "truncate": truncate,
         "skip_invalid": skip_invalid,
     }
-    raise typer.Exit(show({name: v for name, v in given.items() if v is not None}, as_json))
+    given = {name: value for name, value in given.items() if value is not None}
+    raise typer.Exit(show(given, as_json, recipe))

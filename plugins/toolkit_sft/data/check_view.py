@@ -12,33 +12,40 @@ from rich.text import Text
 
 from toolkit import Finding, UserError
 from toolkit_sft.data.report import CUT_COMPLETION, CUT_PROMPT, FileReport, Survey
+from toolkit_sft.data.scan import FIELDS
+from toolkit_sft.data.survey import Reading, kind_of_data
 from toolkit_sft.planning.inspection import context_length, study, untokenized
-from toolkit_sft.settings import SftSettings, load_recipe
+from toolkit_sft.planning.sharing import share_saved
+from toolkit_sft.settings import RECIPES, Kind, SftSettings, load_recipe
 
 _REFUSED = 2
+_ONE_WORKER = {"nproc": 1, "device": "cpu"}
 _BINS, _BAR = 8, 40
 _EXAMPLE_CHARS = 1200
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def show(given: dict[str, Any], as_json: bool) -> int:
+def show(given: dict[str, Any], as_json: bool, recipe: str | None = None) -> int:
     """Returns the exit code."""
     if empty := [name for name, value in given.items() if value == ""]:
         raise UserError(f"The {empty[0].replace('_', ' ')} is empty.", "Is a shell variable unset?")
-    values = {**load_recipe().values, "dev_file": None, **given}
-    findings: list[Finding] = []
-    tokenized = False
+    kind, findings = _kind(given, recipe)
+    values = {**load_recipe().values, **load_recipe(kind).values, "dev_file": None, **given}
+    tokenized, reading, saved = False, Reading(kind=kind), None
     if "model_name" in given:
         if isinstance(positions := context_length(given["model_name"]), int):
             values["max_length"] = max(2, min(values["max_length"], positions))
-        studied = study(SftSettings(**values), with_model=False)
-        found, findings, tokenized = studied.survey, [*studied.findings], bool(studied.tokenizing)
+        studied = study(SftSettings(**values), with_model=False, reading=reading)
+        found, tokenized = studied.survey, bool(studied.tokenizing)
+        findings += studied.findings
+        saved = share_saved(SftSettings(**values | _ONE_WORKER), found)
     else:
-        found = untokenized(SftSettings(**values))
+        found = untokenized(SftSettings(**values), reading)
     findings += found.findings(given["skip_invalid"])
     refused = any(finding.severity == "error" for finding in findings)
     if as_json:
-        print(json.dumps(_as_json(found, tokenized, findings), indent=2))
+        more = {"recipe": RECIPES[kind], "shared_prefix_saving": saved}
+        print(json.dumps(_as_json(found, tokenized, findings) | more, indent=2))
         return _REFUSED if refused else 0
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     for report in found.files:
@@ -46,11 +53,25 @@ def show(given: dict[str, Any], as_json: bool) -> int:
             _print_report(console, report, tokenized, found)
     if refused:
         raise UserError.of(findings)
+    if saved is not None:
+        batch = f"with {values['global_batch_size']} samples in a step on one worker"
+        _print_row(console, "Prefixes", f"sharing them saves {saved:.0%} of the tokens, {batch}")
     for finding in findings:
         _print_row(
             console, finding.severity, "\n".join(filter(None, (finding.message, finding.fix)))
         )
     return 0
+
+
+def _kind(given: dict[str, Any], recipe: str | None) -> tuple[Kind, list[Finding]]:
+    if recipe or given.keys() & {*FIELDS}:
+        return next((kind for kind in RECIPES if RECIPES[kind] == recipe), "examples"), []
+    if (kind := kind_of_data(given["train_file"])) == "examples":
+        return kind, []
+    what = "preference data" if kind == "pairs" else "rated data"
+    message = f"This is {what}, so it is checked as the recipe {RECIPES[kind]} reads it."
+    fix = f"{RECIPES['examples']} refuses it as it is. To see why, pass --recipe with that name."
+    return kind, [Finding("warning", "preferences", message, fix)]
 
 
 def _as_json(found: Survey, tokenized: bool, findings: list[Finding]) -> dict[str, Any]:
@@ -74,6 +95,7 @@ def _as_json(found: Survey, tokenized: bool, findings: list[Finding]) -> dict[st
             "lengths": [{"from": a, "to": b, "count": n} for a, b, n in _histogram(report.lengths)],
             "cut": cut if tokenized else None,
             "example": [{"text": text, "supervised": learnt} for text, learnt in report.example],
+            "bad_example": [{"text": t, "supervised": learnt} for t, learnt in report.bad_example],
         }
 
     dev = found.dev and {**about(found.dev), "overlap": found.overlap}
@@ -98,13 +120,25 @@ def _print_report(console: Console, report: FileReport, tokenized: bool, found: 
     prompts, answers = report.remarks[CUT_PROMPT], report.remarks[CUT_COMPLETION]
     cut = f"{prompts:,} in the prompt, {answers:,} in the answer"
     _print_row(console, "Rows cut", cut if tokenized else "--model-name counts them, in tokens")
+    if report.ratings:
+        _print_row(console, "Answers", "{good:,} good, {bad:,} bad".format_map(report.ratings))
     if any(report is source for source in found.train_sources):
-        # Brackets carry the highlight into a pipe or a log, where colour is lost.
-        _print_row(console, "Example", "what is supervised is in [[double brackets]]")
-        for text, learnt in report.example:
-            shown = f"[[{_short(text)}]]" if learnt else _short(text)
-            console.print(shown, style="bold green" if learnt else "dim", end="")
-        console.print()
+        good, bad = report.example, report.bad_example
+        if good[:-1] == bad[:-1]:  # A pair's prompt is shown once.
+            bad = bad[-1:]
+        _print_example(console, "Good answer" if report.ratings else "Example", good)
+        _print_example(console, "Bad answer", bad)
+    console.print()
+
+
+def _print_example(console: Console, label: str, runs: list[tuple[str, bool]]) -> None:
+    if not runs:
+        return
+    # Brackets carry the highlight into a pipe or a log, where colour is lost.
+    _print_row(console, label, "what is supervised is in [[double brackets]]")
+    for text, learnt in runs:
+        shown = f"[[{_short(text)}]]" if learnt else _short(text)
+        console.print(shown, style="bold green" if learnt else "dim", end="")
     console.print()
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from toolkit_sft.data import plain_text
-from toolkit_sft.data.conversation import Conversation, Document
+from toolkit_sft.data.conversation import BadRow, Conversation, Document
 from toolkit_sft.data.history import CHARS_PER_TOKEN, History
 from toolkit_sft.data.report import CUT_COMPLETION, CUT_PROMPT, OMITTED, SPECIAL_TEXT, TEMPLATED
 from toolkit_sft.data.template import Template
@@ -55,7 +55,22 @@ class Encoder:
         sequences = [Sequence(each, [False] + [True] * (len(each) - 1)) for each in windows]
         return Encoded(sequences, {TEMPLATED} if self._special_text.search(text) else set())
 
-    def encode(self, conversation: Conversation) -> Encoded:
+    def encode_answers(self, answers: list[Conversation]) -> Encoded:
+        """A sequence for each. If their prompt has to be shortened, all get the same one."""
+        each = [*map(self.encode, answers)]
+        if any(CUT_PROMPT in encoded.remarks for encoded in each):
+            shortest = min(encoded.sequences[0].supervised.index(True) for encoded in each)
+            each = [self.encode(answer, shortest) for answer in answers]
+        if any(encoded.sequences[1:] for encoded in each):
+            problem = "an answer has several turns, which the template or the limits would part"
+            raise BadRow(problem, "End the conversation at the first reply that is judged")
+        return Encoded(
+            [encoded.sequences[0] for encoded in each],
+            {remark for encoded in each for remark in encoded.remarks},
+            [stop for encoded in each for stop in encoded.stop_ids],
+        )
+
+    def encode(self, conversation: Conversation, longest_prompt: int | None = None) -> Encoded:
         """Turns share one sequence while each turn's prompt extends the tokens so far.
 
         That ends where a prompt is shortened, or where the template rewrites earlier turns, as
@@ -65,7 +80,7 @@ class Encoder:
         encoded = Encoded([], plain_text.features(conversation) & self.template.lacks)
         if any(self._special_text.search(m.content + m.reasoning) for m in messages):
             encoded.remarks.add(SPECIAL_TEXT)
-        budget = min(settings.max_prompt_length, settings.max_length - 1)
+        budget = longest_prompt or min(settings.max_prompt_length, settings.max_length - 1)
         history = History(messages, self.tokenizer, budget, settings.truncate)
         for at, message in enumerate(messages):
             if message.role != "assistant" or not message.trained:

@@ -18,13 +18,14 @@ from toolkit_sft.data.conversation import (
     text_of,
 )
 from toolkit_sft.data.messages import MessageReader, read_tools
+from toolkit_sft.settings import Kind
 
 TEXT = "text"
 CONVERSATIONS = ("messages", "conversations", "conversation")
-_PROMPTS = ("prompt", "instruction", "question", "query", "problem")
-_ANSWERS = ("completion", "output", "answer", "response", "solution")
+PROMPTS = ("prompt", "instruction", "question", "query", "problem")
+ANSWERS = ("completion", "output", "answer", "response", "solution")
 _SYSTEM = ("system", "system_prompt")
-_ROLES = (*CONVERSATIONS, *_PROMPTS, *_ANSWERS, "input", "context")
+_ROLES = (*CONVERSATIONS, *PROMPTS, *ANSWERS, "input", "context")
 _LABELS = ("label", "labels", "label_text", "target", "summary", "translation")
 _MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:.*\]\s*$', re.I | re.S)
 _NAME_THEM = "Name the right ones with --prompt-field and --completion-field"
@@ -44,12 +45,14 @@ class Layouts:
     completion_field: str | None = None
     reads_others: bool = False  # A recipe that extends this one may use ratings and media.
     text_field: str | None = None
+    kind: Kind = "examples"
 
     @property
     def columns(self) -> set[str]:
         """The column names by which a table's header row is recognized."""
         named = filter(None, (self.prompt_field, self.completion_field, self.text_field))
-        return {*_ROLES, *_SYSTEM, "text", *map(Record.key, named)}
+        answers = () if self.kind == "examples" else ("chosen", "rejected")
+        return {*_ROLES, *_SYSTEM, "text", *answers, *map(Record.key, named)}
 
     def suited_to(self, first: Any) -> "Layouts":
         """For one source among several: only the named fields that its first row has."""
@@ -58,7 +61,8 @@ class Layouts:
         if pair and pair <= keys:
             return replace(self, text_field=None)
         has_text = self.text_field and Record.key(self.text_field) in keys
-        return Layouts(None, None, self.reads_others, self.text_field if has_text else None)
+        text = self.text_field if has_text else None
+        return replace(self, prompt_field=None, completion_field=None, text_field=text)
 
     def read(self, value: Any) -> Row:
         if isinstance(value, Document):
@@ -121,13 +125,13 @@ class Layouts:
         if named and _is_whole(named, fields):
             return
         key = kinds.chosen_key(fields) or next(
-            (key for key in (*_ANSWERS, *CONVERSATIONS) if key in fields), "chosen"
+            (key for key in (*ANSWERS, *CONVERSATIONS) if key in fields), "chosen"
         )
         is_whole = _is_whole(key, fields) and len(list_of(fields[key], f'"{key}"')) > 1
         flag = "--prompt-field" if is_whole else "--completion-field"
         raise BadRow(
             "this is preference data, with a chosen and a rejected answer",
-            f"To train on the chosen answers alone, pass {flag} {key}",
+            f"Use the recipe lora-dpo. To train on the chosen answers alone, pass {flag} {key}",
         )
 
     def _choose(self, fields: dict[str, Any], keys: list[str]) -> tuple[str, str | None]:
@@ -136,8 +140,8 @@ class Layouts:
         if prompt and not answer and _is_whole(prompt, fields):
             return prompt, None
         whole = None if prompt else _the_one(CONVERSATIONS, fields, keys, "conversation")
-        answer = answer or _the_one(_ANSWERS, fields, keys, "answer")
-        prompt = prompt or _the_one(_PROMPTS, fields, keys, "prompt")
+        answer = answer or _the_one(ANSWERS, fields, keys, "answer")
+        prompt = prompt or _the_one(PROMPTS, fields, keys, "prompt")
         prompt = prompt or next(
             (k for k in ("input", "context") if k in keys and k != answer), None
         )
@@ -162,9 +166,9 @@ class Layouts:
         asked, answered = fields.pop(prompt, None), fields.pop(answer, None)
         if isinstance(answered, dict) and {"role", "from"} & {*map(Record.key, answered)}:
             answered = [answered]
-        if _holds_messages(prompt, asked):
+        if holds_messages(prompt, asked):
             asked = list_of(asked, f'"{prompt}"')
-            if _holds_messages(answer, answered):
+            if holds_messages(answer, answered):
                 answered = list_of(answered, f'"{answer}"')
         items: list[Any] = []
         for exchange in list_of(fields.pop("history", None), '"history"'):
@@ -223,7 +227,7 @@ def _is_messages(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(v, dict) for v in value)
 
 
-def _holds_messages(key: str, value: Any) -> bool:
+def holds_messages(key: str, value: Any) -> bool:
     """As a list, or as the JSON text that a table's cell has in its place."""
     as_text = isinstance(value, str) and _MESSAGES_AS_TEXT.match(value)
     return key in CONVERSATIONS or _is_messages(value) or bool(as_text)
@@ -231,7 +235,7 @@ def _holds_messages(key: str, value: Any) -> bool:
 
 def _is_whole(key: str, fields: dict[str, Any]) -> bool:
     """Whether the field holds messages that end with the assistant's."""
-    value = list_of(fields.get(key), f'"{key}"') if _holds_messages(key, fields.get(key)) else []
+    value = list_of(fields.get(key), f'"{key}"') if holds_messages(key, fields.get(key)) else []
     reader = MessageReader(reads_others=True)  # Only the roles matter here.
     return _is_messages(value) and reader.read(value)[-1].role == "assistant"
 

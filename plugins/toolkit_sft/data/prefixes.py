@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from toolkit_sft.data.batches import Packer, Passes
+from toolkit_sft.data.batches import Packer
 from toolkit_sft.data.store import Split
 
 LEAST_GAIN = 0.05  # Of the work. A smaller gain would be lost to the overhead.
@@ -79,6 +79,10 @@ def every_pass(passes: Sequence[Pass]) -> Iterator[Pass]:
         yield from every_pass(each.branches)
 
 
+def tokens_in(passes: Sequence[Pass]) -> int:
+    return sum(each.tokens for each in every_pass(passes))
+
+
 @dataclass(frozen=True)
 class Sharer:
     split: Split
@@ -90,17 +94,19 @@ class Sharer:
 
     @classmethod
     def of(cls, split: Split, micro_batch_size: int, device: str) -> "Sharer":
-        longest = split.longest(micro_batch_size, with_rejected=False)
+        longest = split.longest(micro_batch_size, np.maximum)
         room = sum(longest) + int(EXTRA_ROOM * longest[0])
         packer = Packer.of(split, micro_batch_size, is_padded=False)
         return cls(split, packer, room, CPU_COSTS if device == "cpu" else GPU_COSTS)
 
-    def deal(self, samples: Sequence[int], ranks: int) -> list[list[int]]:
+    def shares(self, samples: Sequence[int], ranks: int) -> list[list[int]]:
         """Each rank's samples. Relatives stay together, if that leaves the busiest rank less."""
-        if ranks == 1:
-            return [[*samples]]
+        if ranks == 1 or not samples:
+            return self.packer.shares(samples, ranks)
         order, stems, common = self._sorted(samples)
-        sizes = [self._leaf(sample, stem, 0).size for sample, stem in zip(order, stems, strict=True)]
+        sizes = [
+            self._leaf(sample, stem, 0).size for sample, stem in zip(order, stems, strict=True)
+        ]
 
         def stretches(most: int) -> list[list[int]]:
             shares: list[list[int]] = []
@@ -119,14 +125,14 @@ class Sharer:
         ways = self.packer.shares(samples, ranks), together
         return min(ways, key=lambda shares: max(self._cost(self._passes(s)) for s in shares))
 
-    def arrange(self, micro_batches: Passes | Sequence[Sequence[int]]) -> list[Pass] | None:
+    def arrange(self, micro_batches: Sequence[Sequence[int]]) -> list[Pass] | None:
         """Passes for the same samples, or None if the micro-batches are about as quick."""
         samples = [sample for batch in micro_batches for sample in batch]
-        passes = self._passes(samples)
-        apart = sum(map(self.split.length, samples)) + self.costs.of_a_pass * len(micro_batches)
-        is_quicker = self._cost(passes) <= (1 - LEAST_GAIN) * apart
-        # The plan left no memory for a pair whose prompt is computed twice.
-        return passes if samples and (is_quicker or self.split.kind == "pairs") else None
+        passes, tokens = self._passes(samples), sum(map(self.split.length, samples))
+        apart = tokens + self.costs.of_a_pass * len(micro_batches)
+        # The plan leaves no memory for a pair whose prompt is computed twice.
+        pays = self._cost(passes) <= (1 - LEAST_GAIN) * apart or self.split.kind == "pairs"
+        return passes if pays and tokens_in(passes) < tokens else None
 
     def _cost(self, passes: Sequence[Pass]) -> int:
         return sum(each.tokens + self.costs.of_a_pass for each in every_pass(passes))
@@ -147,14 +153,16 @@ class Sharer:
             return trees
 
         shortest = self.costs.shortest
-        return self._fit([Link(n, None) for n in forest(0, len(order), 0)], self.room) if order else []
+        return (
+            self._fit([Link(n, None) for n in forest(0, len(order), 0)], self.room) if order else []
+        )
 
     def _sorted(self, samples: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
         """The samples in an order that has relatives side by side; how many tokens each may share;
         and how many each has in common with the next.
         """
         stems = {sample: self._stem(sample) for sample in samples}
-        order = sorted(samples, key=lambda sample: stems[sample].tobytes())
+        order = sorted(samples, key=lambda sample: (stems[sample].tobytes(), sample))
         common = [_common(stems[one], stems[other]) for one, other in pairwise(order)]
         return order, [len(stems[sample]) for sample in order], common
 

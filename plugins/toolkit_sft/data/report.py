@@ -12,8 +12,12 @@ from toolkit_sft.data import plain_text
 
 CUT_PROMPT, CUT_COMPLETION, SPECIAL_TEXT = "cut-prompt", "cut-completion", "special-text"
 OMITTED, LOSS_ON_PROMPT, ZERO_LABEL = "template-omits", "loss-on-prompt", "zero-label"
-TEMPLATED = "templated-text"
+TEMPLATED, SAME_ANSWERS = "templated-text", "same-answers"
 _WARNINGS = {
+    SAME_ANSWERS: (
+        "the chosen and the rejected answer are the same, or are once they are cut",
+        "Such a pair teaches nothing. Remove it, or raise the limits on length.",
+    ),
     TEMPLATED: (
         "the raw text spells a special token, as a chat does once its template is applied",
         "All of it is trained on, prompts too. To learn only the answers, give the messages.",
@@ -76,6 +80,10 @@ class FileReport(BaseModel):
     """How many rows earn each warning, such as for being cut."""
     example: list[tuple[str, bool]] = []
     """The first row, in runs of text that are supervised or not."""
+    bad_example: list[tuple[str, bool]] = []
+    """The first answer that is rejected or rated as bad. `example` is then the first good one."""
+    ratings: Counter[str] = Counter()
+    """How many answers are "good", and how many "bad"."""
     blank: int = 0
     """Rows of raw text with no text, which are passed over."""
     supervised_ids: set[int] = set()
@@ -88,11 +96,12 @@ class FileReport(BaseModel):
     def add(self, other: "FileReport") -> None:
         self.problems += other.problems
         self.notes += [note for note in other.notes if note not in self.notes]
-        for counts in ("layouts", "unread", "lengths", "remarks"):
+        for counts in ("layouts", "unread", "lengths", "remarks", "ratings"):
             getattr(self, counts).update(getattr(other, counts))
         self.duplicates += other.duplicates
         self.supervised_tokens += other.supervised_tokens
         self.example = self.example or other.example
+        self.bad_example = self.bad_example or other.bad_example
         self.blank += other.blank
         self.supervised_ids |= other.supervised_ids
         self.largest_id = max(self.largest_id, other.largest_id)
@@ -179,6 +188,7 @@ class Share(BaseModel):
     weight: float | None = None
     rows: int = 0
     sequences: int = 0
+    """A pair's two count as one."""
     held_out: int = 0
     """Rows. Here and in `rows`, each window of a long document counts as one."""
 

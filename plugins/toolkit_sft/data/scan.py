@@ -19,14 +19,14 @@ import numpy as np
 
 from toolkit import Finding, UserError
 from toolkit.data import Record
-from toolkit_sft.data import store
+from toolkit_sft.data import preferences, store
 from toolkit_sft.data.conversation import BadRow, Conversation, Document
-from toolkit_sft.data.encoding import Encoder, Sequence
+from toolkit_sft.data.encoding import Encoded, Encoder, Sequence
 from toolkit_sft.data.layouts import Layouts
-from toolkit_sft.data.report import FileReport, Problem
+from toolkit_sft.data.report import SAME_ANSWERS, FileReport, Problem
 from toolkit_sft.data.source import Source
 
-ROWS, LENGTHS = "rows.bin", "lengths.bin"
+ROWS, LENGTHS, RATINGS = "rows.bin", "lengths.bin", "ratings.bin"
 ROW = np.dtype([("prompt", "V12"), ("whole", "V12"), ("sequences", "<i4")])
 """Digests of a row's prompt and of all of it, and how many sequences it has."""
 FIELDS = ("prompt_field", "completion_field", "text_field")
@@ -43,6 +43,7 @@ class _Batch:
     report: FileReport
     rows: list[tuple[bytes, bytes, int]] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
+    ratings: list[bool] = field(default_factory=list)
     tokens: bytearray = field(default_factory=bytearray)
 
 
@@ -56,7 +57,7 @@ class Scanner:
     progress: Callable[[str], None] = lambda _: None
 
     def scan(self, source: Source, folder: Path) -> FileReport:
-        """Writes the source's rows, its sequences' lengths and their tokens to `folder`."""
+        """Writes the source's rows, and its sequences' lengths, ratings and tokens to `folder`."""
         report, notes = FileReport(name=source.name), dict[Finding, None]()
         records = self._records(source, notes.setdefault)
         first = [*islice(records, _BATCH_ROWS if self.is_one_of_several else 0)]
@@ -64,12 +65,13 @@ class Scanner:
         if readable := [record.value for record in first if not record.problem]:
             layouts = layouts.suited_to(readable[0])
         with ExitStack() as stack:
-            names = ROWS, LENGTHS, store.TOKENS
-            rows, lengths, tokens = (stack.enter_context((folder / n).open("wb")) for n in names)
+            files = (folder / name for name in (ROWS, LENGTHS, RATINGS, store.TOKENS))
+            rows, lengths, ratings, tokens = (stack.enter_context(f.open("wb")) for f in files)
             for batch in _read_all(_Reader(layouts, self.encoder), _batches(chain(first, records))):
                 report.add(batch.report)
                 rows.write(np.array(batch.rows, ROW).tobytes())
                 lengths.write(np.array(batch.lengths, "<i4").tobytes())
+                ratings.write(bytes(batch.ratings))
                 tokens.write(batch.tokens)
                 self.progress(f"{source.name}: {report.rows:,} rows, {report.tokens:,} tokens")
         wholes = np.fromfile(folder / ROWS, ROW)["whole"]
@@ -110,6 +112,8 @@ class _Reader:
     def _take(self, record: Record, batch: _Batch) -> None:
         if record.problem:
             raise BadRow(record.problem, record.fix.rstrip("."))
+        if self.layouts.kind != "examples":
+            return self._take_preference(preferences.read(self.layouts, record.value), batch)
         row, report = self.layouts.read(record.value), batch.report
         if isinstance(example := row.example, Document):
             if not self._take_text(example, batch):
@@ -123,20 +127,38 @@ class _Reader:
         report.remarks.update(row.remarks)
 
     def _take_conversation(self, conversation: Conversation, batch: _Batch) -> None:
-        said = [
-            (m.role, m.content, m.reasoning, [(c.name, c.arguments) for c in m.tool_calls])
-            for m in conversation.messages
-        ]
+        said, report = _said(conversation), batch.report
         if self.encoder:
             encoded = self.encoder.encode(conversation)
-            self._add(encoded.sequences, encoded.remarks, batch)
-            batch.report.stop_ids = [*dict.fromkeys(batch.report.stop_ids + encoded.stop_ids)]
+            self._add(encoded, batch)
         else:
-            batch.report.lengths[sum(len(text) + len(why) for _, text, why, _ in said)] += 1
-            batch.report.example = batch.report.example or _as_text(conversation)
+            report.lengths[_characters(conversation)] += 1
+            report.example = report.example or _as_text(conversation)
         prompt = digest((conversation.tools, said[:-1]))
         sequences = len(encoded.sequences) if self.encoder else 1
         batch.rows.append((prompt, digest((prompt, said[-1])), sequences))
+
+    def _take_preference(self, row: preferences.Preference, batch: _Batch) -> None:
+        report, said = batch.report, [*map(_said, row.answers)]
+        is_same = said[1:] == said[:1]
+        if self.encoder:
+            encoded = self.encoder.encode_answers(row.answers)
+            self._add(encoded, batch)
+            is_same = encoded.sequences[1:] == encoded.sequences[:1]
+        else:
+            report.lengths.update(map(_characters, row.answers))
+        for at, is_good in enumerate(row.ratings):
+            if not (runs := report.example if is_good else report.bad_example):
+                encoder, answer = self.encoder, row.answers[at]
+                runs += _as_runs(encoded.sequences[at], encoder) if encoder else _as_text(answer)
+        start = [m.role == "assistant" and m.trained for m in row.answers[0].messages].index(True)
+        prompt = digest((row.answers[0].tools, said[0][:start]))
+        batch.rows.append((prompt, digest((prompt, said, row.ratings)), len(said)))
+        batch.ratings += row.ratings
+        report.ratings.update("good" if is_good else "bad" for is_good in row.ratings)
+        report.layouts[row.layout] += 1
+        report.unread.update(row.unread)
+        report.remarks.update(row.remarks | {SAME_ANSWERS} if is_same else row.remarks)
 
     def _take_text(self, document: Document, batch: _Batch) -> bool:
         """Each window is a row, so that some of one long text can be held out."""
@@ -149,7 +171,7 @@ class _Reader:
             batch.rows.append((whole, whole, 1))
             return True
         encoded = self.encoder.encode_text(document)
-        self._add(encoded.sequences, set() if document.before else encoded.remarks, batch)
+        self._add(replace(encoded, remarks=set()) if document.before else encoded, batch)
         # A part of a long file is no document, and need not be held out as one.
         is_part = document.before or not document.is_last
         for at in range(len(encoded.sequences)):
@@ -157,11 +179,13 @@ class _Reader:
             batch.rows.append((window if is_part else whole, window, 1))
         return bool(encoded.sequences)
 
-    def _add(self, sequences: list[Sequence], remarks: set[str], batch: _Batch) -> None:
+    def _add(self, encoded: Encoded, batch: _Batch) -> None:
         assert self.encoder
-        batch.report.remarks.update(remarks)
-        for sequence in sequences:
-            batch.report.example = batch.report.example or _as_runs(sequence, self.encoder)
+        batch.report.remarks.update(encoded.remarks)
+        batch.report.stop_ids = [*dict.fromkeys(batch.report.stop_ids + encoded.stop_ids)]
+        for sequence in encoded.sequences:
+            if self.layouts.kind == "examples" and not batch.report.example:
+                batch.report.example = _as_runs(sequence, self.encoder)
             batch.report.lengths[len(sequence.ids)] += 1
             batch.lengths.append(len(sequence.ids))
             batch.tokens += store.pack(sequence.ids, sequence.supervised)
@@ -215,6 +239,17 @@ def _enlist(reader: _Reader) -> None:
 
 def _read(records: list[Record]) -> _Batch:
     return _reader(records)
+
+
+def _said(conversation: Conversation) -> list[tuple[Any, ...]]:
+    return [
+        (m.role, m.content, m.reasoning, [(c.name, c.arguments) for c in m.tool_calls])
+        for m in conversation.messages
+    ]
+
+
+def _characters(conversation: Conversation) -> int:
+    return sum(len(m.content) + len(m.reasoning) for m in conversation.messages)
 
 
 def _as_text(conversation: Conversation) -> list[tuple[str, bool]]:

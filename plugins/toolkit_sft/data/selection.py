@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from toolkit_sft.data import store
 from toolkit_sft.data.report import Selection, Share
-from toolkit_sft.data.scan import LENGTHS, ROW, ROWS, digest
-from toolkit_sft.settings import Data
+from toolkit_sft.data.scan import LENGTHS, RATINGS, ROW, ROWS, digest
+from toolkit_sft.settings import Data, Kind
 
 SETTINGS = ("seed", "dev_fraction", "max_dev_rows", "max_train_rows")
 _MOST_HELD_OUT = 500
@@ -29,19 +29,29 @@ class Scanned:
     name: str
     folder: Path
     weight: float | None = None
+    kind: Kind = "examples"
 
     @cached_property
     def rows(self) -> NDArray[Any]:
         return np.fromfile(self.folder / ROWS, ROW)
 
     def spans(self, chosen: Indices, first_token: int) -> Indices:
-        """[N, 2]: where each sequence of the `chosen` rows starts and ends in the token file."""
+        """The samples of the `chosen` rows, as `store` describes them."""
         lengths = np.fromfile(self.folder / LENGTHS, "<i4")
         ends = first_token + np.concatenate([[0], lengths.cumsum(dtype=np.int64)])
         counts = self.rows["sequences"].astype(np.int64)
         firsts, taken = (counts.cumsum() - counts)[chosen], counts[chosen]
         sequences = np.repeat(firsts - (taken.cumsum() - taken), taken) + np.arange(taken.sum())
-        return np.stack([ends[sequences], ends[sequences + 1]], axis=1)
+        columns = [ends[sequences], ends[sequences + 1]]
+        if self.kind == "rated":
+            columns.append(np.fromfile(self.folder / RATINGS, np.uint8)[sequences])
+        spans = np.stack(columns, axis=1)
+        return spans.reshape(-1, 4) if self.kind == "pairs" else spans
+
+    def part(self, chosen: Indices, first_token: int) -> store.Part:
+        # KTO crosses a step's prompts and answers, so those of one pair must not be neighbours.
+        sizes = self.rows["sequences"][chosen] if self.kind == "examples" else None
+        return store.Part(self.name, self.weight, self.spans(chosen, first_token), sizes)
 
 
 def select(
@@ -57,7 +67,9 @@ def select(
     kept = _sample_of_train(train, kept, settings)
     found = Selection(dev_rows=sum(map(len, held)))
     for at, (source, rows) in enumerate(zip(train, kept, strict=True)):
-        sequences = int(source.rows["sequences"][rows].sum())
+        sequences = (
+            len(rows) if source.kind == "pairs" else int(source.rows["sequences"][rows].sum())
+        )
         found.shares.append(Share(weight=source.weight, rows=len(rows), sequences=sequences))
         found.shares[-1].held_out = 0 if dev else len(held[at])
     if dev:
@@ -74,10 +86,7 @@ def select(
 
 
 def _parts(sources: list[Scanned], chosen: list[Indices], starts: list[int]) -> list[store.Part]:
-    return [
-        store.Part(source.name, source.weight, source.spans(rows, start))
-        for source, rows, start in zip(sources, chosen, starts, strict=False)
-    ]
+    return [*map(Scanned.part, sources, chosen, starts)]
 
 
 def _hold_out(sources: list[Scanned], settings: Data) -> list[Indices]:

@@ -81,8 +81,8 @@ def find_source(
     name: str, split: str, notify: Notify, columns: Collection[str], may_sample: bool = False
 ) -> Source:
     """`split` is the one to take from a hub dataset or a folder that has several."""
-    if name == builtin.NAME:
-        rows = enumerate(builtin.rows(), 1)
+    if name in builtin.SETS:
+        rows = enumerate(builtin.SETS[name](), 1)
         return Source(name, given=tuple(Record(Path(name), line, row) for line, row in rows))
     path = user_path(name)
     if not (dataset := not path.is_file() and HubDataset.parse(name)):

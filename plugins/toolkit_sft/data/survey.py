@@ -2,22 +2,24 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib import metadata
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import toolkit.data
 from toolkit import Finding, UserError
 from toolkit.data import cache_entry, cached_folder, content_digest, file_identity
-from toolkit_sft.data import selection, store
+from toolkit_sft.data import preferences, selection, store
 from toolkit_sft.data.encoding import Encoder
 from toolkit_sft.data.layouts import Layouts
 from toolkit_sft.data.report import FileReport, Selection, Survey
 from toolkit_sft.data.scan import FIELDS, Scanner
 from toolkit_sft.data.selection import Scanned
 from toolkit_sft.data.source import Named, Source, find_source, parse_sources, without_files_of
-from toolkit_sft.settings import Data
+from toolkit_sft.settings import Data, Kind
 
 _REPORT, _SELECTION = "report.json", "selection.json"
 _SHAPES_TOKENS = {*FIELDS, "max_length", "max_prompt_length", "max_completion_length", "truncate"}
@@ -31,9 +33,11 @@ class Reading(NamedTuple):
     """The recipe names the answer's field itself, and may use a row's rating or media."""
     is_for_a_mix: bool = False
     """For an evaluation of a run on several sources: the named fields need not fit this one."""
+    kind: Kind = "examples"
 
 
 IN_FULL = Reading()
+_ROWS_TO_TELL = 200
 
 
 class _Found(NamedTuple):
@@ -51,7 +55,7 @@ def survey(
 ) -> Survey:
     """`scratch` takes what cannot be cached. An `encoder`'s tokenizer must be saved in it."""
     fields = {name: getattr(settings, name) for name in FIELDS}
-    layouts = Layouts(reads_others=reading.reads_others, **fields)
+    layouts = Layouts(reads_others=reading.reads_others, kind=reading.kind, **fields)
     train = _find("--train-file", settings.train_file, "train", layouts, reading)
     dev = _find("--dev-file", settings.dev_file, "validation", layouts, reading)
     held_out = [each.source for each in dev]
@@ -79,6 +83,16 @@ def survey(
             fix = "Named fields apply to each source whose first row has them. Check the names."
             found.notes.append(Finding("error", "data", message, fix))
     return found
+
+
+def kind_of_data(train_file: str) -> Kind:
+    """By the first rows of the first source. A survey reports whatever is wrong with those."""
+    layouts, rows = Layouts(kind="pairs"), []
+    source = _find("--train-file", train_file, "train", layouts, IN_FULL)[0].source
+    with suppress(UserError):
+        records = islice(source.records(layouts.columns, lambda _: None), _ROWS_TO_TELL)
+        rows = [record.value for record in records if not record.problem]
+    return preferences.kind_of_rows(rows)
 
 
 def _find(flag: str, text: str | None, split: str, layouts: Layouts, how: Reading) -> list[_Found]:
@@ -120,7 +134,7 @@ class _Work:
         folder = self._folder("examples-v1", identity, build)
         report = FileReport(**json.loads((folder / _REPORT).read_bytes()))
         report.notes[:0] = found.notes
-        return report, Scanned(source.name, folder, found.weight)
+        return report, Scanned(source.name, folder, found.weight, self._scanner.layouts.kind)
 
     def select(self, train: list[Scanned], dev: list[Scanned]) -> tuple[Selection, Path]:
         def build(folder: Path) -> bool:
@@ -147,6 +161,7 @@ class _Work:
                 content_digest(sorted((self._scratch / store.TOKENIZER).rglob("*.*"))),
                 self._settings.model_dump(include=_SHAPES_TOKENS),
                 (self._scanner.layouts.reads_others, self._scanner.is_one_of_several),
+                self._scanner.layouts.kind,
                 (source.name, *map(str, source.files), content_digest(source.files)),
             ]
         except OSError:  # Reading the file reports it.

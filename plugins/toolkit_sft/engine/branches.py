@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from toolkit_sft.data.prefixes import Link, Node
+from toolkit_sft.data.prefixes import Link, Node, Pass
 from toolkit_sft.engine.packing import Example, Packing
 
 Sequences = Callable[[int], Sequence[Example]]  # A sample's.
@@ -25,6 +25,9 @@ class Past:
     """By layer: its keys and values, or its recurrent states and its convolution's last inputs."""
 
 
+NO_PAST = Past()
+
+
 class Branches(Packing):
     """The nodes are numbered with the past's first, and so are their tokens."""
 
@@ -33,7 +36,7 @@ class Branches(Packing):
         links: Sequence[Link],
         sequences: Sequences,
         device: torch.device,
-        past: Past,
+        past: Past = NO_PAST,
         is_trunk: bool = False,
     ) -> None:
         self.on_cpu, self._device, self.past = device.type == "cpu", device, past
@@ -55,7 +58,9 @@ class Branches(Packing):
 
         targets = [_targets(node, sequences) for node in nodes]
         self.scored_counts = [found.shape[1] for found in targets]
-        self.owners = [node.sequences[0] for node in nodes]
+        scored = (n.sequences[0] for n, found in zip(nodes, targets, strict=True) if found.size)
+        self.samples = [sample for sample, answer in scored if answer == 0]
+        """Whose answers the labels are, in order, where none of those is shared."""
         places, labels, counts = np.concatenate(targets, axis=1)
         places += np.repeat(np.cumsum([0, *self.lengths[:-1]]), self.scored_counts)
         self.scored, self.labels = self._sent(places), self._sent(labels)
@@ -86,7 +91,7 @@ class Branches(Packing):
         if self.kept:
             self.kept.tensors.setdefault(layer, tensors)  # Not those of a recomputation.
 
-    def index(self, values: Sequence[Any], dtype: type = np.int64) -> Tensor:
+    def index(self, values: ArrayLike, dtype: type = np.int64) -> Tensor:
         return self._sent(np.array(values, dtype))
 
 
@@ -104,11 +109,11 @@ def _targets(node: Node, sequences: Sequences) -> NDArray[np.int64]:
 
 
 def run_passes(
-    passes: Sequence[Any],
+    passes: Sequence[Pass],
     sequences: Sequences,
     device: torch.device,
     forward: Callable[[Branches], Tensor | None],
-    past: Past,
+    past: Past = NO_PAST,
 ) -> None:
     """`forward` returns the loss to take the gradient of, if there is one.
 
@@ -121,12 +126,13 @@ def run_passes(
         if batch.kept:
             roots += _through_branches(each.branches, sequences, device, forward, batch.kept)
         if roots := [root for root in roots if root[0] is not None and root[0].requires_grad]:
-            torch.autograd.backward(*zip(*roots, strict=True))
+            tensors, grads = zip(*roots, strict=True)
+            torch.autograd.backward(tensors, grads)
         del batch, roots  # Before the next pass's tensors are made.
 
 
 def _through_branches(
-    passes: Sequence[Any],
+    passes: Sequence[Pass],
     sequences: Sequences,
     device: torch.device,
     forward: Callable[[Branches], Tensor | None],

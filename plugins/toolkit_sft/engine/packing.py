@@ -1,7 +1,7 @@
 """A micro-batch: its examples end to end, T tokens in all, with no padding between them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +15,9 @@ _MOST_SLOTS = 1.5  # In a padded batch, for each real token.
 
 
 class Packing:
+    counts: Tensor | None = None
+    """How many sequences each of `labels` stands for, if any stands for several."""
+
     def __init__(self, examples: Sequence[Example], device: torch.device, most: int = 0) -> None:
         """On a GPU a lone example is padded at its end, to at most `most` tokens."""
         self.on_cpu, self.tokens = device.type == "cpu", sum(len(ids) for ids, _ in examples)
@@ -33,6 +36,11 @@ class Packing:
         self.ids, self.positions, self.rows = map(self._sent, (ids, positions, rows))
         self.scored, self.labels = self._sent(targets - 1), self._sent(ids[targets])
         """The positions whose next token is supervised, and those next tokens."""
+        self.targets = len(targets)
+
+    @property
+    def longest(self) -> int:
+        return max(self.lengths)
 
     @cached_property
     def bounds(self) -> Tensor:
@@ -74,17 +82,8 @@ class Packing:
     @cached_property
     def _batches(self) -> tuple[list[tuple[int, int]], Tensor]:
         """The shapes of a few padded batches of similar lengths, and each token's place in them."""
-        groups: list[list[int]] = []
         starts, shapes, end = [0] * len(self.lengths), [], 0
-        for row in sorted(range(len(self.lengths)), key=lambda row: -self.lengths[row]):
-            joined = [self.lengths[each] for each in (*groups[-1], row)] if groups else []
-            if joined and len(joined) * joined[0] <= _MOST_SLOTS * sum(joined):
-                groups[-1].append(row)
-            else:
-                groups.append([row])
-        for group in groups:
-            longest = self.lengths[group[0]]
-            length = longest + -longest % (_GPU_MULTIPLE if longest > _GPU_MULTIPLE else 32)
+        for group, length in similar_lengths(dict(enumerate(self.lengths))):
             shapes.append((len(group), length))
             for row in group:
                 starts[row], end = end, end + length
@@ -95,3 +94,17 @@ class Packing:
 
     def _sent(self, array: NDArray[np.int64 | np.int32]) -> Tensor:
         return torch.from_numpy(array).to(self._device, non_blocking=True)
+
+
+def similar_lengths(lengths: Mapping[int, int]) -> Iterator[tuple[list[int], int]]:
+    """Groups of the keys, each with the length to pad it to on a GPU."""
+    groups: list[list[int]] = []
+    for key in sorted(lengths, key=lambda key: -lengths[key]):
+        joined = [lengths[each] for each in (*groups[-1], key)] if groups else []
+        if joined and len(joined) * joined[0] <= _MOST_SLOTS * sum(joined):
+            groups[-1].append(key)
+        else:
+            groups.append([key])
+    for group in groups:
+        longest = lengths[group[0]]
+        yield group, longest + -longest % (_GPU_MULTIPLE if longest > _GPU_MULTIPLE else 32)

@@ -1,28 +1,24 @@
 """Preference tuning: the fine-tune's task, with an `Objective` in place of cross-entropy."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
-import torch.nn.functional as F
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
 
 from toolkit import Answers, Objective, Run, Tally, UserError, Worker
-from toolkit.training.torch import Loss
 from toolkit_sft.data.batches import spread
 from toolkit_sft.data.store import Example, Split
 from toolkit_sft.engine import reference
+from toolkit_sft.engine.branches import Branches, run_passes
 from toolkit_sft.engine.packing import Packing
 from toolkit_sft.engine.task import MicroBatches, SftTask
 from toolkit_sft.settings import SftSettings
 
-# Sums over the samples: rewards and counts of the good and of the bad answers, samples that are
-# ranked correctly, and the KL estimate.
-_FIGURES = 6
+_FIGURES = 6  # As `_figures` sums them.
 
 
 class PreferenceTask(SftTask):
@@ -32,59 +28,45 @@ class PreferenceTask(SftTask):
         self, run: Run[SftSettings], worker: Worker, model: Any, objective: Objective
     ) -> None:
         super().__init__(run, worker, model)
-        self.objective, self._reference, self._kl = objective, None, 0.0
-        self._sums = {event: self._no_sums() for event in ("metrics", "eval")}
+        if objective.needs_kl and not (objective.needs_reference and self.train.kind == "rated"):
+            message = f"{type(objective).__name__} sets needs_kl, which is for rated answers."
+            raise UserError(message, "Extend lora-kto, and leave needs_reference on.")
+        self.objective, self._kl = objective, 0.0
+        self._held_out: list[Tensor] = []  # The figures of the evaluation so far.
+        self._reference = None
         if objective.needs_reference:
-            splits = {"train": self.train, "dev": self.dev}
-            data = str(run.prepared.get("data_fingerprint"))
-            self._reference = reference.Reference(self._trained, splits, data)
-            if "evaluated_tokenizer" in run.prepared and not run.resume:
-                self._reference.load(_checkpoint_to_evaluate(run))
+            self._reference = reference.Reference(run, self._trained, self.train, self.dev)
 
     def backward(self, step: int, micro_batches: MicroBatches) -> Tally:
         self._look_ahead(self.train_samples(step), micro_batches, training=True)
         return super().backward(step, micro_batches)
 
-    def evaluate(self, micro_batches: MicroBatches) -> Tally:
-        mine = [sample for batch in micro_batches for sample in batch]
-        shares = self.exchange([*mine, *[-1] * (self.settings.global_batch_size - len(mine))])
-        samples = sorted(int(sample) for share in shares for sample in share if sample >= 0)
-        self._look_ahead(samples, micro_batches, training=False)
-        return super().evaluate(micro_batches)
+    def evaluate_share(self, samples: Sequence[int], mine: MicroBatches) -> Tally:
+        self._look_ahead(samples, mine, training=False)
+        tally = super().evaluate_share(samples, mine)
+        self._held_out += self.figures
+        return tally
 
-    def accumulate(self, micro_batches: MicroBatches, training: bool) -> Tally:
-        if training:
-            self._sums["metrics"] = self._no_sums()
-        self._is_real = iter([bool(len(batch)) for batch in micro_batches])
-        return super().accumulate(micro_batches, training)
-
-    def loss(self, samples: Sequence[int], training: bool) -> Loss:
-        event = "metrics" if training else "eval"
-        before, loss = self._sums[event], super().loss(samples, training)
-        if not next(self._is_real, True):  # An empty micro-batch runs on a stand-in.
-            self._sums[event] = before
-        return loss
-
-    def score(self, batch: Packing, training: bool) -> Loss:
-        split, name = (self.train, "train") if training else (self.dev, "dev")
-        samples, log_probs, lengths = self._answers(batch, split)
-        if not samples:
-            return Loss(log_probs.sum(), 0, 0)
-        known = self._reference and self._sent(self._reference.log_probs[name][samples])
-        is_good = self._sent(torch.tensor([split.ratings(sample) for sample in samples]))
-        losses, rewards = self.objective.score(Answers(log_probs, lengths, is_good, known, self._kl))
+    def score(self, batch: Packing, samples: Sequence[int], training: bool) -> tuple[Tensor, int]:
+        split = self.train if training else self.dev
+        log_probs, lengths = self._token_log_probs(batch, split)
+        known = self._reference and self._sent(self._reference.log_probs(training)[[*samples]])
+        is_good = self._sent([split.ratings(sample) for sample in samples])
+        answers = Answers(log_probs, lengths, is_good, known, self._kl)
+        losses, rewards = self.objective.score(answers)
         if losses.shape != (len(samples),) or rewards.shape != is_good.shape:
-            message = f"{type(self.objective).__name__}.score returned the shapes "
-            message += f"{[*losses.shape]} and {[*rewards.shape]}, for answers of {[*is_good.shape]}."
+            name, shapes = type(self.objective).__name__, f"{[*losses.shape]}, {[*rewards.shape]}"
+            message = f"{name}.score returned the shapes {shapes} for answers {[*is_good.shape]}."
             raise UserError(message, "Return a loss for each sample, and a reward for each answer.")
-        event = "metrics" if training else "eval"
-        self._sums[event] = self._sums[event] + _figures(rewards.detach(), is_good, self._kl)
-        return Loss(losses.sum(), len(samples), sum(map(split.length, samples)))
+        self.figures.append(_figures(rewards.detach(), answers))
+        return losses.sum(), len(samples)
 
     def metrics(self, event: str, loss: float) -> Mapping[str, float]:
-        found = dict(super().metrics(event, loss))
-        sums, self._sums[event] = self._sums[event].tolist(), self._no_sums()
-        good, goods, bad, bads, right, kl = np.sum(self.exchange(sums), axis=0).tolist()
+        found, figures = dict(super().metrics(event, loss)), self.figures
+        if event == "eval":
+            figures, self._held_out = self._held_out, []
+        mine = torch.stack(figures).sum(dim=0).tolist() if figures else [0.0] * _FIGURES
+        good, goods, bad, bads, right, kl = np.sum(self.exchange(mine), axis=0).tolist()
         samples = max((goods + bads) / self.train.answer_count, 1)
         found |= {"reward_chosen": good / goods} if goods else {}
         found |= {"reward_rejected": bad / bads} if bads else {}
@@ -97,7 +79,7 @@ class PreferenceTask(SftTask):
         return {**super().state_to_save(), **own}
 
     def load(self, folder: Path) -> None:
-        super().load(folder)
+        self.load_into(folder, super().state_to_save())
         if self._reference:
             self._reference.load(folder)
 
@@ -105,33 +87,94 @@ class PreferenceTask(SftTask):
         """The passes without gradients that a batch needs first. `samples` are all ranks'."""
         if not self._reference:
             return
-        split, name = (self.train, "train") if training else (self.dev, "dev")
-        known, own = self._reference.log_probs[name], {*(s for batch in mine for s in batch)}
+        split, known = self.grouping(training).split, self._reference.log_probs(training)
         new = [sample for sample in dict.fromkeys(samples) if known[sample, 0] > 0]
-        crossed = _crossed(split, samples, self.settings.max_length, self.objective.needs_kl)
-        if not (new or crossed):
-            return
-        # A sample that is twice in a batch may be on two ranks.
-        places = range(self.data_rank, len(crossed), self.worker.world_size)
-        asked = [sample for sample in new if sample in own]
-        rows = [*((split.answers(s)) for s in asked), *([crossed[at]] for at in places)]
-        self.model.eval()
-        with self._reference.in_use():
-            first = self._log_probs(rows)
-        if new:
-            found = torch.ones(len(new), split.answer_count, device="cpu")
-            found[[*map(new.index, asked)]] = first[: len(asked), : split.answer_count]
-            if self.worker.world_size > 1:
-                dist.all_reduce(found, dist.ReduceOp.MIN)
-            known[new] = found
+        own = [*dict.fromkeys(sample for batch in mine for sample in batch)]
+        asked = sorted({*new} & {*own})
+        estimates = self.objective.needs_kl and len(samples) > 1
         self._kl = 0.0
-        if crossed:
-            ratios = self._log_probs(rows[len(asked) :]) - first[len(asked) :]
-            total = sum(share for (share,) in self.exchange([ratios.double().sum().item()]))
-            self._kl = max(0.0, total / len(crossed))
+        if not (new or estimates):
+            return
+        # A prompt with another's answer goes to the rank that has that prompt, so as to share it.
+        places = self._places_of(own, samples) if estimates else []
+        most = self.settings.max_length
+        crossed = [_crossed(split[samples[at]], split[samples[at - 1]], most) for at in places]
+        with self._reference.in_use():
+            wanted = [sequence for sample in asked for sequence in split.answers(sample)]
+            first = self._log_probs(wanted + crossed, training)
+        known[asked] = first[: len(asked)]
+        known[new] = np.min(self.exchange(known[new].ravel().tolist()), axis=0).reshape(
+            known[new].shape
+        )
+        if estimates:
+            ratios = self._log_probs(crossed, training) - first[len(asked) :]
+            total = np.sum(self.exchange([ratios.sum(dtype=np.float64)]))
+            self._kl = max(0.0, float(total) / len(samples))
 
-    def _no_sums(self) -> Tensor:
-        return torch.zeros(_FIGURES, dtype=torch.float64, device=self.device)
+    def _places_of(self, own: Sequence[int], samples: Sequence[int]) -> list[int]:
+        """Those in `samples` that fall to this rank. A repeated sample may be on several ranks."""
+        holds = np.array(self.exchange(np.isin(samples, own).tolist()))
+        return np.flatnonzero(holds.argmax(axis=0) == self.data_rank).tolist()
 
-    def _sent(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, non_blocking=True)
+    @torch.no_grad()
+    def _log_probs(self, sequences: Sequence[Example], training: bool) -> NDArray[np.float32]:
+        """[samples, answers], without dropout. `training` says whose memory limit applies."""
+        usual, order, sums = self.grouping(training), list[int](), list[Tensor]()
+        split = Split.in_memory(sequences or usual.split.answers(0), usual.split.kind)
+        grouping, count = usual.over(split), len(sequences) // split.answer_count
+        micro_batches = grouping.micro_batches(range(count))
+        if self.settings.fsdp:  # Each pass is a collective.
+            micro_batches = spread(micro_batches, int(max(self.exchange([len(micro_batches)]))[0]))
+
+        def forward(batch: Packing, samples: Sequence[int]) -> None:
+            if not (batch.targets and samples):
+                self.model(batch, "hidden")
+                return
+            order.extend(samples)
+            sums.append(self._token_log_probs(batch, split)[0].sum(dim=-1))
+
+        def of_branches(batch: Branches) -> None:
+            forward(batch, batch.samples)
+
+        self.model.eval()
+        with self.working_weights():
+            if passes := grouping.shared(micro_batches):
+                run_passes(passes, split.answers, self.device, of_branches)
+            for samples in () if passes else micro_batches:
+                forward(self.packed(split, samples or [0]), samples)
+        for module in self._sharded_modules():
+            module.reshard()
+        found = np.zeros((count, split.answer_count), np.float32)
+        if sums:
+            found[order] = torch.cat(sums).tolist()
+        return found
+
+    def _token_log_probs(self, batch: Packing, split: Split) -> tuple[Tensor, Tensor]:
+        """[B, A, S], and the answers' lengths [B, A]."""
+        lengths = np.array([*filter(None, batch.scored_counts)]).reshape(-1, split.answer_count)
+        is_real = np.arange(lengths.max()) < lengths[..., None]
+        losses = self.model(batch, "losses")
+        padded = losses.new_zeros(is_real.size).index_copy(
+            0, self._sent(np.flatnonzero(is_real)), -losses
+        )
+        return padded.view(is_real.shape), self._sent(lengths)
+
+    def _sent(self, values: ArrayLike) -> Tensor:
+        return torch.from_numpy(np.asarray(values)).to(self.device, non_blocking=True)
+
+
+def _crossed(asked: Example, answered: Example, most: int) -> Example:
+    """One sample's prompt with another's answer."""
+    (prompt, _), (ids, supervised) = asked, answered
+    start, answer = asked[1].argmax(), slice(supervised.argmax(), None)
+    marks = np.append(np.zeros(start, bool), supervised[answer])
+    return np.append(prompt[:start], ids[answer])[:most], marks[:most]
+
+
+def _figures(rewards: Tensor, answers: Answers) -> Tensor:
+    """The good answers' rewards and count, the bad ones', the samples that are right, and KL."""
+    good, bad = answers.is_good, ~answers.is_good
+    right = torch.where(good, rewards, -rewards).sum(dim=1) > 0
+    kl = torch.full_like(right, answers.kl, dtype=torch.float64)
+    parts = rewards * good, good, rewards * bad, bad, right, kl
+    return torch.stack([part.sum(dtype=torch.float64) for part in parts])

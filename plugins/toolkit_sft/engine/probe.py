@@ -23,7 +23,7 @@ from toolkit_sft.engine.init_weights import load_init_adapter
 from toolkit_sft.engine.quantized import Quantized
 from toolkit_sft.engine.vocabulary import add_tokens, plain, stored_tables, untrained_findings
 from toolkit_sft.planning.base_model import location, revision, weights_at_hand
-from toolkit_sft.planning.fast_path import why_plain, why_plain_at_first
+from toolkit_sft.planning.fast_path import why_plain, why_plain_at_first, why_unshared
 from toolkit_sft.planning.inspection import (
     PROGRESS,
     Answer,
@@ -45,7 +45,7 @@ def study(
     folder: str,
     with_model: bool,
     own_tokenizer: str | None = None,
-    reading: Iterable[bool] = (),
+    reading: Iterable[Any] = (),
     trained_ids: Iterable[int] = (),
 ) -> dict[str, Any]:
     settings, answer = _Settings(**values), Answer()
@@ -148,6 +148,7 @@ def _measure(settings: _Settings, vocabulary: Vocabulary) -> tuple[ModelFacts, i
         plain_at_first_because=why_plain_at_first(
             base.config.get_text_config(), settings.max_length
         ),
+        unshared_because=why_unshared(base.config.get_text_config(), settings.max_length),
         stored_width=stored_width,
         packed_width=quantized.packed_width() if quantized else None,
         router_loss=routers.own_coefficient(base),
@@ -229,12 +230,14 @@ def measure_sizes(base: Any, linears: list[Any]) -> Sizes:
     experts = _size(config, "num_experts_per_tok")
     ffn = experts and _size(config, "moe_intermediate_size")
     ffn = (ffn or _size(config, "intermediate_size") or 4 * hidden) * (experts or 1)
+    head = _size(config, "head_dim") or hidden // (heads or 1)
     return Sizes(
         vocabulary=vocabulary,
         hidden=hidden,
         layers=len(blocks),
         heads=heads,
-        mixed=heads * (_size(config, "head_dim") or hidden // (heads or 1)),
+        mixed=heads * head,
+        keys=(_size(config, "num_key_value_heads") or heads) * head,
         recurrent=_size(config, "linear_num_value_heads") * _size(config, "linear_value_head_dim"),
         ffn=ffn,
         outputs=sum(_widths(layer)[1] for layer in linears) / len(blocks) + 2 * ffn * bool(experts),

@@ -5,12 +5,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from toolkit import Run, UserError
 from toolkit_sft.data.store import Split
+from toolkit_sft.saved.kinds import LAST_CHECKPOINT
 
 KEY = "reference"  # In a checkpoint.
 
@@ -18,21 +22,30 @@ KEY = "reference"  # In a checkpoint.
 class Reference:
     """It is the model in training, with the first values of the trained weights swapped in."""
 
-    def __init__(
-        self, trained: Mapping[str, Tensor], splits: Mapping[str, Split], fingerprint: str
-    ) -> None:
-        self._trained, self._fingerprint = trained, fingerprint
+    def __init__(self, run: Run[Any], trained: Mapping[str, Tensor], train: Split, dev: Split):
+        self._trained = trained
         self._weights = {name: weight.detach().clone() for name, weight in trained.items()}
-        self.log_probs = {
-            name: torch.ones(len(split), split.answer_count, device="cpu")
-            for name, split in splits.items()
-        }
-        """By split, [samples, answers], the same on every rank. A 1 is not yet computed."""
+        self._log_probs = np.ones((len(train) + len(dev), train.answer_count), np.float32)
+        self._train_count = len(train)
+        # An evaluation may have another device and precision, so it computes its own.
+        is_evaluation = LAST_CHECKPOINT in run.prepared
+        self._data = f"log_probs-{None if is_evaluation else run.prepared.get('data_fingerprint')}"
+        if is_evaluation and not run.resume:
+            if not (checkpoint := run.prepared[LAST_CHECKPOINT]):
+                message = "A preference tune's reference is in its checkpoints, and there are none."
+                raise UserError(message, "Copy the whole run folder.")
+            self.load(Path(checkpoint))
+
+    def log_probs(self, training: bool) -> NDArray[np.float32]:
+        """[samples, answers] of a split, the same on every rank. A 1 is not yet computed."""
+        count = self._train_count
+        return self._log_probs[:count] if training else self._log_probs[count:]
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
+        """The live weights wait in a copy, which takes the memory that gradients do later."""
         live, first = (_shards(weights) for weights in (self._trained, self._weights))
-        now = [weight.clone() for weight in live]
+        now = torch._foreach_mul(live, 1)
         torch._foreach_copy_(live, first)
         try:
             yield
@@ -40,14 +53,14 @@ class Reference:
             torch._foreach_copy_(live, now)
 
     def state(self) -> dict[str, Any]:
-        return {"weights": self._weights, self._fingerprint: self.log_probs}
+        return {"weights": self._weights, self._data: torch.from_numpy(self._log_probs)}
 
     def load(self, checkpoint: Path) -> None:
         """Log-probabilities of other data than this run's are left out."""
         stored = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
         state = self.state()
-        if f"{KEY}.{self._fingerprint}.train" not in stored:
-            del state[self._fingerprint]
+        if f"{KEY}.{self._data}" not in stored:
+            del state[self._data]
         dcp.load({KEY: state}, checkpoint_id=checkpoint)
 
 

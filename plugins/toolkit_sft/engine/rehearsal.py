@@ -15,7 +15,7 @@ from toolkit_sft.engine.fast.decoder import FastDecoder
 from toolkit_sft.engine.packing import Example
 from toolkit_sft.engine.scoring import Scorer
 from toolkit_sft.planning.base_model import location
-from toolkit_sft.settings import SftSettings
+from toolkit_sft.settings import SftSettings, kind_of
 
 _CHUNK = 64  # The delta rule's chunk length.
 
@@ -33,7 +33,12 @@ def stand_in(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, Any
             say("linear attention's chunks side by side, where a run takes them in turn")
         scorer.fast = FastDecoder(scorer.model.get_decoder(), net and _SideBySide(**vars(net)))
 
-    given = {"rows": rows, "read": _unread, "calibrate": assume_a_usual_head, "speed_up": speed_up}
+    def share_prefixes(scorer: Scorer, _tuner: object) -> None:
+        say("sequences that share only their first halves, which takes the most memory")
+        scorer.shares_prefixes = True
+
+    given = {"rows": rows, "read": _unread, "calibrate": assume_a_usual_head}
+    given |= {"speed_up": speed_up, "share_prefixes": share_prefixes}
     tokens = {"rows": [{"id": at} for at, _ in enumerate(settings.add_tokens)]}
     return {"weights": location(settings.model_name), "stand_ins": given, "vocabulary": tokens}
 
@@ -41,8 +46,12 @@ def stand_in(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, Any
 def longest_examples(settings: SftSettings) -> list[Example]:
     length = min(settings.max_length, settings.max_prompt_length + settings.max_completion_length)
     answer = min(settings.max_completion_length, length - 1)
-    example = np.zeros(length, np.int64), np.arange(length) >= length - answer
-    return [example] * settings.global_batch_size
+    count, positions = 1 + (kind_of(settings) == "pairs"), np.arange(length)
+    is_answer, is_own = positions >= length - answer, positions >= length // 2
+    return [
+        (np.where(is_answer, at, at // count * is_own), is_answer)
+        for at in range(count * settings.global_batch_size)
+    ]
 
 
 def _unread(
@@ -58,13 +67,16 @@ def _unread(
 class _SideBySide(DeltaNet):
     """Batches the chunks, saving the same tensors. Tracing 64 per layer would take minutes."""
 
-    def __call__(self, qkv: Tensor, weight: Tensor, g: Tensor, beta: Tensor) -> Tensor:
-        batch, length = qkv.shape[:2]
-        rest = -length % _CHUNK
-        tensors = (F.pad(x, (0, 0, 0, rest)) if rest else x for x in (qkv, g, beta))
+    def _run(self, qkv: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+        (batch, length), (weight, g, beta, state) = qkv.shape[:2], rest
+        padding = -length % _CHUNK
+        tensors = (F.pad(x, (0, 0, 0, padding)) if padding else x for x in (qkv, g, beta))
         qkv, g, beta = (x.reshape(-1, _CHUNK, x.shape[-1]) for x in tensors)
-        out = super().__call__(qkv, weight, g, beta)
-        return out.reshape(batch, -1, *out.shape[2:])[:, :length]
+        chunks = len(qkv) // batch
+        states = None if state is None else state.repeat_interleave(chunks, dim=0)
+        out, ends = super()._run(qkv, weight, g, beta, states)
+        last = ends if state is None else ends[::chunks].clone()
+        return out.reshape(batch, -1, *out.shape[2:])[:, :length], last
 
 
 def assume_a_usual_head(scorer: Scorer, device: torch.device) -> None:

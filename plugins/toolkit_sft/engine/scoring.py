@@ -14,6 +14,7 @@ from toolkit_sft.engine.fast.decoder import FastDecoder
 from toolkit_sft.engine.packing import Packing
 from toolkit_sft.engine.vocabulary import plain, trained_rows
 
+_Wanted = Literal["loss", "losses", "hidden", "logits"]
 _TINY, _HUGE = 2.0**-10, 2.0**30
 _TRIAL_IDS = [[10, 11, 12], [10, 13, 14]]
 _ROUNDING = 0.05  # Relative, and well above bf16's.
@@ -33,10 +34,11 @@ class Scorer(nn.Module):
         """The last training pass's summed load-balancing loss, without its weight."""
         self.loss: ChunkedLoss | None = None
         self.fast: FastDecoder | None = None
+        self.shares_prefixes = False
         self.sees_ahead = False
 
-    def forward(self, batch: Packing, want: Literal["loss", "hidden", "logits"] = "loss") -> Tensor:
-        """The loss, or the head's input, or the logits, at the supervised positions.
+    def forward(self, batch: Packing, want: _Wanted = "loss") -> Tensor:
+        """The loss; or the losses, the head's input or the logits at the supervised positions.
 
         In training, the loss has the load-balancing loss's gradient too, but not its value.
         """
@@ -58,7 +60,8 @@ class Scorer(nn.Module):
             logits = batch.unpadded(self._logits(batch), scored=True)
             if want == "logits":
                 return logits
-            return F.cross_entropy(logits.float(), batch.labels, reduction="sum")
+            reduction = "sum" if want == "loss" else "none"
+            return F.cross_entropy(logits.float(), batch.labels, reduction=reduction)
         layer, hidden = self.model.get_output_embeddings(), self._hidden(batch).to(self.dtype)
         if want == "hidden":
             return hidden
@@ -66,7 +69,12 @@ class Scorer(nn.Module):
         bias = None if head.bias is None else head.bias.to(self.dtype)
         rows = trained_rows(layer)
         rows = rows and (rows[0], rows[1].to(self.dtype))
-        return self.loss(hidden, head.weight.to(self.dtype), batch.labels, bias, rows)
+        inputs = hidden, head.weight.to(self.dtype), batch.labels, bias, rows
+        if want == "losses":
+            return self.loss.per_token(*inputs)
+        if batch.counts is not None:
+            return (self.loss.per_token(*inputs) * batch.counts).sum(dtype=torch.float64).float()
+        return self.loss(*inputs)
 
     @torch.no_grad()
     def calibrate(self, device: torch.device) -> None:

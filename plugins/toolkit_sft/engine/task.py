@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import astuple
-from itertools import pairwise
+from itertools import compress, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,13 @@ from torch.distributed.tensor import DTensor
 
 from toolkit import Finding, Run, RunFolder, Tally, UserError, Worker
 from toolkit.training.torch import Loss, TorchTask, dtype_of, sum_gradients
-from toolkit_sft.data.batches import Packer, Passes, batch_of, spread
+from toolkit_sft.data.batches import Passes, spread
+from toolkit_sft.data.grouping import Grouping
+from toolkit_sft.data.order import Order
+from toolkit_sft.data.prefixes import Pass, tokens_in
 from toolkit_sft.data.store import TOKENIZER, Split
 from toolkit_sft.engine import linear_attention
+from toolkit_sft.engine.branches import Branches, run_passes
 from toolkit_sft.engine.export import write_final
 from toolkit_sft.engine.fast import lora, trial
 from toolkit_sft.engine.gradients import WorkingCopies
@@ -31,9 +35,16 @@ from toolkit_sft.engine.packing import Packing
 from toolkit_sft.engine.scoring import Scorer
 from toolkit_sft.engine.suitability import SEES_AHEAD
 from toolkit_sft.engine.vocabulary import plain, untrained_findings
-from toolkit_sft.planning.fast_path import keeps_first_masks, why_plain, why_plain_at_first
+from toolkit_sft.planning.fast_path import (
+    keeps_first_masks,
+    why_plain,
+    why_plain_at_first,
+    why_unshared,
+)
 from toolkit_sft.planning.inspection import Vocabulary
-from toolkit_sft.settings import SftSettings
+from toolkit_sft.settings import SftSettings, kind_of
+
+MicroBatches = Sequence[Sequence[int]]
 
 
 class SftTask(TorchTask):
@@ -42,8 +53,13 @@ class SftTask(TorchTask):
     def __init__(self, run: Run[SftSettings], worker: Worker, model: Any) -> None:
         self.settings = run.settings
         given, prepared = run.prepared.get("stand_ins", {}), RunFolder(run.folder).prepared
-        rows = given.get("rows") and Split.in_memory(given["rows"])
+        kind = kind_of(self.settings)
+        rows = given.get("rows") and Split.in_memory(given["rows"], kind)
         self.train, self.dev = (rows or Split(prepared, name) for name in ("train", "dev"))
+        if kind == "examples":  # `toolkit eval` measures other models on a preference tune's data.
+            self.train, self.dev = self.train.as_examples(), self.dev.as_examples()
+        self._order = Order(self.train, self.settings)
+        self._groupings: dict[bool, Grouping] = {}
         for layer in model.modules():
             if isinstance(layer, LoraLayer):
                 # Else peft widens each input to fp32, only for autocast to narrow it again.
@@ -57,7 +73,9 @@ class SftTask(TorchTask):
             lora.leave_4bit_to_peft(model)
         dtype = dtype_of(self.settings.precision)
         super().__init__(run, worker, Scorer(model, dtype, self.settings.router_aux_loss_coef))
-        self._router_losses: list[Tensor] = []
+        self.figures: list[Tensor] = []
+        """What each pass of the last `accumulate` measured beside its loss."""
+        self._computed_tokens = 0
         self._by_source: dict[int, tuple[float, int]] = {}  # The held-out loss and targets so far.
         self._router_share: tuple[Any, int] = 0.0, 0
         delta_net = linear_attention.tune(model, self.tuner)
@@ -69,18 +87,19 @@ class SftTask(TorchTask):
             )
             if self._known:
                 given.get("speed_up", trial.speed_up)(self.model, self.tuner, delta_net)
+        may_share = self.settings.shared_prefixes and not self.settings.fsdp
+        if self.model.fast and may_share and not why_unshared(config, self.settings.max_length):
+            given.get("share_prefixes", trial.share_prefixes)(self.model, self.tuner)
         self.uses_all_parameters, self._copies = self.model.fast is not None, None
         if self.model.fast and self.dtype != torch.float32 and not self.settings.fsdp:
             with self.model.autocast(self.device):
                 matrices = lora.adapter_matrices(model.get_decoder())
             self._copies = WorkingCopies(matrices, self.dtype) if matrices else None
         if self.model.fast and compiled:
-            with self._working_weights():
+            with self.working_weights():
                 trial.compile_layers(self.model, self.tuner)
         if isinstance(self.model, FSDPModule):
             self.model.reshard()
-        self._packer = self._packer_of(self.train, self.settings.micro_batch_size)
-        self._dev_packer = self._packer_of(self.dev, self.settings.per_device_eval_batch_size)
 
     def parallelize(self, policy: MixedPrecisionPolicy) -> None:
         self._known = self._known and trial.unaltered(self.model.model.get_decoder(), self.tuner)
@@ -101,44 +120,76 @@ class SftTask(TorchTask):
         return self._optimizer.inner
 
     def train_samples(self, step: int) -> Sequence[int]:
-        return batch_of(step, self.train, self.settings)
+        return self._order.batch(step)
 
     def arrange_samples(self, samples: Sequence[int]) -> Passes | None:
-        if not self._packer:
+        if not (self.settings.packing or self.model.shares_prefixes):
             return None
-        shares = self._packer.deal(samples, self.worker.world_size)
-        # Under FSDP each pass is a collective, so all ranks must make equally many.
-        return spread(shares[self.data_rank], max(map(len, shares)) if self.settings.fsdp else 1)
+        return self._share_of(samples, training=True) or [[]]
 
     def eval_samples(self) -> Sequence[int]:
         return range(len(self.dev))
 
-    def loss(self, samples: Sequence[int], training: bool) -> Loss:
-        split = self.train if training else self.dev
-        if self._copies:
-            self._copies.collect()
+    def grouping(self, training: bool) -> Grouping:
+        if training not in self._groupings:
+            s, split = self.settings, self.train if training else self.dev
+            size = s.micro_batch_size if training else s.per_device_eval_batch_size
+            ways = self.model.fast is not None, self.model.shares_prefixes
+            self._groupings[training] = Grouping.of(split, s, size, *ways)
+        return self._groupings[training]
+
+    def packed(self, split: Split, samples: Sequence[int]) -> Packing:
         # Only the fast path's own kernels are known to leave the padding out of the result.
         most = self.settings.max_length if self.model.fast else 0
-        batch = Packing([split[sample] for sample in samples], self.device, most)
+        return Packing([each for at in samples for each in split.answers(at)], self.device, most)
+
+    def score(self, batch: Packing, samples: Sequence[int], training: bool) -> tuple[Tensor, int]:
+        """A pass's summed loss, and the count that the step's mean divides by."""
         total = self.model(batch)
         if training and self.model.router_loss is not None:
-            self._router_losses.append(self.model.router_loss)
-        return Loss(total, len(batch.labels), batch.tokens)
+            self.figures.append(self.model.router_loss)
+        return total, batch.targets
 
-    def accumulate(self, micro_batches: Sequence[Sequence[int]], training: bool) -> Tally:
-        self._router_losses.clear()
-        with self._working_weights():
-            tally = super().accumulate(micro_batches, training)
-        if self._router_losses:  # An empty micro-batch ran on a stand-in, which does not count.
-            passes = zip(self._router_losses, micro_batches, strict=False)
-            self._router_share = (
-                sum(loss for loss, samples in passes if len(samples)),
-                tally.targets,
-            )
+    def loss(self, samples: Sequence[int], training: bool) -> Loss:
+        if self._copies:
+            self._copies.collect()
+        batch = self.packed(self.train if training else self.dev, samples)
+        return Loss(*self.score(batch, samples, training), batch.tokens)
+
+    def accumulate(self, micro_batches: MicroBatches, training: bool) -> Tally:
+        self.figures, grouping = [], self.grouping(training)
+        with self.working_weights():
+            if passes := grouping.shared(micro_batches):
+                tokens = sum(grouping.split.length(at) for batch in micro_batches for at in batch)
+                tally = Tally(*self._accumulate_shared(passes, training), tokens)
+            else:
+                tally = super().accumulate(micro_batches, training)
+                # An empty micro-batch ran on a stand-in, which does not count.
+                self.figures = [*compress(self.figures, map(len, micro_batches))]
+        if training:
+            self._computed_tokens = tokens_in(passes) if passes else tally.tokens
         return tally
 
-    def backward(self, step: int, micro_batches: Sequence[Sequence[int]]) -> Tally:
+    def _accumulate_shared(self, passes: list[Pass], training: bool) -> tuple[float, int]:
+        total, targets = torch.zeros((), dtype=torch.float64, device=self.device), []
+
+        def forward(batch: Branches) -> Tensor | None:
+            if self._copies:
+                self._copies.collect()
+            if not batch.targets:
+                self.model(batch, "hidden")
+                return None
+            loss, count = self.score(batch, batch.samples, training)
+            total.add_(loss.detach())
+            targets.append(count)
+            return self.with_loss_scale(loss)
+
+        run_passes(passes, self.grouping(training).split.answers, self.device, forward)
+        return total.item(), sum(targets)
+
+    def backward(self, step: int, micro_batches: MicroBatches) -> Tally:
         tally = super().backward(step, micro_batches)
+        self._router_share = sum(self.figures) if self.model.router_weight else 0.0, tally.targets
         sum_gradients(self._trained.values())
         return tally
 
@@ -147,31 +198,28 @@ class SftTask(TorchTask):
         super().update(learning_rate)
         self.model.zero_grad()
 
-    def evaluate(self, micro_batches: Sequence[Sequence[int]]) -> Tally:
+    def evaluate(self, micro_batches: MicroBatches) -> Tally:
         """One source at a time, so that each gets a loss of its own."""
-        samples = [sample for batch in micro_batches for sample in batch]
-        size, tallies = self.settings.per_device_eval_batch_size, []
+        samples, tallies = self._of_all_ranks(micro_batches), []
         for source, bounds in enumerate(pairwise(self.dev.starts)):
-            own = [sample for sample in samples if sample in range(*bounds)]
-            passes = [own[at : at + size] for at in range(0, len(own), size)]
-            passes = self._dev_packer.pack(own) if self._dev_packer else passes
-            if self.settings.fsdp:
-                passes = spread(passes, int(max(self.exchange([len(passes)]))[0]))
-            if passes:
-                tallies.append(tally := super().evaluate(passes))
+            if own := [sample for sample in samples if sample in range(*bounds)]:
+                tallies.append(tally := self.evaluate_share(own, self._share_of(own, False)))
                 loss, targets = self._by_source.get(source, (0.0, 0))
                 self._by_source[source] = loss + tally.loss, targets + tally.targets
         return Tally(*map(sum, zip(*map(astuple, tallies), strict=True)))
+
+    def evaluate_share(self, samples: Sequence[int], mine: MicroBatches) -> Tally:
+        """`samples` are all ranks'."""
+        return super().evaluate(mine)
 
     def metrics(self, event: str, loss: float) -> Mapping[str, float]:
         found = super().metrics(event, loss)
         if event == "eval":
             return {**found, **self._losses_by_source()}
-        if not self.model.router_weight:
-            return found
-        shares = self.exchange([*map(float, self._router_share)])
-        total, targets = map(sum, zip(*shares, strict=True))
-        return {**found, "aux_loss": total / max(targets, 1)}
+        shares = self.exchange([self._computed_tokens, *map(float, self._router_share)])
+        computed, total, targets = map(sum, zip(*shares, strict=True))
+        routers = {"aux_loss": total / max(targets, 1)} if self.model.router_weight else {}
+        return {**found, "computed_tokens": int(computed), **routers}
 
     def startup_findings(self) -> Sequence[Finding]:
         findings = [*super().startup_findings(), *self._untrained]
@@ -186,7 +234,9 @@ class SftTask(TorchTask):
         return findings
 
     def load(self, folder: Path) -> None:
-        state = self.state_to_save()
+        self.load_into(folder, self.state_to_save())
+
+    def load_into(self, folder: Path, state: dict[str, Any]) -> None:
         keys = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
         saved = {key.removeprefix("model.") for key in keys if key.startswith("model.")}
         if others := {name for name in saved - {*state["model"]} if ".lora_" in name}:
@@ -213,10 +263,17 @@ class SftTask(TorchTask):
             )
             write_final(folder, model, weights, Path(base), tokenizer)
 
-    def _packer_of(self, split: Split, micro_batch_size: int) -> Packer | None:
-        if not (self.settings.packing and len(split)):
-            return None
-        return Packer.of(split, micro_batch_size, is_padded=not self.model.fast)
+    def _share_of(self, samples: Sequence[int], training: bool) -> Passes:
+        shares = self.grouping(training).deal(samples, self.worker.world_size)
+        # Under FSDP each pass is a collective, so all ranks must make equally many.
+        return spread(shares[self.data_rank], max(map(len, shares)) * self.settings.fsdp)
+
+    def _of_all_ranks(self, micro_batches: MicroBatches) -> list[int]:
+        """The loop deals held-out samples in turn, which parts those that share a prefix."""
+        mine = [sample for batch in micro_batches for sample in batch]
+        (most,) = max(self.exchange([len(mine)]))
+        shares = self.exchange([*mine, *[-1] * (int(most) - len(mine))])
+        return sorted(int(sample) for share in shares for sample in share if sample >= 0)
 
     def _losses_by_source(self) -> dict[str, float]:
         """For the evaluation that has just ended. Labels are base names, if those differ."""
@@ -233,7 +290,7 @@ class SftTask(TorchTask):
             if count
         }
 
-    def _working_weights(self) -> AbstractContextManager[None]:
+    def working_weights(self) -> AbstractContextManager[None]:
         return self._copies.in_use() if self._copies else nullcontext()
 
     def state_to_save(self) -> dict[str, Any]:

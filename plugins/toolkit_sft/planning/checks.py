@@ -1,5 +1,6 @@
 """Preflight for a fine-tune."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -8,10 +9,11 @@ from toolkit_sft.planning import base_model, init_adapter
 from toolkit_sft.planning.environment import chosen_gpus
 from toolkit_sft.planning.fast_path import slow_paths
 from toolkit_sft.planning.inspection import ModelFacts, context_length, pinned_model, study_run
-from toolkit_sft.settings import SftSettings
+from toolkit_sft.settings import DpoSettings, KtoSettings, SftSettings, kind_of
 
 # What gives a checkpoint's tensors their names, shapes and meaning.
 _FIXED_ON_RESUME = ("lora_r", "lora_target_modules", "use_dora", "add_tokens", "modules_to_save")
+_MOST_IMBALANCE = 2
 
 
 def check_run(run: Run[SftSettings], machine: Machine) -> list[Finding]:
@@ -23,6 +25,7 @@ def check_run(run: Run[SftSettings], machine: Machine) -> list[Finding]:
         *study.findings,
         *_model(run),
         *_data(run),
+        *_preferences(run),
         *_resume(run),
     ]
     if facts := study.model:
@@ -107,6 +110,33 @@ def _data(run: Run[SftSettings]) -> Iterator[Finding]:
             yield finding
 
 
+def _preferences(run: Run[SftSettings]) -> Iterator[Finding]:
+    s = run.settings
+    if kind_of(s) == "examples":
+        return
+    for name in ("text_field", "router_aux_loss_coef"):
+        if getattr(s, name):
+            yield Finding(
+                "error", "options", f"A preference tune has no {_flag(name)}.", "Drop it."
+            )
+    if isinstance(s, DpoSettings) and "simpo_gamma" in run.given and s.loss_type != "simpo":
+        message = "--simpo-gamma has no effect without --loss-type simpo."
+        yield Finding("warning", "options", message)
+    if isinstance(s, KtoSettings) and s.loss_type == "kto":
+        yield from _kto(s, study_run(run).survey.train.ratings)
+
+
+def _kto(s: KtoSettings, ratings: Counter[str]) -> Iterator[Finding]:
+    if s.global_batch_size < 2:
+        message = "KTO estimates its KL term across a step's answers, and a step has only one."
+        yield Finding("error", "batch", message, "Raise --global-batch-size to 8 or more.")
+    good, bad = ratings["good"] * s.desirable_weight, ratings["bad"] * s.undesirable_weight
+    if ratings and max(good, bad) > _MOST_IMBALANCE * min(good, bad):
+        message = f"With their weights, good answers count {good:,.0f} and bad ones {bad:,.0f}."
+        fix = "KTO works best near balance. Set --desirable-weight or --undesirable-weight."
+        yield Finding("warning", "imbalance", message, fix)
+
+
 def _resume(run: Run[SftSettings]) -> Iterator[Finding]:
     if run.resume is None or "optim" not in (then := run.resume.settings):
         return
@@ -116,6 +146,8 @@ def _resume(run: Run[SftSettings]) -> Iterator[Finding]:
         fixed.append("optim")
     if "torch" not in now["optim"] and (now["fsdp"] or then["fsdp"]):
         fixed += ["fsdp", "nproc", "nnodes"]  # bitsandbytes keeps its state for each shard.
+    if then.get("loss_type") == "simpo":  # It keeps no reference for another loss to use.
+        fixed.append("loss_type")
     for name in fixed:
         if now[name] != (was := then.get(name, [])):
             message = f"The checkpoint cannot be loaded with another {_flag(name)}: it had {was}."

@@ -8,9 +8,11 @@ from functools import partial
 from typing import Any
 
 from toolkit import Machine, Run
+from toolkit_sft.data.prefixes import LEAST_GAIN
 from toolkit_sft.planning.init_adapter import inherited
 from toolkit_sft.planning.inspection import context_length, pinned_model, study_run
-from toolkit_sft.settings import SftSettings
+from toolkit_sft.planning.sharing import share_saved, why_impossible
+from toolkit_sft.settings import DpoSettings, SftSettings, kind_of, method_of
 
 Derived = Iterator[tuple[str, Any, str]]
 
@@ -19,7 +21,7 @@ def derive(run: Run[SftSettings], machine: Machine) -> dict[str, tuple[Any, str]
     derived = {}
     compiling = partial(_compiling, machine)
     rules = inherited, _folder, _workers, _batch, _length, _attention, _steps, _path, _router
-    for rule in (*rules, compiling):
+    for rule in (*rules, _sharing, _beta, compiling):
         for name, value, reason in rule(run):
             if name not in run.given:
                 derived[name] = (value, reason)
@@ -32,7 +34,8 @@ def _folder(run: Run[SftSettings]) -> Derived:
         if run.settings.init_adapter:  # That name is likely to be the earlier run's.
             return
         tag = run.settings.model_name.replace("/", "_").replace(":", "_")
-        yield "output_dir", f"outputs/{tag}_full_log_sft", "from the model's name"
+        method = "full_log_sft" if kind_of(run.settings) == "examples" else method_of(run.settings)
+        yield "output_dir", f"outputs/{tag}_{method}", "from the model's name"
 
 
 def _workers(run: Run[SftSettings]) -> Derived:
@@ -95,6 +98,27 @@ def _path(run: Run[SftSettings]) -> Derived:
         yield "fast_path", run.resume.settings.get("fast_path", False), "as in the checkpoint"
 
 
+def _sharing(run: Run[SftSettings]) -> Derived:
+    if run.resume:  # A checkpoint without these settings had neither.
+        for name, before in (("shared_prefixes", False), ("shuffle_unit", "sequences")):
+            yield name, run.resume.settings.get(name, before), "as in the checkpoint"
+        return
+    settings, study = run.settings, study_run(run)
+    if study.model and not why_impossible(settings, study.model):
+        saved = share_saved(settings, study.survey)
+        if saved is not None and saved < LEAST_GAIN:
+            yield "shared_prefixes", False, f"since they would save {saved:.0%} of the tokens"
+
+
+def _beta(run: Run[SftSettings]) -> Derived:
+    settings, usual = run.settings, DpoSettings.model_fields["beta"].default
+    if isinstance(settings, DpoSettings) and (settings.loss_type, settings.beta) == (
+        "simpo",
+        usual,
+    ):
+        yield "beta", 2.0, "since SimPO's rewards are means over tokens"
+
+
 def _router(run: Run[SftSettings]) -> Derived:
     # A checkpoint without the setting was trained without the load-balancing loss.
     if (facts := study_run(run).model) and facts.router_loss is not None:
@@ -110,6 +134,8 @@ def _compiling(machine: Machine, run: Run[SftSettings]) -> Derived:
     facts, lengths = study.model, study.survey.train.lengths
     if not (settings.fast_path and facts and lengths) or facts.plain_because:
         return
-    mean = study.survey.train.tokens / lengths.total()
+    mean = study.survey.train.tokens / lengths.total() * (2 if kind_of(settings) == "pairs" else 1)
+    if settings.shared_prefixes and not why_impossible(settings, facts):
+        mean *= 1 - (share_saved(settings, study.survey) or 0)
     for name, (value, reason) in settings.derive_compiling(machine, facts.total, mean).items():
         yield name, value, reason

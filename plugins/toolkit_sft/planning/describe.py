@@ -6,8 +6,9 @@ from toolkit_sft.data.report import CUT_COMPLETION, CUT_PROMPT, FileReport, Surv
 from toolkit_sft.planning.environment import chosen_gpus
 from toolkit_sft.planning.init_adapter import adapter_of
 from toolkit_sft.planning.inspection import ModelFacts, Study, study_run
-from toolkit_sft.planning.memory import Step, is_fast, lasting_parts, moment_bytes
-from toolkit_sft.settings import SftSettings
+from toolkit_sft.planning.memory import Step, has_reference, is_fast, lasting_parts, moment_bytes
+from toolkit_sft.planning.sharing import share_saved, why_impossible
+from toolkit_sft.settings import DpoSettings, KtoSettings, SftSettings, kind_of, method_of
 
 _FP32, _MOST_SOURCES = 4, 20
 
@@ -35,6 +36,10 @@ def describe_run(run: Run[SftSettings]) -> Description:
         rows["Method"] += f"\ntokens whose embeddings are trained: {len(trained):,} ({new:,} new)"
     if settings.modules_to_save:
         rows["Method"] += f"\ntrained whole: {', '.join(settings.modules_to_save)}"
+    if isinstance(settings, DpoSettings | KtoSettings):
+        rows["Loss"] = _objective(settings, study.survey)
+    if facts and (prefixes := _prefixes(settings, study, facts)):
+        rows["Prefixes"] = prefixes
     if study.kept:
         rows |= _stored(study)
     if gpus := chosen_gpus(settings):
@@ -49,7 +54,8 @@ def describe_run(run: Run[SftSettings]) -> Description:
         total_parameters=facts.total,
         trainable_parameters=facts.trainable,
         memory_per_device_bytes=int(sum(lasting_parts(settings, facts).values())),
-        checkpoint_bytes=(_FP32 + moment_bytes(settings)) * facts.trainable,
+        checkpoint_bytes=(_FP32 * (1 + has_reference(settings)) + moment_bytes(settings))
+        * facts.trainable,
         final_bytes=_FP32 * (facts.trainable if settings.lora_r else facts.total),
         next_command=["toolkit", "generate", str(run.folder)],
         peak_memory_parts=step.peak_parts(),
@@ -76,8 +82,29 @@ def _method(s: SftSettings, facts: ModelFacts | None) -> str:
     return "; ".join([method, *(text for text, on in extras.items() if on)])
 
 
+def _objective(s: DpoSettings | KtoSettings, survey: Survey) -> str:
+    text = f"{method_of(s).upper().replace('SIM', 'Sim')}, with beta {s.beta:g}"
+    if isinstance(s, KtoSettings):
+        good, bad = (survey.train.ratings[rating] for rating in ("good", "bad"))
+        text += f"; {good:,} good answers of weight {s.desirable_weight:g}"
+        text += f", and {bad:,} bad of weight {s.undesirable_weight:g}"
+    if has_reference(s):
+        start = "--init-adapter" if s.init_adapter else "the base model"
+        text += f"\nthe reference is where the run starts: {start}"
+    return text
+
+
+def _prefixes(s: SftSettings, study: Study, facts: ModelFacts) -> str | None:
+    if because := why_impossible(s, facts):
+        return f"not shared: {because}" if s.shared_prefixes else None
+    if (saved := share_saved(s, study.survey)) is None:
+        return None
+    how = "shared, which saves" if s.shared_prefixes else "not shared; that would save"
+    return f"{how} {saved:.0%} of the tokens"
+
+
 def _file(report: FileReport) -> str:
-    kind = "generated" if report.name == builtin.NAME else report.layout
+    kind = "generated" if report.name in builtin.SETS else report.layout
     skipped = f", and {len(report.problems):,} invalid" if report.problems else ""
     return f"{report.name} ({kind}): {report.rows:,} row{'s' * (report.rows != 1)}{skipped}"
 
@@ -90,7 +117,8 @@ def _data(settings: SftSettings, survey: Survey) -> str:
     lines = _mix(survey, epochs * total) if reports[1:] else [_file(survey.train)]
     rows = sum(share.rows for share in survey.shares)
     sample = f", from a sample of {rows:,} rows" if settings.max_train_rows else ""
-    return "\n".join([*lines, f"{total:,} sequences to train on{sample}; epochs: {epochs:.3g}"])
+    unit = {"examples": "sequences", "pairs": "pairs", "rated": "answers"}[kind_of(settings)]
+    return "\n".join([*lines, f"{total:,} {unit} to train on{sample}; epochs: {epochs:.3g}"])
 
 
 def _mix(survey: Survey, drawn: float) -> list[str]:

@@ -53,6 +53,16 @@ def why_plain(config: Any) -> str | None:
     return None
 
 
+def why_unshared(config: Any, max_length: int) -> str | None:
+    """What keeps a model on the fast path from sharing prefixes."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope":
+        return None
+    most = rope["original_max_position_embeddings"]
+    because = f"LongRoPE rotates a prefix differently in sequences of over {most:,} tokens"
+    return because if max_length > most else None
+
+
 def keeps_first_masks(run: Run[SftSettings]) -> bool:
     """Whether the run began in the first release, and must go on drawing its dropout masks.
 

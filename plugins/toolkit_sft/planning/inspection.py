@@ -22,9 +22,10 @@ from toolkit_sft.planning import base_model
 from toolkit_sft.planning.fast_path import keeps_first_masks
 from toolkit_sft.planning.init_adapter import adapter_of
 from toolkit_sft.planning.stored_tokens import tokens_to_keep
-from toolkit_sft.settings import Data, Model, SftSettings
+from toolkit_sft.settings import Data, Model, SftSettings, kind_of
 
 PROGRESS, _PROGRESS_SECONDS = "progress.txt", 10
+READ_AS = "read_as"  # A key of `prepared`: the kind of data, if it is not the recipe's own.
 _RELEVANT = {*Data.model_fields, *Model.model_fields} - {*Settings.model_fields} | {"seed"}
 
 
@@ -37,6 +38,7 @@ class Sizes(BaseModel):
     heads: int
     mixed: int
     """The width of attention's output."""
+    keys: int
     recurrent: int
     """The width of linear attention's output."""
     ffn: int
@@ -66,6 +68,7 @@ class ModelFacts(BaseModel):
     plain_because: str | None
     """What keeps the model off the fast path."""
     plain_at_first_because: str | None = None
+    unshared_because: str | None = None
     stored_width: int
     """Bytes for a parameter in the model's files."""
     packed_width: float | None
@@ -164,16 +167,16 @@ def study_run(run: Run[SftSettings]) -> Study:
     if "attn_implementation" not in run.given and settings.attn_implementation in ("sdpa", "eager"):
         settings = settings.model_copy(update={"attn_implementation": ""})  # Let the model say.
     reads_others = bool(settings.completion_field) and "completion_field" not in run.given
-    adapter = adapter_of(run)
+    adapter, kind = adapter_of(run), run.prepared.get(READ_AS) or kind_of(settings)
     settings = settings.model_copy(update={"init_adapter": adapter and str(adapter.path)})
     ids = adapter.token_ids if adapter else Vocabulary.stored_by(run).ids
     if tokenizer := run.prepared.get("evaluated_tokenizer"):
-        reading = Reading(False, reads_others, run.prepared.get("evaluated_mix", False))
+        reading = Reading(False, reads_others, run.prepared.get("evaluated_mix", False), kind)
         return study(settings, True, tokenizer, reading, ids)
     home = adapter.tokenizer if adapter else None
     if run.resume and run.settings.init_adapter:  # The earlier run may be gone by now.
         home = RunFolder(run.resume.path.parent.parent).prepared / TOKENIZER
-    reading = Reading(run.dry_run and not run.resume, reads_others)
+    reading = Reading(run.dry_run and not run.resume, reads_others, kind=kind)
     fresh = study(settings, True, str(home) if home else None, reading, ids)
     if (facts := fresh.model) and keeps_first_masks(run):
         because = facts.plain_because or facts.plain_at_first_because

@@ -2,9 +2,11 @@
 
 from collections import Counter
 
+from toolkit_sft.data.prefixes import EXTRA_ROOM
 from toolkit_sft.planning.fast_path import WIDENED_LENGTH
 from toolkit_sft.planning.inspection import ModelFacts, Study
-from toolkit_sft.settings import SftSettings
+from toolkit_sft.planning.sharing import why_impossible
+from toolkit_sft.settings import SftSettings, kind_of, method_of
 
 _FP32 = 4
 _NF4 = 0.5
@@ -23,6 +25,11 @@ def moment_bytes(settings: SftSettings) -> int:
     return 2 if "8bit" in settings.optim else 2 * _FP32
 
 
+def has_reference(settings: SftSettings) -> bool:
+    """Only the workers can ask a plugin's objective, so it is assumed to have none."""
+    return kind_of(settings) != "examples" and method_of(settings) in ("dpo", "ipo", "kto")
+
+
 def lasting_parts(s: SftSettings, facts: ModelFacts) -> Parts:
     packed_width = facts.packed_width or _NF4 * s.load_in_4bit
     packed = facts.quantizable if packed_width else 0
@@ -30,7 +37,7 @@ def lasting_parts(s: SftSettings, facts: ModelFacts) -> Parts:
     frozen = width * (facts.total - facts.trainable - packed) + packed_width * packed
     shards = s.world_size if s.fsdp else 1
     return {
-        "weights": (frozen + _FP32 * facts.trainable) / shards,
+        "weights": (frozen + _FP32 * facts.trainable * (1 + has_reference(s))) / shards,
         "gradients": _FP32 * facts.trainable / shards,
         "optimizer": moment_bytes(s) * facts.trainable / shards,
     }
@@ -48,14 +55,21 @@ class Step:
         self.on_cpu, self.width = s.device == "cpu", s.activation_bytes
         self.fast = is_fast(s, facts)
         self.fused = self.fast and s.lora_r > 0 and not (s.use_dora or facts.packed_width)
-        report, count = study.survey.train, s.micro_batch_size
+        self.shares = s.shared_prefixes and not why_impossible(s, facts)
+        report, answers = study.survey.train, 2 if kind_of(s) == "pairs" else 1
+        count = s.micro_batch_size * (1 if self.shares else answers)
         lengths, supervised = Counter({s.max_length: count}), s.max_completion_length * count
         if study.tokenizing and report.lengths:
             lengths, supervised = report.lengths, report.supervised_tokens
         self.widens = self.fast and self.on_cpu and min(lengths) <= WIDENED_LENGTH
         self.length, real = max(lengths), _sum_of_longest(lengths, count)
         self.tokens = real if self.fast else min(count, lengths.total()) * self.length
-        self.scored = real * min(1, supervised / _sum_of_longest(lengths, lengths.total()))
+        in_answers = min(1, supervised / _sum_of_longest(lengths, lengths.total()))
+        if self.shares:  # A pair's second answer is there whatever the room.
+            real = self.tokens = real + int(
+                self.length * max(EXTRA_ROOM, in_answers * (answers - 1))
+            )
+        self.scored = real * in_answers
 
     def peak_parts(self) -> dict[str, int]:
         fullest = max(self._moments(), key=lambda parts: sum(parts.values()))
@@ -73,6 +87,8 @@ class Step:
         # The fast path's last layer runs only at supervised positions, except for keys and values.
         layers = sizes.layers - self.fast * (1 - self.scored / self.tokens) * (not recomputes)
         kept = layers * (width * self.tokens * sizes.hidden if recomputes else one)
+        # A trunk's keys and values, and their gradients.
+        kept += self.shares * sizes.layers * 4 * width * self.length * sizes.keys
         if not s.lora_r and width < _FP32 and not s.fsdp:  # Autocast's copy of each weight.
             kept += width * (layer if recomputes else sizes.in_layers)
         head = 0 if s.lora_r else _FP32 * sizes.vocabulary * sizes.hidden

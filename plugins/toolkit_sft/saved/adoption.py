@@ -12,9 +12,10 @@ from toolkit_sft.data.store import TOKENIZER
 from toolkit_sft.engine.model import build_on_meta, caps_scores
 from toolkit_sft.planning.base_model import context_length
 from toolkit_sft.planning.init_adapter import token_ids, unlike_ours
+from toolkit_sft.planning.inspection import READ_AS
 from toolkit_sft.saved.kinds import ADOPTED, base_folder, is_adapter
 from toolkit_sft.saved.loading import as_final, load_tokenizer
-from toolkit_sft.settings import Data, Model, SftSettings, load_recipe
+from toolkit_sft.settings import Data, Model, SftSettings, kind_of, load_recipe
 
 _OF_THE_MODEL = Model.model_fields.keys() - Settings.model_fields.keys()
 
@@ -37,6 +38,8 @@ def adopt(
     weights = str(base_folder(saved) if is_adapter(saved) else path)
     settings = _settings({**values, "model_name": weights, "output_dir": str(scratch)})
     prepared: dict[str, Any] = {"weights": weights, ADOPTED: True}
+    if run:
+        prepared[READ_AS] = kind_of(run.settings)
     if is_adapter(saved):
         ids = token_ids(vars(peft.PeftConfig.from_pretrained(str(path))))
         rows = [{"id": at} for at in ids]

@@ -8,7 +8,7 @@ from typing import Any
 from toolkit import Run, RunFolder, SavedModel, UserError
 from toolkit_sft.data.store import TOKENIZER, Split, is_from_earlier_encoder
 from toolkit_sft.planning.inspection import study_run
-from toolkit_sft.saved.kinds import base_folder, is_adapter, on_one_worker
+from toolkit_sft.saved.kinds import LAST_CHECKPOINT, base_folder, is_adapter, on_one_worker
 from toolkit_sft.saved.loading import as_final
 from toolkit_sft.settings import SftSettings
 
@@ -19,6 +19,8 @@ def prepare_evaluation(
     assert saved.run
     settings, stored = run.settings, RunFolder(saved.run.folder).prepared
     base, prepared = base_folder(saved), dict(run.prepared)
+    checkpoints = RunFolder(saved.run.folder).checkpoints()
+    prepared[LAST_CHECKPOINT] = str(checkpoints[-1].path) if checkpoints else None
     # bitsandbytes under FSDP saves optimizer state per rank, which no other layout can load.
     by_rank = settings.fsdp and not settings.optim.startswith("adamw_torch")
     if by_rank or not run.resume:

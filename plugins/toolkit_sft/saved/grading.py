@@ -37,7 +37,7 @@ def score_answers(
     if is_adopted(saved):  # Its own config may not stop at the token that ends a turn.
         model.generation_config = GenerationConfig.from_pretrained(prepared / TOKENIZER)
     config = model.generation_config
-    questions = _questions(Split(prepared, "dev"), stop_tokens(model), count)
+    questions = _questions(Split(prepared, "dev").as_examples(), stop_tokens(model), count)
     if not questions:
         return {}
     references = [tokenizer.decode(question.reference) for question in questions]

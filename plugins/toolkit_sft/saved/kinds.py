@@ -12,6 +12,7 @@ from toolkit_sft.settings import SftSettings
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADOPTED = "adopted_model"  # A key of `prepared`, in a run that `adopt` made up.
+LAST_CHECKPOINT = "last_checkpoint"  # A key of `prepared`, in an evaluation. It may be None.
 
 
 def is_fine_tune(saved: SavedModel) -> bool:

@@ -34,7 +34,7 @@ def stored_splits(saved: SavedModel) -> list[Split]:
     prepared = RunFolder(saved.run.folder).prepared if saved.run else None
     if not (prepared and prepared.is_dir()):
         return []
-    return [split for name in ("dev", "train") if len(split := Split(prepared, name))]
+    return [split for name in ("dev", "train") if len(split := Split(prepared, name).as_examples())]
 
 
 def first_example(saved: SavedModel) -> Example | None:

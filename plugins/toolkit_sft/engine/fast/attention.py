@@ -11,6 +11,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from toolkit.training.torch import Tuner
 from toolkit.training.torch.kernels import CappedAttention
+from toolkit_sft.engine.branches import Branches
+from toolkit_sft.engine.fast import tree_attention
 from toolkit_sft.engine.packing import Packing
 from toolkit_sft.planning.fast_path import FAMILIES, WIDENED_LENGTH
 
@@ -30,6 +32,9 @@ class Attention:
 
     def __call__(self, module: Any, packing: Packing, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, window = q.to(v.dtype), k.to(v.dtype), self._window(module, packing)
+        if isinstance(packing, Branches):
+            scores = tree_attention.Scores(module.scaling, self.cap, window)
+            return tree_attention.attend(packing, scores, self._has_varlen, q, k, v)
         if self._has_varlen and (window or len(packing.lengths) > 1):
             return _varlen(packing, module.scaling, window, q, k, v)
         return packing.apart(partial(self._batched, module, window), q, k, v)
@@ -72,7 +77,7 @@ class Attention:
         """None unless it hides something in this pass."""
         owner = self._config if self._family.has_one_window else module
         window = getattr(owner, "sliding_window", None)
-        return window if window and window < max(packing.lengths) else None
+        return window if window and window < packing.longest else None
 
     def _batched(self, module: Any, window: int | None, *qkv: Tensor) -> Tensor:
         """[B, S, N, D] in and out. Given no mask, each of transformers' kernels is causal."""

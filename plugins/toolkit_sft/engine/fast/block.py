@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers.activations import GELUTanh
 
 from toolkit.training.torch.kernels import DeltaNet, rms_norm, rotate, swiglu
-from toolkit_sft.engine.fast import lora
+from toolkit_sft.engine.branches import Branches
+from toolkit_sft.engine.fast import lora, tree_delta
 from toolkit_sft.engine.fast.attention import Attention
 from toolkit_sft.engine.packing import Packing
 
@@ -62,10 +64,17 @@ class Block:
             after, mixed = _AFTER_ATTENTION, self._attend_where_scored(layer, x)
         else:
             after, mixed = _AFTER_ATTENTION, self._attend(layer, x)
+        if self._is_done:
+            return x[:0]
         return self.call(after, layer, self.gain_offset, self._scored(x), *mixed)
 
+    @property
+    def _is_done(self) -> bool:
+        """An unsupervised trunk's last layer only leaves keys or a state to the branches."""
+        return self.last and not self.packing.targets
+
     def _scored(self, x: Tensor) -> Tensor:
-        return x[self.packing.scored] if self.last else x
+        return x.index_select(0, self.packing.scored) if self.last else x
 
     def _delta_net(self, layer: Any, x: Tensor) -> list[Tensor]:
         def mix(qkv: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
@@ -73,17 +82,29 @@ class Block:
             return self.delta_net(qkv, layer.linear_attn.conv1d.weight[:, 0], decay, beta)
 
         gate, *inputs = self.call(_BEFORE_DELTA_NET, layer, self.gain_offset, x)
-        return [self._scored(t) for t in (self.packing.apart(mix, *inputs), gate)]
+        if isinstance(self.packing, Branches) and self.delta_net:
+            mixed = tree_delta.mix(self.packing, self.delta_net, layer.linear_attn, *inputs)
+        else:
+            mixed = self.packing.apart(mix, *inputs)
+        return [self._scored(t) for t in (mixed, gate)]
 
     def _attend(self, layer: Any, x: Tensor) -> list[Tensor]:
         q, k, v, *gate = self.call(
             _BEFORE_ATTENTION, layer, self.gain_offset, x, self.cos, self.sin
         )
+        if isinstance(self.packing, Branches):
+            k = k.to(v.dtype)
+            if past := self.packing.past.tensors.get(layer):
+                k, v = torch.cat([past[0], k]), torch.cat([past[1], v])
+            self.packing.keep(layer, k, v)
+        if self._is_done:
+            return []
         mixed = self.attention(layer.self_attn, self.packing, q, k, v)
         return [self._scored(t) for t in (mixed, *gate)]
 
     def _has_queries_apart(self, layer: Any) -> bool:
-        return hasattr(layer.self_attn, "q_proj") and not self.attention.cap
+        is_plain = not (self.attention.cap or isinstance(self.packing, Branches))
+        return is_plain and hasattr(layer.self_attn, "q_proj")
 
     def _attend_where_scored(self, layer: Any, x: Tensor) -> list[Tensor]:
         """Computes queries only at supervised positions."""

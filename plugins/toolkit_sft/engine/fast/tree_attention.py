@@ -28,7 +28,7 @@ class Scores(NamedTuple):
 
 def attend(batch: Branches, scores: Scores, has_varlen: bool, *qkv: Tensor) -> Tensor:
     is_plain = bool(scores.cap or scores.window or not batch.on_cpu)
-    key = has_varlen or (is_plain, scores.window)
+    key = "varlen" if has_varlen else (is_plain, scores.window)
     if key not in batch.memo:
         parts = _gathers(batch) if has_varlen else _blocks(batch, is_plain, scores.window)
         batch.memo[key] = [*parts]
@@ -58,7 +58,7 @@ def _blocks(batch: Branches, is_plain: bool, window: int | None) -> Iterator[_Bl
     meetings = [(batch.places(node), node, True) for node in batch.own]
     meetings += [(run, node, False) for node, seen in runs.items() for run in seen]
     on_host = np.concatenate(batch.spans)
-    positions = batch.index([*on_host]) if is_plain else None
+    positions = batch.index(on_host) if is_plain else None
     for run, node, is_causal in meetings:
         keys, size = batch.places(node), _QUERIES if is_plain else len(run)
         for start in run[::size]:
@@ -124,7 +124,9 @@ def _backward(block: _Block, scores: Scores, *tensors: Tensor) -> list[Tensor]:
     if block.positions is None:
         *qkv, grad, out = _for_the_cpu(q, k, v, grad, out)
         flash = _aten._scaled_dot_product_flash_attention_for_cpu_backward
-        grads = flash(grad, *qkv, out, lse[..., 0].T[None], 0.0, block.is_causal, scale=scores.scale)
+        grads = flash(
+            grad, *qkv, out, lse[..., 0].T[None], 0.0, block.is_causal, scale=scores.scale
+        )
         return [x[0].transpose(0, 1) for x in grads]
     logits, upstream = _logits(block.positions, scores, q, k), _by_group(grad, k)
     weights = (logits - _by_group(lse, k)).exp_()
@@ -138,7 +140,7 @@ def _backward(block: _Block, scores: Scores, *tensors: Tensor) -> list[Tensor]:
 
 
 def _for_the_cpu(*tensors: Tensor) -> list[Tensor]:
-    """[1, N, S, D]. In 16 bits oneDNN builds kernels for each new length, which few keys do not repay."""
+    """[1, N, S, D]. Few keys do not repay the kernels that oneDNN builds for a 16-bit length."""
     dtype = torch.float32 if len(tensors[1]) <= WIDENED_LENGTH else tensors[0].dtype
     return [x.to(dtype).contiguous().transpose(0, 1)[None] for x in tensors]
 

@@ -4,7 +4,7 @@ Its convolution needs the last few inputs before it too. Those are put in front 
 tokens that write nothing.
 """
 
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,26 +17,31 @@ from toolkit_sft.engine.branches import Branches
 from toolkit_sft.engine.packing import similar_lengths
 
 
-class _Batch(NamedTuple):
-    nodes: list[int]
-    inputs: Tensor
-    """[B, S] rows of: a zero, the past nodes' last inputs, and this pass's."""
-    gates: Tensor
-    """[B, S] rows of: a zero, and this pass's gates."""
-
-
 class _Plan(NamedTuple):
-    batches: list[_Batch]
+    batches: list[tuple[list[int], int]]
+    """Nodes that run together, and their padded length."""
+    inputs: Tensor
+    """For each place in the batches, a row of: a zero, the past's last inputs, and this pass's."""
+    gates: Tensor
+    """Likewise, of a zero and this pass's gates."""
     outputs: Tensor
     """Each token's place in the batches."""
     last_inputs: Tensor
 
+    def batched(self, x: Tensor, rows: Tensor) -> list[Tensor]:
+        """One gather for all, since each would make a gradient as large as `x`."""
+        parts = x.index_select(0, rows).split([len(nodes) * size for nodes, size in self.batches])
+        return [
+            part.unflatten(0, (-1, size))
+            for part, (_, size) in zip(parts, self.batches, strict=True)
+        ]
+
 
 def mix(batch: Branches, kernel: DeltaNet, net: Any, qkv: Tensor, *gates: Tensor) -> Tensor:
     weight = net.conv1d.weight[:, 0]
-    if kernel.__class__ not in batch.memo:
-        batch.memo[kernel.__class__] = _plan(batch, weight.shape[1] - 1)
-    plan: _Plan = batch.memo[kernel.__class__]
+    if _Plan not in batch.memo:
+        batch.memo[_Plan] = _plan(batch, weight.shape[1] - 1)
+    plan: _Plan = batch.memo[_Plan]
     shape = kernel.value_heads, kernel.key_size, kernel.value_size
     states: dict[int | None, Tensor] = {None: qkv.new_zeros(shape, dtype=torch.float32)}
     before = qkv[:0]
@@ -45,12 +50,11 @@ def mix(batch: Branches, kernel: DeltaNet, net: Any, qkv: Tensor, *gates: Tensor
         states.update(enumerate(past[1:]))
     inputs = torch.cat([qkv.new_zeros(1, qkv.shape[1]), before, qkv])
     gates, outputs = tuple(F.pad(gate, (0, 0, 1, 0)) for gate in gates), []
-    # One gather for all batches. Each of its own would make a gradient as large as the whole.
-    rows = _rows(inputs, plan, "inputs"), *(_rows(gate, plan, "gates") for gate in gates)
-    for each, own, g, beta in zip(plan.batches, *rows, strict=True):
-        start = torch.stack([states[batch.parents[node]] for node in each.nodes])
+    rows = plan.batched(inputs, plan.inputs), *(plan.batched(gate, plan.gates) for gate in gates)
+    for (nodes, _), own, g, beta in zip(plan.batches, *rows, strict=True):
+        start = torch.stack([states[batch.parents[node]] for node in nodes])
         out, ends = kernel.continued(own, weight, g, beta, start)
-        states.update(zip(each.nodes, ends.unbind(), strict=True))
+        states.update(zip(nodes, ends.unbind(), strict=True))
         outputs.append(out.flatten(0, 1))
     if batch.kept:
         last = inputs.index_select(0, plan.last_inputs)
@@ -71,15 +75,16 @@ def _plan(batch: Branches, context: int) -> _Plan:
     def depth(node: int) -> int:
         return sum(at in batch.own for at in batch.path(node))
 
-    batches, outputs, end = [], {}, 0
+    batches: list[tuple[list[int], int]] = []
     for _, level in groupby(sorted(batch.own, key=depth), depth):
         lengths = {node: len(inputs[node]) for node in level}
         alone = [([node], length) for node, length in lengths.items()]
-        for nodes, size in alone if batch.on_cpu else similar_lengths(lengths):
-            padded = ([np.pad(x[n], (0, size - lengths[n])) for n in nodes] for x in (inputs, gates))
-            batches.append(_Batch(nodes, *map(batch.index, padded)))
-            for node in nodes:
-                outputs[node], end = np.arange(end + context, end + lengths[node]), end + size
-    places = np.concatenate([outputs[node] for node in batch.own])
-    kept = np.concatenate([last[node] for node in range(batch.own.stop)])
-    return _Plan(batches, batch.index(places), batch.index(kept))
+        batches += alone if batch.on_cpu else similar_lengths(lengths)
+    sizes = {node: size for nodes, size in batches for node in nodes}
+    starts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+    indices = (
+        *([np.pad(x[n], (0, sizes[n] - len(x[n]))) for n in sizes] for x in (inputs, gates)),
+        [starts[node] + np.arange(context, len(inputs[node])) for node in batch.own],
+        [last[node] for node in range(batch.own.stop)],
+    )
+    return _Plan(batches, *(batch.index(np.concatenate(parts)) for parts in indices))

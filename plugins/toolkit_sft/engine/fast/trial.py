@@ -13,6 +13,8 @@ from torch.distributed.fsdp import FSDPModule
 from toolkit import UserError
 from toolkit.training.torch import Tuner
 from toolkit.training.torch.kernels import DeltaNet
+from toolkit_sft.data.prefixes import Link, Node
+from toolkit_sft.engine.branches import Branches
 from toolkit_sft.engine.fast.decoder import FastDecoder
 from toolkit_sft.engine.packing import Example, Packing
 from toolkit_sft.engine.scoring import Scorer
@@ -47,12 +49,7 @@ def speed_up(scorer: Scorer, tuner: Tuner, delta_net: DeltaNet | None) -> None:
         same = (pair[0] == pair[1]).all() | (path is None)
         return hidden(path, first, second), same
 
-    # The first layer's gradients have passed through the others.
-    layers = (layer for layer in decoder.layers if any(p.requires_grad for p in layer.parameters()))
-    earliest = next(layers, decoder)
-    ways = (partial(sealed, path) for path in (None, fast))
-    with _adapters_astir(decoder), _few_layers(decoder, earliest):
-        passed = tuner.passes(NAME, *ways, parameters=earliest.parameters(), slack=_DEPTH_SLACK)
+    passed = _agree(tuner, decoder, NAME, *(partial(sealed, path) for path in (None, fast)))
     scorer.fast = fast if passed else None
     if not passed and isinstance(scorer, FSDPModule):
         # Left in the middle of a pass, FSDP would reduce no gradient again.
@@ -61,6 +58,31 @@ def speed_up(scorer: Scorer, tuner: Tuner, delta_net: DeltaNet | None) -> None:
             raise UserError(message, "Pass --no-fast-path.")
         scorer.reset_iter_state()
     scorer.zero_grad()
+
+
+def share_prefixes(scorer: Scorer, tuner: Tuner) -> None:
+    """Two sequences must give the same as one tree that they do apart."""
+    draw, words = np.random.default_rng(0), len(plain(scorer.model.get_input_embeddings()).weight)
+    prefix = draw.integers(0, words, 9)
+    ids = [np.append(prefix, draw.integers(0, words, count)) for count in (4, 7)]
+    examples = [(each, np.arange(len(each)) > len(prefix)) for each in ids]
+    leaves = [Node(len(prefix), len(each), sample=at) for at, each in enumerate(ids)]
+    root = Node(0, len(prefix), leaves)
+    links = [Link(root, None), *(Link(leaf, root) for leaf in leaves)]
+    tree = Branches(links, lambda sample: [examples[sample]], tuner.device)
+    ways = (
+        partial(scorer.eval(), batch, "hidden") for batch in (Packing(examples, tuner.device), tree)
+    )
+    scorer.shares_prefixes = _agree(tuner, scorer.model.get_decoder(), "shared prefixes", *ways)
+    scorer.zero_grad()
+
+
+def _agree(tuner: Tuner, decoder: Any, name: str, *ways: Any) -> bool:
+    # The first layer's gradients have passed through the others.
+    layers = (layer for layer in decoder.layers if any(p.requires_grad for p in layer.parameters()))
+    earliest = next(layers, decoder)
+    with _adapters_astir(decoder), _few_layers(decoder, earliest):
+        return tuner.passes(name, *ways, parameters=earliest.parameters(), slack=_DEPTH_SLACK)
 
 
 def compile_layers(scorer: Scorer, tuner: Tuner) -> None:

@@ -1,0 +1,241 @@
+"""Shared prefixes against plain transformers and peft, which take each sequence alone."""
+
+import json
+import random
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from tests.sft import reference, tiny
+from tests.sft.one_step import ALONE, build_task, on_two_workers, one_step
+from tests.support import plan, series, toolkit
+from toolkit.training.torch.distributed import process_group
+from toolkit_sft.data import prefixes
+from toolkit_sft.data.order import Order
+from toolkit_sft.data.store import Split
+from toolkit_sft.engine.branches import Branches
+from toolkit_sft.engine.fast import tree_attention
+from toolkit_sft.settings import SftSettings
+
+pytestmark = pytest.mark.filterwarnings("ignore:Paged")
+
+FAMILIES = ["llama", "qwen3", "qwen3_5", "gemma2"]
+
+
+def forest(seed=0):
+    """Three levels, duplicates, a row that is a prefix of others, and splits inside answers."""
+    draw = random.Random(seed)
+
+    def tokens(count, supervised):
+        return [(draw.randrange(10, tiny.VOCABULARY), supervised) for _ in range(count)]
+
+    system = tokens(70, False)
+    rows = [tokens(30, False) + tokens(5, True)]
+    for _ in range(2):
+        asked = system + tokens(draw.randint(50, 70), False) + tokens(6, True)
+        rows += [asked + tokens(count, True) for count in (1, 40, 55)]
+        further = asked + tokens(20, True)
+        rows += [further, further, further + tokens(18, False) + tokens(30, True)]
+    rows += [system + tokens(2, True), system + tokens(3, False) + tokens(1, True)]
+    rows.append([(token, at > 60) for at, (token, _) in enumerate(system)])  # Another mask.
+    draw.shuffle(rows)
+    return [[*map(list, zip(*row, strict=True))] for row in rows]
+
+
+def expected(name, folder, lora=True):
+    model = tiny.load_base(name, folder)
+    model = reference.draw_adapter(reference.with_lora(model)) if lora else model
+    pairs = ((torch.tensor([ids]), torch.tensor([learnt])) for ids, learnt in forest())
+    loss = reference.backward(model.train(), [(ids, ids.where(on, -100)) for ids, on in pairs])
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+    return {"held_out": loss, "loss": loss, **gradients}
+
+
+def job(folder, **values):
+    return {"model_name": str(folder), "sequences": forest(), "shared_prefixes": True, **values}
+
+
+def assert_shared_and_same(ours, theirs):
+    assert ours.pop("computed_tokens") < 0.45 * sum(len(ids) for ids, _ in forest())
+    del ours["norm"]
+    assert_close(ours, theirs, atol=1e-5, rtol=0)
+
+
+@pytest.fixture
+def _alone():
+    with process_group(ALONE, 0):
+        yield
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_alone")
+@pytest.mark.parametrize("name", [*FAMILIES, "qwen3_5_recurrent_last", "gemma3", "olmo2"])
+def test_trunks_and_whole_trees_give_the_gradients_of_sequences_apart(name, model_folder):
+    theirs = expected(name, model_folder(name))
+    for values in ({}, {"gradient_checkpointing": True}, {"micro_batch_size": 16}):
+        task = build_task(**job(model_folder(name), **values))
+        passes = task.grouping(True).shared([[at] for at in range(len(task.train))])
+        is_nested = any(branch.branches for each in passes for branch in each.branches)
+        assert is_nested == ("micro_batch_size" not in values)
+        assert_shared_and_same(one_step(task), theirs)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_alone")
+def test_a_full_fine_tune_weights_the_head_s_gradient_by_the_counts(model_folder):
+    ours = one_step(build_task(**job(model_folder("llama"), lora_r=0)))
+    assert_shared_and_same(ours, expected("llama", model_folder("llama"), lora=False))
+
+
+@pytest.mark.slow
+def test_two_workers_share_too(model_folder):
+    results = on_two_workers([job(model_folder(name)) for name in FAMILIES])
+    for name, ours in zip(FAMILIES, results, strict=True):
+        assert_shared_and_same(ours, expected(name, model_folder(name)))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_alone")
+@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
+def test_bf16_stays_as_near_to_fp32_as_it_does_unshared(name, model_folder):
+    theirs = expected(name, model_folder(name))
+
+    def error(shares):
+        values = {"precision": "bf16", "shared_prefixes": shares}
+        ours = one_step(build_task(**job(model_folder(name), **values)))
+        names = [key for key in theirs if "lora" in key]
+        return torch.cat([(ours[key] - theirs[key]).flatten() for key in names]).norm()
+
+    assert error(True) < 1.5 * error(False)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_alone")
+@pytest.mark.parametrize("name", ["llama", "qwen3_5", "mistral_windowed"])
+def test_the_gpu_s_gathers_and_padded_batches_give_the_same(name, model_folder, monkeypatch):
+    """The flash kernel is replaced by its definition."""
+
+    def attention(q, k, v, at_q, at_k, *_, scale, window_size_left=10**9, window_size_right=0):
+        outs = []
+        queries, keys, values = (
+            q.split(at_q.diff().tolist()),
+            *(x.split(at_k.diff().tolist()) for x in (k, v)),
+        )
+        for each in zip(queries, keys, values, strict=True):
+            rows, columns = len(each[0]), len(each[1])
+            back = torch.arange(columns - rows, columns)[:, None] - torch.arange(columns)
+            mask = (back >= -window_size_right) & (back <= window_size_left)
+            heads = (x.transpose(0, 1) for x in each)
+            out = torch.nn.functional.scaled_dot_product_attention(
+                *heads, mask, scale=scale, enable_gqa=True
+            )
+            outs.append(out.transpose(0, 1))
+        return torch.cat(outs), *[torch.zeros(1)] * 4
+
+    def gradients(grad, q, k, v, _out, _lse, *sizes, **options):
+        with torch.enable_grad():
+            qkv = [x.detach().requires_grad_() for x in (q, k, v)]
+            return torch.autograd.grad(attention(*qkv, *sizes, **options)[0], qkv, grad)
+
+    kernels = {"_flash_attention_forward": attention, "_flash_attention_backward": gradients}
+    monkeypatch.setattr(tree_attention, "_aten", type("Aten", (), kernels))
+    task = build_task(**job(model_folder(name), micro_batch_size=2, shared_prefixes=False))
+    task.model.shares_prefixes, task.model.fast._attention._has_varlen = True, True
+    task.settings = task.settings.model_copy(update={"shared_prefixes": True})
+    monkeypatch.setattr(Branches, "on_cpu", property(lambda _: False, lambda *_: None), False)
+    assert_shared_and_same(one_step(task), expected(name, model_folder(name)))
+
+
+@given(
+    st.lists(
+        st.lists(
+            st.tuples(st.integers(0, 2), st.sampled_from([1, 20, 90])), min_size=1, max_size=5
+        ),
+        min_size=1,
+        max_size=14,
+    ),
+    st.integers(1, 3),
+    st.integers(1, 3),
+)
+def test_any_forest_is_covered_once_and_within_the_room(rows, size, ranks):
+    rows = [[9, *(token for token, count in runs for _ in range(count))] for runs in rows]
+    split = Split.in_memory([(np.array(row), np.arange(len(row)) > 0) for row in rows])
+    sharer, learnt = prefixes.Sharer.of(split, size, "cpu"), Counter()
+
+    def walk(passes, past, held):
+        for each in passes:
+            assert held + each.tokens <= sharer.room
+            known = dict(past)
+            for node, parent in each.links:
+                own = rows[node.sequences[0][0]][node.start : node.end]
+                known[node] = [*known.get(parent, ()), *own]
+                assert all(rows[sample][: node.end] == known[node] for sample, _ in node.sequences)
+                learnt.update(
+                    (s, at) for s, _ in node.sequences for at in range(node.start, node.end)
+                )
+            walk(each.branches, known, held + each.tokens)
+
+    for share in sharer.shares(range(len(rows)), ranks):
+        walk(sharer._passes(share), {}, 0)
+    assert learnt == Counter((s, at) for s, row in enumerate(rows) for at in range(len(row)))
+
+
+def test_a_chat_s_sequences_stay_together_in_every_epoch():
+    split = Split.in_memory([(np.zeros(2, int), np.ones(2, bool))] * 12)
+    split.rows = np.array([0, 3, 4, 9, 12])
+    values = {"seed": 1, "global_batch_size": 12}
+    order = Order(split, SftSettings.model_construct(**values))
+    # These are part of the stored format: a resume must take the same samples.
+    assert order.batch(1) == [3, 4, 5, 6, 7, 8, 0, 1, 2, 9, 10, 11]
+    assert order.batch(2) == [9, 10, 11, 3, 4, 5, 6, 7, 8, 0, 1, 2]
+
+
+def planned(*flags):
+    found = plan("recipe", "qwen-lora-sft", "--profile", "local", "--dev-fraction", 0, *flags)
+    return found["settings"]["shared_prefixes"], json.dumps(found)
+
+
+@pytest.mark.slow
+def test_the_plan_and_data_check_say_what_a_run_then_saves(model_folder):
+    turns = [
+        {"role": "user", "content": "What broke? " * 9},
+        {"role": "assistant", "content": "It."},
+    ]
+    tiny.write_rows("chats.jsonl", [{"messages": turns * count} for count in (3, 5)])
+    flags = ["--model-name", model_folder("qwen3"), "--train-file", "chats.jsonl"]
+    check = toolkit("data", "check", "chats.jsonl", *flags[:2], "--json")
+    flags += [
+        "--global-batch-size",
+        8,
+        "--max-steps",
+        2,
+        "--precision",
+        "fp32",
+        "--lora-dropout",
+        0,
+    ]
+    local = ["recipe", "qwen-lora-sft", "--profile", "local", "--dev-fraction", 0, *flags]
+    said = toolkit(*local, "--output-dir", "shared").output
+    toolkit(*local, "--output-dir", "apart", "--no-shared-prefixes")
+    assert series("shared", "loss") == pytest.approx(series("apart", "loss"), abs=1e-5)
+    tokens = series("shared", "tokens")
+    assert tokens == series("apart", "tokens") == series("apart", "computed_tokens")
+    saved = 1 - series("shared", "computed_tokens")[1] / tokens[1]
+    assert saved > 0.5
+    assert f"saves {saved:.0%} of the tokens" in " ".join(said.split())
+    assert json.loads(check.stdout)["shared_prefix_saving"] > 0.3
+    assert "under --fsdp, all workers" in planned(*flags, "--fsdp")[1]
+
+
+@pytest.mark.slow
+def test_data_with_nothing_to_share_takes_the_usual_passes(model_folder):
+    Path("rows.jsonl").write_text("".join(f'{{"text": "{n} disk"}}\n' for n in range(9)))
+    shares, text = planned("--model-name", model_folder("qwen3"), "--train-file", "rows.jsonl")
+    assert not shares
+    assert "would save 0% of the tokens" in text
