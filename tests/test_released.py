@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.sft import tiny
-from tests.support import ROOT, series, toolkit
+from tests.support import ROOT, errors, plan, series, toolkit
 from tests.surface import REQUIRED, surface
 from toolkit.testing import check_plugin, check_recipe
 
@@ -47,3 +47,14 @@ def test_its_dpo_example_trains_unedited(install):
     toolkit("recipe", "qwen-lora-dpo", "--profile", "local", *flags, "--output-dir", "run")
     margins = series("run", "reward_margin", "eval")
     assert margins[0] == 0 < margins[3]
+
+
+def test_its_dpo_example_may_have_rated_rows_where_a_user_s_flag_may_not(install):
+    install("dpo")
+    tiny.write_rows(
+        "pairs.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c", "label": False}]
+    )
+    flags = ["--profile", "local", "--train-file", "pairs.jsonl", "--model-name", "./absent"]
+    assert "rated data" not in str(errors(plan("recipe", "qwen-lora-dpo", *flags)))
+    flags += ["--completion-field", "chosen"]
+    assert "rated data" in str(errors(plan("recipe", "qwen-lora-sft", *flags)))

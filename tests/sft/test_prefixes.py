@@ -39,7 +39,7 @@ def forest(seed=0):
     rows = [tokens(30, False) + tokens(5, True)]
     for _ in range(2):
         asked = system + tokens(draw.randint(50, 70), False) + tokens(6, True)
-        rows += [asked + tokens(count, True) for count in (1, 40, 55)]
+        rows += [asked + tokens(count, True) for count in (1, 40, 55, 60, 50)]
         further = asked + tokens(20, True)
         rows += [further, further, further + tokens(18, False) + tokens(30, True)]
     rows += [system + tokens(2, True), system + tokens(3, False) + tokens(1, True)]

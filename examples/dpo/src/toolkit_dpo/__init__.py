@@ -1,1 +1,0 @@
-"""Direct preference optimization, as a plugin that extends qwen-lora-sft."""

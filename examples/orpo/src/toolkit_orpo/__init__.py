@@ -1,0 +1,1 @@
+"""ORPO for training-toolkit."""

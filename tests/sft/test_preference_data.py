@@ -1,0 +1,154 @@
+"""Preference data as people have it."""
+
+import json
+
+import pytest
+
+from tests.sft import tiny
+from tests.support import toolkit
+from toolkit_sft.data import preferences
+from toolkit_sft.data.conversation import BadRow
+from toolkit_sft.data.encoding import Encoder
+from toolkit_sft.data.layouts import Layouts
+from toolkit_sft.settings import Data
+
+
+def said(role, text):
+    return {"role": role, "content": text}
+
+
+def turn(speaker, text):
+    return {"from": speaker, "value": text}
+
+
+ASKED, GOOD, BAD = said("user", "Why?"), said("assistant", "Disk."), said("assistant", "No idea.")
+EARLIER = [said("system", "Be brief."), said("user", "Hi"), said("assistant", "Hello")]
+TEXTS = {"chosen": "Disk.", "rejected": "No idea."}
+TRANSCRIPT = "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Why?\n\nAssistant:"
+ONE_TURN = {
+    "strings": {"prompt": "Why?", **TEXTS},
+    "messages": {"prompt": [ASKED], "chosen": [GOOD], "rejected": [BAD]},
+    "implicit": {"chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
+    "implicit strings": {key: f"Why? {text}" for key, text in TEXTS.items()},
+    "a table's cells": {"Chosen": json.dumps([ASKED, GOOD]), "Rejected": json.dumps([ASKED, BAD])},
+    "UltraFeedback": {"prompt": "Why?", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]}
+    | {"messages": [ASKED, GOOD]},
+    "Alpaca": {"instruction": "Why?", "input": "", **TEXTS},
+    "StackExchange": {"question": "Why?", "response_j": "Disk.", "response_k": "No idea."},
+    "ms-swift": {"messages": [ASKED, GOOD], "rejected_response": "No idea."},
+    "ms-swift, whole": {"messages": [ASKED, GOOD], "rejected_messages": [ASKED, BAD]},
+    "ms-swift, older": {"query": "Why?", "response": "Disk.", "rejected_response": "No idea."},
+    "OpenAI": {"input": {"messages": [ASKED]}, "preferred_output": [GOOD]}
+    | {"non_preferred_output": [BAD]},
+}
+SEVERAL_TURNS = {
+    "explicit": {"prompt": [*EARLIER, ASKED], **TEXTS},
+    "implicit": {"chosen": [*EARLIER, ASKED, GOOD], "rejected": [*EARLIER, ASKED, BAD]},
+    "history": {"system": "Be brief.", "history": [["Hi", "Hello"]], "question": "Why?", **TEXTS},
+    "ShareGPT": {
+        "conversations": [turn("human", "Hi"), turn("gpt", "Hello"), turn("human", "Why?")]
+    }
+    | {"system": "Be brief.", "chosen": turn("gpt", "Disk."), "rejected": turn("gpt", "No idea.")},
+    "HH": {"system": "Be brief.", **{key: f"{TRANSCRIPT} {text}" for key, text in TEXTS.items()}},
+    "HH, explicit": {"system": "Be brief.", "prompt": TRANSCRIPT}
+    | {key: f" {text}" for key, text in TEXTS.items()},
+}
+
+
+def read(row, kind="pairs", **fields):
+    found = preferences.read(Layouts(kind=kind, **fields), row)
+    answers = [
+        [(said(m.role, m.content), m.role == "assistant" and m.trained) for m in each.messages]
+        for each in found.answers
+    ]
+    return answers, found.ratings, found.unread
+
+
+def after(context, *answers):
+    return [[*((message, False) for message in context), (answer, True)] for answer in answers]
+
+
+@pytest.mark.parametrize("kind", ["pairs", "rated"])
+@pytest.mark.parametrize("row", ONE_TURN.values(), ids=ONE_TURN)
+def test_each_layout_gives_the_same_pair(row, kind):
+    assert read(row, kind) == (after([ASKED], GOOD, BAD), [True, False], [])
+
+
+@pytest.mark.parametrize("row", SEVERAL_TURNS.values(), ids=SEVERAL_TURNS)
+def test_earlier_turns_are_context(row):
+    assert read(row)[0] == after([*EARLIER, ASKED], GOOD, BAD)
+
+
+@pytest.mark.parametrize(
+    ("label", "is_good"), [(True, True), ("False", False), (1.0, True), (-1, False)]
+)
+def test_only_the_last_reply_is_rated(label, is_good):
+    for row in (
+        {"messages": [*EARLIER, ASKED, GOOD]},
+        {"prompt": [*EARLIER, ASKED], "completion": "Disk."},
+    ):
+        assert read(row | {"label": label}, "rated") == (
+            after([*EARLIER, ASKED], GOOD),
+            [is_good],
+            [],
+        )
+
+
+def test_named_fields_are_used_and_others_are_reported():
+    row = {"log": "Why?", "best": "Disk.", "rejected": "No idea.", "score": 3, "label": False}
+    found = read(row, prompt_field="log", completion_field="best")
+    assert found == (after([ASKED], GOOD, BAD), [True, False], ["label", "score"])
+    assert read({**ONE_TURN["implicit"], "prompt": "Something else"})[2] == ["prompt"]
+
+
+@pytest.mark.parametrize(
+    ("row", "kind", "message"),
+    [
+        ({"prompt": "a", "completion": "b"}, "pairs", "no rejected answer"),
+        ({"prompt": "a", "completion": "b", "label": True}, "pairs", "lora-kto"),
+        ({"prompt": "a", "completion": "b", "label": 3}, "rated", '"label" is 3'),
+        ({"text": "a", "label": True}, "rated", "raw text"),
+        ({"prompt": "a", "chosen": " ", "rejected": "b"}, "pairs", '"chosen" is empty'),
+        ({"log": "a", "chosen": "The disk", "rejected": "The cache"}, "pairs", "--prompt-field"),
+        ({"chosen": [ASKED, GOOD], "rejected": [said("user", "Eh?"), BAD]}, "pairs", "message 1"),
+        ({"chosen": [ASKED, GOOD], "rejected": [ASKED]}, "pairs", "nothing to learn"),
+        ({"prompt": "<image>", "images": ["a.png"], **TEXTS}, "pairs", "media"),
+    ],
+)
+def test_a_bad_row_says_why(row, kind, message):
+    with pytest.raises(BadRow) as caught:
+        read(row, kind)
+    assert message in f"{caught.value.problem}. {caught.value.fix}"
+
+
+def test_both_answers_follow_the_same_shortened_prompt():
+    row = {"prompt": "disk " * 200, "chosen": "the cache " * 15, "rejected": "no"}
+    limits = Data.model_construct(max_length=100, max_prompt_length=95, max_completion_length=50)
+    answers = preferences.read(Layouts(kind="pairs"), row).answers
+    encoder = Encoder(tiny.tokenizer("llama3"), limits)
+
+    def prompts(sequences):
+        return {tuple(each.ids[: each.supervised.index(True)]) for each in sequences}
+
+    assert len(prompts(encoder.encode(answer).sequences[0] for answer in answers)) == 2
+    sequences = encoder.encode_answers(answers).sequences
+    assert len(prompts(sequences)) == 1
+    assert max(len(each.ids) for each in sequences) <= 100
+
+
+def test_data_check_shows_both_answers_and_names_the_recipe():
+    tiny.write_rows(
+        "pairs.jsonl", [ONE_TURN["strings"], {"prompt": "a", "chosen": "b", "rejected": "b"}]
+    )
+    shown = toolkit("data", "check", "pairs.jsonl").output
+    for part in (
+        "[[Disk.]]",
+        "[[No idea.]]",
+        "lora-dpo",
+        "1 of 2 rows: the chosen and the rejected",
+    ):
+        assert part in shown
+    assert (
+        "lora-dpo"
+        in toolkit("data", "check", "pairs.jsonl", "--recipe", "qwen-lora-sft", expect=2).output
+    )
