@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import runpy
@@ -150,6 +151,27 @@ def test_the_fine_tuning_guide_ends_with_a_served_model_that_answers_as_the_chat
     assert trained < base
     assert shown["chat"].strip() == shown["run"].strip() == "#### 3"
     assert shown["peft"].endswith("#### 3<|eot_id|>")
+
+
+@pytest.mark.thorough
+def test_the_preference_guide_goes_from_a_fine_tune_to_a_merged_model():
+    page = (ROOT / "docs/guides/preferences.md").read_text("utf-8").partition("## At full size")[0]
+    page = page.replace(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny.save_model("llama", "smol"))
+    )
+    answers = {"chosen": "the disk is full", "rejected": "no"}
+    rows = [
+        {"conversations": [{"from": "human", "value": f"What broke at {n}?"}]}
+        | {key: {"from": "gpt", "value": text} for key, text in answers.items()}
+        for n in range(40)
+    ]
+    Path("pairs.json").write_text(json.dumps(rows))
+    Path("job.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
+    lines = re.findall(r"^(?:\$ )?toolkit (.*)", page, re.M)
+    shown = {line.split()[0]: toolkit(*shlex.split(line)).output for line in lines}
+    assert "40 usable" in shown["data"]
+    assert float(re.search(r"margin +(\S+)", shown["eval"])[1]) > 0
+    assert Path("tuned/config.json").is_file()
 
 
 def test_every_link_in_the_docs_leads_somewhere():

@@ -66,6 +66,14 @@ def test_the_fine_tune_takes_fla_and_sums_its_adapter_in_one_all_reduce(traced):
     assert found["rest_of_step"]["collectives"] == 2, "and one for the gradients' norm"
 
 
+@pytest.mark.parametrize("dpo", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_shared_prefixes_save_products_and_add_no_wait_for_a_branch(dpo, traced):
+    changes = {"num_layers": 4, "torch_compile": False, "dpo": dpo}
+    found = traced("qwen", shared_prefixes=True, **changes)
+    assert "shared prefixes" in found["trials"]
+    assert not {"collectives", "waits"} & found["micro_batch"].keys()
+
+
 @pytest.mark.thorough
 def test_the_fine_tune_s_fallbacks_stay_on_the_device_too(traced):
     changes = {"fla": False, "torch_compile": False, "gradient_checkpointing": True}

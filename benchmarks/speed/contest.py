@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.speed.jobs import job_of
 from benchmarks.speed.machine import Hardware
 from benchmarks.speed.measure import WARM_UP, Measurement, measure
+from benchmarks.speed.works import UNSHARED
 
 OURS = "toolkit"
 
@@ -38,6 +39,10 @@ def compare(
         job_file.write_text(json.dumps(job))
         contest.flops_per_token = job["flops_per_token"]
         for peer in peers:
+            if peer == "unshared":
+                same = [flag for flag in command if flag != "--shared-prefixes"]
+                _record(contest, peer, run_ours([*same, UNSHARED], hardware, folder / peer))
+                continue
             shutil.rmtree(folder / peer, ignore_errors=True)
             module = ["bare_loop", run] if peer == "bare" else ["peer", peer, job_file]
             argv = [sys.executable, "-m", f"{__package__}.{module[0]}", *module[1:], folder / peer]

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import cycle, islice
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -14,7 +14,8 @@ import transformers
 from toolkit_sft.data import builtin
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Its tokenizer also serves the random models.
-Rows = Iterator[dict[str, str]]
+Rows = Iterator[dict[str, Any]]
+_WORDS = " ".join(topics.values()).split()
 
 
 def qwen3_5(layers: int) -> Any:
@@ -62,7 +63,7 @@ def write_model(config: Any, folder: Path) -> Path:
     return folder
 
 
-def write_rows(rows: Iterable[dict[str, str]], count: int, path: Path) -> Path:
+def write_rows(rows: Iterable[dict[str, Any]], count: int, path: Path) -> Path:
     path.write_text("".join(json.dumps(row) + "\n" for row in islice(rows, count)))
     return path
 
@@ -86,8 +87,51 @@ def short_examples() -> Rows:
     return _prose((12, 30), spread=0.9)
 
 
+def under_one_system_prompt() -> Rows:
+    """1,000 tokens that all rows share, and then a question and an answer of 150 in all."""
+    passage = _passages()
+    system = passage(995)
+    while True:
+        yield {"system": system, "prompt": passage(100), "completion": passage(40)}
+
+
+def chats(turns: int) -> Rows:
+    """Questions of 40 tokens and replies of 80, each after a short thought."""
+    passage = _passages()
+
+    def turn() -> list[dict[str, str]]:
+        reply = {"role": "assistant", "reasoning_content": passage(20), "content": passage(60)}
+        return [{"role": "user", "content": passage(40)}, reply]
+
+    while True:
+        yield {"messages": [message for _ in range(turns) for message in turn()]}
+
+
+def pairs() -> Rows:
+    """Prompts of 1,000 tokens with the template's, and answers of 100."""
+    passage = _passages()
+    while True:
+        yield {"system": passage(20), "prompt": passage(965)} | {
+            key: passage(99) for key in ("chosen", "rejected")
+        }
+
+
+def unrelated() -> Rows:
+    """Raw text, so that not even a template's first tokens are shared."""
+    passage, draw = _passages(), random.Random(0)
+    while True:
+        yield {"text": passage(draw.randint(100, 400))}
+
+
+def _passages() -> Callable[[int], str]:
+    """A function that gives the next so many tokens of some prose."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    ids = cycle(tokenizer.backend_tokenizer.encode(" ".join(_WORDS)).ids)
+    return lambda count: str(tokenizer.decode([*islice(ids, count)])).strip()
+
+
 def _prose(mean_words: tuple[int, int], spread: float) -> Rows:
-    words, draw = cycle(" ".join(topics.values()).split()), random.Random(0)
+    words, draw = cycle(_WORDS), random.Random(0)
     while True:
         counts = (mean * draw.lognormvariate(-(spread**2) / 2, spread) for mean in mean_words)
         prompt, completion = (" ".join(islice(words, max(1, round(n)))) for n in counts)

@@ -1,6 +1,7 @@
 """Turns one of our finished runs into a peer's job: the same settings, tokens and order."""
 
 import json
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,10 @@ import torch
 from toolkit import RunFolder
 from toolkit_gemma2.data.samples import Samples
 from toolkit_gemma2.settings import Gemma2Settings
-from toolkit_sft.data.batches import batch_of
+from toolkit_sft.data.order import Order
 from toolkit_sft.data.store import Split
 from toolkit_sft.engine.model import build_on_meta, linear_layers
-from toolkit_sft.settings import SftSettings
+from toolkit_sft.settings import SETTINGS
 
 Job = dict[str, Any]
 
@@ -24,13 +25,17 @@ def job_of(run: Path) -> Job:
 
 
 def _fine_tune(run: Path, stored: Job) -> Job:
-    settings = SftSettings(**stored["settings"])
+    """A pair is two rows."""
     train, dev = (Split(RunFolder(run).prepared, name) for name in ("train", "dev"))
-    steps = range(1, settings.max_steps + 1)
-    order = [at for step in steps for at in batch_of(step, train, settings)]
+    settings = SETTINGS[train.kind](**stored["settings"])
+    batches = map(Order(train, settings).batch, range(1, settings.max_steps + 1))
     rows, held_out = (
-        [{"input_ids": ids.tolist(), "completion_mask": learnt.tolist()} for ids, learnt in chosen]
-        for chosen in ((train[at] for at in order), (dev[at] for at in range(len(dev))))
+        [
+            {"input_ids": ids.tolist(), "completion_mask": learnt.tolist()}
+            for sample in samples
+            for ids, learnt in split.answers(sample)
+        ]
+        for split, samples in ((train, chain(*batches)), (dev, range(len(dev))))
     )
     base = build_on_meta(settings)
     last, config = {*base.get_decoder().layers[-1].modules()}, base.config
@@ -47,6 +52,9 @@ def _fine_tune(run: Path, stored: Job) -> Job:
     lengths = [len(row["input_ids"]) for row in rows]
     scored = sum(sum(row["completion_mask"]) for row in rows)
     flops = sum(n * (everywhere + per_key * n) for n in lengths) + scored * where_scored
+    events = map(json.loads, (run / "events.jsonl").read_text().splitlines())
+    flops *= sum(event.get("computed_tokens", 0) for event in events) / sum(lengths)
+    flops *= 1.5 if train.kind == "pairs" else 1  # The reference's forward pass.
     return {"rows": rows, "held_out": held_out, "flops_per_token": flops / sum(lengths)}
 
 

@@ -17,8 +17,10 @@ import transformers
 
 def main(kind: str, job: dict[str, Any], events: Path) -> None:
     settings = job["settings"]
-    trainer = (_trainer if kind == "trainer" else _sft_trainer)(kind, job, events.parent)
-    size = settings["global_batch_size"]
+    trainer = {"trainer": _trainer, "dpo": _dpo_trainer}.get(kind, _sft_trainer)(
+        kind, job, events.parent
+    )
+    size = settings["global_batch_size"] * (2 if kind == "dpo" else 1)
 
     def write(event: str, **fields: float) -> None:
         with events.open("a") as file:
@@ -76,11 +78,10 @@ def _trainer(_: str, job: dict[str, Any], folder: Path) -> Any:
     )
 
 
-def _sft_trainer(kind: str, job: dict[str, Any], folder: Path) -> Any:
+def _adapted(kind: str, settings: dict[str, Any]) -> Any:
     import peft
-    import trl
 
-    settings, name = job["settings"], job["settings"]["model_name"]
+    name = settings["model_name"]
     narrow = settings["precision"] == "bf16" and kind != "defaults"
     dtype = torch.bfloat16 if narrow else torch.float32
     lora = {"r": settings["lora_r"], "lora_alpha": settings["lora_alpha"]}
@@ -89,11 +90,38 @@ def _sft_trainer(kind: str, job: dict[str, Any], folder: Path) -> Any:
         fast = sys.modules["unsloth"].FastModel
         base, _ = fast.from_pretrained(name, dtype=dtype, load_in_4bit=False)
         options = {"use_gradient_checkpointing": False, "random_state": settings["seed"]}
-        model = fast.get_peft_model(base, **lora, **options)
-    else:
-        base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-        torch.manual_seed(settings["seed"])  # As we do, so that the adapters start the same.
-        model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
+        return fast.get_peft_model(base, **lora, **options)
+    base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    torch.manual_seed(settings["seed"])  # As we do, so that the adapters start the same.
+    return peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
+
+
+def _dpo_trainer(kind: str, job: dict[str, Any], folder: Path) -> Any:
+    import trl
+
+    class OnOurTokens(trl.DPOTrainer):
+        def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+            return dataset
+
+    def pair(chosen: Any, rejected: Any) -> dict[str, list[int]]:
+        start, ids = chosen["completion_mask"].index(True), chosen["input_ids"]
+        answers = {"chosen_ids": ids[start:], "rejected_ids": rejected["input_ids"][start:]}
+        return {"prompt_ids": ids[:start], **answers}
+
+    settings, rows = job["settings"], job["rows"]
+    tuned = {"gradient_checkpointing": False, "max_length": None, "beta": settings["beta"]}
+    return OnOurTokens(
+        _adapted(kind, settings),
+        args=trl.DPOConfig(**_arguments(settings, folder), **tuned),
+        train_dataset=datasets.Dataset.from_list([*map(pair, rows[::2], rows[1::2])]),
+        processing_class=transformers.AutoTokenizer.from_pretrained(settings["model_name"]),
+    )
+
+
+def _sft_trainer(kind: str, job: dict[str, Any], folder: Path) -> Any:
+    import trl
+
+    settings, name = job["settings"], job["settings"]["model_name"]
     arguments = _arguments(settings, folder)
     arguments.update(max_length=None, completion_only_loss=True)
     if kind != "defaults":
@@ -107,7 +135,7 @@ def _sft_trainer(kind: str, job: dict[str, Any], folder: Path) -> Any:
         arguments |= {"packing": True, "max_length": (length := int(kind.partition("-")[2]))}
         arguments |= {"gradient_accumulation_steps": round(tokens / length)}
     return trl.SFTTrainer(
-        model,
+        _adapted(kind, settings),
         trl.SFTConfig(**arguments),
         train_dataset=datasets.Dataset.from_list(job["rows"]),
         processing_class=transformers.AutoTokenizer.from_pretrained(name),

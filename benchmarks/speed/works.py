@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.resources import files
 from pathlib import Path
 
 from benchmarks.speed import inputs
@@ -31,12 +32,15 @@ PEERS = {
     "liger": "TRL with Liger",
     "unsloth": "Unsloth",
     "trainer": "transformers' Trainer",
+    "dpo": "TRL's DPOTrainer, tuned",
+    "unshared": "toolkit, --no-shared-prefixes",
     "bare": "the task in a bare loop",
 }
 _FINE_TUNE = [
     *("qwen-lora-sft", "--profile=local", "--optim=adamw_torch_fused", "--learning-rate=2e-4"),
     *("--dev-fraction=0", "--lr-warmup-fraction=0"),
 ]
+UNSHARED = "--no-shared-prefixes"
 
 
 def fine_tune(model: object, rows: Path, batch: int) -> list[str]:
@@ -57,6 +61,28 @@ def _answers(folder: Path) -> list[str]:
 def _short(folder: Path) -> list[str]:
     rows = inputs.write_rows(inputs.short_examples(), 2000, folder / "short.jsonl")
     return [*fine_tune(inputs.SMOL, rows, 1), "--global-batch-size=32"]
+
+
+def _system_prompt(folder: Path) -> list[str]:
+    rows = inputs.write_rows(inputs.under_one_system_prompt(), 100, folder / "system.jsonl")
+    return [*fine_tune(inputs.SMOL, rows, 1), "--global-batch-size=8"]
+
+
+def _chats(folder: Path) -> list[str]:
+    rows = inputs.write_rows(inputs.chats(turns=6), 100, folder / "chats.jsonl")
+    template = f"--chat-template={files('trl') / 'chat_templates/qwen3.jinja'}"
+    return [*fine_tune(inputs.SMOL, rows, 1), "--global-batch-size=12", template]
+
+
+def _pairs(folder: Path) -> list[str]:
+    rows = inputs.write_rows(inputs.pairs(), 50, folder / "pairs.jsonl")
+    return ["lora-dpo", *fine_tune(inputs.SMOL, rows, 1)[1:], "--global-batch-size=2"]
+
+
+def _unrelated(folder: Path) -> list[str]:
+    rows = inputs.write_rows(inputs.unrelated(), 200, folder / "unrelated.jsonl")
+    # The plan would turn sharing off. With the flag, each step looks for prefixes in vain.
+    return [*fine_tune(inputs.SMOL, rows, 1), "--global-batch-size=8", "--shared-prefixes"]
 
 
 def _qwen(folder: Path) -> list[str]:
@@ -117,6 +143,10 @@ WORKS = {
         4,
         _short,
     ),
+    "system": Work("SmolLM2-135M, one long system prompt", ("fastest",), 3, _system_prompt),
+    "chats": Work("SmolLM2-135M, six turns under Qwen3's template", ("unshared",), 3, _chats),
+    "dpo": Work("SmolLM2-135M, DPO", ("dpo",), 3, _pairs),
+    "unrelated": Work("SmolLM2-135M, nothing to share", ("unshared",), 4, _unrelated),
     "qwen": Work("Qwen3.5's widths, 4 layers", ("fastest",), 3, _qwen),
     "gemma2": Work("Gemma2, vocabulary 256,000", ("trainer",), 3, _gemma2),
     "driver": Work("Gemma2's local profile, one worker", ("bare",), 40, _small_steps),

@@ -29,8 +29,10 @@ from toolkit_gemma2.engines.torch import task as gemma2_task
 from toolkit_gemma2.settings import Gemma2Settings
 from toolkit_sft.engine import rehearsal as sft_rehearsal
 from toolkit_sft.engine.model import make_trainable
+from toolkit_sft.engine.objectives import objective_of
+from toolkit_sft.engine.preferences import PreferenceTask
 from toolkit_sft.engine.task import SftTask
-from toolkit_sft.settings import SftSettings
+from toolkit_sft.settings import DpoSettings, SftSettings
 
 Job = tuple[Run[Any], Callable[[Worker], TorchTask]]
 
@@ -65,9 +67,10 @@ def bit(**changes: Any) -> Job:
     return run, build
 
 
-def qwen(num_layers: int = 24, fla: bool = True, **changes: Any) -> Job:
+def qwen(num_layers: int = 24, fla: bool = True, dpo: bool = False, **changes: Any) -> Job:
     """With torch's AdamW, since bitsandbytes has kernels only for real devices."""
-    run = _run("qwen-lora-sft", SftSettings, {"optim": "adamw_torch", **changes})
+    changes = {"optim": "adamw_torch", "shared_prefixes": False, **changes}
+    run = _run("qwen-lora-sft", DpoSettings if dpo else SftSettings, changes)
     rows = sft_rehearsal.longest_examples(run.settings)
     given = {"rows": rows, "calibrate": sft_rehearsal.assume_a_usual_head}
     run = replace(run, prepared={"stand_ins": given})
@@ -80,7 +83,10 @@ def qwen(num_layers: int = 24, fla: bool = True, **changes: Any) -> Job:
         if run.settings.gradient_checkpointing:
             base.gradient_checkpointing_enable({"use_reentrant": False})
         with patch.object(delta, "find_spec", find_spec if fla else lambda _: None):
-            return SftTask(run, worker, make_trainable(base, run.settings))
+            model = make_trainable(base, run.settings)
+            if objective := objective_of(run.settings):
+                return PreferenceTask(run, worker, model, objective)
+            return SftTask(run, worker, model)
 
     return run, build
 

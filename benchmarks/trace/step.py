@@ -25,7 +25,8 @@ def trace(job: str, count: bool = True, **changes: Any) -> dict[str, Any]:
         return counts.run_graph(graph, inputs) if counting else graph(*inputs)
 
     def step(passes: int) -> None:
-        task.backward(1, [range(settings.micro_batch_size)] * passes)
+        size = settings.micro_batch_size
+        task.backward(1, [range(at * size, (at + 1) * size) for at in range(passes)])
         task.scale_gradients(1.0)
         task.update(1e-5)
 
