@@ -68,7 +68,7 @@ def by_trl(method, model, rows, **options):
 
 
 def by_formula(model, pairs, formula):
-    """Each step's loss. `formula` takes the chosen and the rejected tokens' mean log-probability."""
+    """Each step's loss. `formula` takes each answer's mean log-probability."""
     tokenizer, losses = tiny.tokenizer("llama3"), []
     trained = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(trained, RATE, weight_decay=0)
