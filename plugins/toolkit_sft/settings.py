@@ -127,7 +127,7 @@ class SftSettings(_Training, Model, Data):
     model_config = Settings.model_config
     data_settings = ("train_file", "dev_file")
     schedule_lag = 1
-    main_settings = (
+    main_settings: ClassVar[tuple[str, ...]] = (
         *("train_file", "dev_file", "model_name", "max_length"),
         *("lora_r", "load_in_4bit", "num_train_epochs"),
     )

@@ -1,5 +1,6 @@
 """Small preference tunes, and the same steps as TRL or plain autograd takes them."""
 
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -39,7 +40,7 @@ def tune(recipe, model, folder, *flags, rows=None, expect=0):
 
 def in_order(folder, rows):
     settings = SftSettings.model_construct(seed=42, global_batch_size=BATCH)
-    order = Order(Split(RunFolder(folder).prepared, "train"), settings)
+    order = Order(Split(RunFolder(Path(folder)).prepared, "train"), settings)
     return [rows[at] for step in range(STEPS) for at in order.batch(step + 1)]
 
 

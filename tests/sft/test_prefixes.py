@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from tests.sft import reference, tiny
 from tests.sft.one_step import ALONE, build_task, on_two_workers, one_step
-from tests.support import plan, series, toolkit
+from tests.support import series, toolkit
 from toolkit.training.torch.distributed import process_group
 from toolkit_sft.data import prefixes
 from toolkit_sft.data.order import Order
@@ -197,8 +197,8 @@ def test_a_chat_s_sequences_stay_together_in_every_epoch():
 
 
 def planned(*flags):
-    found = plan("recipe", "qwen-lora-sft", "--profile", "local", "--dev-fraction", 0, *flags)
-    return found["settings"]["shared_prefixes"], json.dumps(found)
+    local = ["recipe", "qwen-lora-sft", "--profile", "local", "--dev-fraction", 0]
+    return " ".join(toolkit(*local, *flags, "--dry-run").output.split())
 
 
 @pytest.mark.slow
@@ -210,16 +210,8 @@ def test_the_plan_and_data_check_say_what_a_run_then_saves(model_folder):
     tiny.write_rows("chats.jsonl", [{"messages": turns * count} for count in (3, 5)])
     flags = ["--model-name", model_folder("qwen3"), "--train-file", "chats.jsonl"]
     check = toolkit("data", "check", "chats.jsonl", *flags[:2], "--json")
-    flags += [
-        "--global-batch-size",
-        8,
-        "--max-steps",
-        2,
-        "--precision",
-        "fp32",
-        "--lora-dropout",
-        0,
-    ]
+    flags += ["--global-batch-size", 8, "--max-steps", 2]
+    flags += ["--precision", "fp32", "--lora-dropout", 0]
     local = ["recipe", "qwen-lora-sft", "--profile", "local", "--dev-fraction", 0, *flags]
     said = toolkit(*local, "--output-dir", "shared").output
     toolkit(*local, "--output-dir", "apart", "--no-shared-prefixes")
@@ -230,12 +222,11 @@ def test_the_plan_and_data_check_say_what_a_run_then_saves(model_folder):
     assert saved > 0.5
     assert f"saves {saved:.0%} of the tokens" in " ".join(said.split())
     assert json.loads(check.stdout)["shared_prefix_saving"] > 0.3
-    assert "under --fsdp, all workers" in planned(*flags, "--fsdp")[1]
+    assert "under --fsdp, all workers" in planned(*flags, "--fsdp")
 
 
 @pytest.mark.slow
 def test_data_with_nothing_to_share_takes_the_usual_passes(model_folder):
     Path("rows.jsonl").write_text("".join(f'{{"text": "{n} disk"}}\n' for n in range(9)))
-    shares, text = planned("--model-name", model_folder("qwen3"), "--train-file", "rows.jsonl")
-    assert not shares
-    assert "would save 0% of the tokens" in text
+    shown = planned("--model-name", model_folder("qwen3"), "--train-file", "rows.jsonl")
+    assert "not shared; that would save 0% of the tokens" in shown

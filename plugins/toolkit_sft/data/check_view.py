@@ -19,7 +19,7 @@ from toolkit_sft.planning.sharing import share_saved
 from toolkit_sft.settings import RECIPES, Kind, SftSettings, load_recipe
 
 _REFUSED = 2
-_ONE_WORKER = {"nproc": 1, "device": "cpu"}
+_ONE_WORKER: dict[str, Any] = {"nproc": 1, "device": "cpu"}
 _BINS, _BAR = 8, 40
 _EXAMPLE_CHARS = 1200
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

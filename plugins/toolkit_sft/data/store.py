@@ -133,6 +133,9 @@ class _Joined:
 class Split:
     """A sample is one sequence, or a chosen and a rejected one."""
 
+    rows: NDArray[np.int64] | None = None
+    """The index of each row's first sample, and then the split's length. None if each has one."""
+
     def __init__(self, folder: Path, name: str, tokens: Sequence[Path] = ()) -> None:
         """`tokens` are the folders that hold them, until `assemble` has joined those."""
         spans = np.load(folder / _SPLITS[name], mmap_mode="r")
@@ -158,7 +161,6 @@ class Split:
         self._tokens, self._spans = tokens, spans
         self.kind = _KINDS[spans.shape[1]]
         self.answer_count = 2 if self.kind == "pairs" else 1
-        self.rows: NDArray[np.int64] | None = None
         sources = sources or [{"name": "", "weight": None, "sequences": len(spans)}]
         self.names: list[str] = [source["name"] for source in sources]
         self.weights: list[float] = [source["weight"] for source in sources if source["weight"]]

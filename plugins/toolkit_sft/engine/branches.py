@@ -138,7 +138,7 @@ def _through_branches(
     forward: Callable[[Branches], Tensor | None],
     kept: Past,
 ) -> list[tuple[Tensor, Tensor]]:
-    leaves = {
+    leaves: dict[Any, Sequence[Tensor]] = {
         layer: [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
         for layer, tensors in kept.tensors.items()
     }
