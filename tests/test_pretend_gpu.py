@@ -66,12 +66,17 @@ def test_the_fine_tune_takes_fla_and_sums_its_adapter_in_one_all_reduce(traced):
     assert found["rest_of_step"]["collectives"] == 2, "and one for the gradients' norm"
 
 
-@pytest.mark.parametrize("dpo", [False, pytest.param(True, marks=pytest.mark.thorough)])
-def test_shared_prefixes_save_products_and_add_no_wait_for_a_branch(dpo, traced):
-    changes = {"num_layers": 4, "torch_compile": False, "dpo": dpo}
-    found = traced("qwen", shared_prefixes=True, **changes)
+def test_shared_prefixes_stay_on_the_device_and_a_branch_never_waits(traced):
+    found = traced("qwen", num_layers=4, torch_compile=False, shared_prefixes=True)
     assert "shared prefixes" in found["trials"]
     assert not {"collectives", "waits"} & found["micro_batch"].keys()
+
+
+@pytest.mark.thorough
+def test_a_pair_costs_fewer_products_with_its_prompt_shared(traced):
+    changes = {"num_layers": 4, "torch_compile": False, "dpo": True}
+    shared, apart = (traced("qwen", shared_prefixes=on, **changes) for on in (True, False))
+    assert shared["micro_batch"]["flops"] < 0.75 * apart["micro_batch"]["flops"]
 
 
 @pytest.mark.thorough

@@ -26,11 +26,26 @@ RATED = [
     for pair, key in zip(PAIRS, ["chosen", "rejected", "chosen", "chosen"] * 2, strict=True)
 ]
 STEPS, BATCH, RATE = 4, 4, 1e-3
+# TRL tokenizes a prompt together with its answer, and scores what follows the end of the turn.
+# Neither changes a token under this template.
+TEMPLATE = (
+    "{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>{{ m.content }}"
+    "<|eot_id|>{% endfor %}{{ '<|start_header_id|>assistant<|end_header_id|>' "
+    "if add_generation_prompt }}"
+)
+
+
+def _tokenizer():
+    tokenizer = tiny.tokenizer(None)
+    tokenizer.chat_template = TEMPLATE
+    return tokenizer
 
 
 def tune(recipe, model, folder, *flags, rows=None, expect=0):
     rows = rows or (RATED if recipe == "lora-kto" else PAIRS)
     given = ["--profile", "local", "--model-name", model, "--output-dir", folder]
+    Path("template.jinja").write_text(TEMPLATE)
+    given += ["--chat-template", "template.jinja"]
     given += ["--train-file", tiny.write_rows("train.jsonl", rows)]
     given += ["--dev-file", tiny.write_rows("dev.jsonl", rows[:3]), "--optim", "adamw_torch_fused"]
     given += ["--learning-rate", RATE, "--lr-decay-style", "constant", "--lr-warmup-fraction", 0]
@@ -62,7 +77,7 @@ def by_trl(method, model, rows, **options):
     data = {"train_dataset": datasets.Dataset.from_list(rows)}
     with patch.object(datasets.Dataset, "shuffle", lambda rows, **_: rows):  # KTOTrainer's.
         trainer = getattr(trl, f"{method}Trainer")(
-            model, args=config, processing_class=tiny.tokenizer("llama3"), **data
+            model, args=config, processing_class=_tokenizer(), **data
         )
     trainer.train()
     return trainer.state.log_history[:STEPS]
@@ -70,7 +85,7 @@ def by_trl(method, model, rows, **options):
 
 def by_formula(model, pairs, formula):
     """Each step's loss. `formula` takes each answer's mean log-probability."""
-    tokenizer, losses = tiny.tokenizer("llama3"), []
+    tokenizer, losses = _tokenizer(), []
     trained = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(trained, RATE, weight_decay=0)
 
