@@ -177,7 +177,7 @@ class SftSettings(_Training, Model, Data):
 
 class DpoSettings(SftSettings):
     heading: ClassVar[str] = "Preferences"
-    main_settings = ("init_adapter", "beta", "loss_type")
+    main_settings = (*SftSettings.main_settings, "init_adapter", "beta", "loss_type")
 
     loss_type: Literal["sigmoid", "ipo", "simpo"] = Field(
         "sigmoid", description="DPO's own loss, IPO, or SimPO, which needs no reference."
@@ -190,7 +190,7 @@ class DpoSettings(SftSettings):
 
 class KtoSettings(SftSettings):
     heading: ClassVar[str] = "Preferences"
-    main_settings = ("init_adapter", "beta")
+    main_settings = (*SftSettings.main_settings, "init_adapter", "beta")
 
     loss_type: Literal["kto"] = Field("kto", description="A plugin's recipe may add another.")
     beta: float = Field(0.1, gt=0, description="Higher keeps the model closer to its start.")

@@ -92,6 +92,7 @@ def _try(family, folder, **changes):
         (final := task.run.folder / "final").mkdir()
         task.export(final)
         ours = one_step(task)
+        ours.pop("computed_tokens", None)
         aux_loss = ours.pop("aux_loss", 0)
         task.update(1e-3)
         model = peft.PeftModel.from_pretrained(base, final, is_trainable=True)

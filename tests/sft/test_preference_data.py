@@ -33,6 +33,9 @@ ONE_TURN = {
     "a table's cells": {"Chosen": json.dumps([ASKED, GOOD]), "Rejected": json.dumps([ASKED, BAD])},
     "UltraFeedback": {"prompt": "Why?", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]}
     | {"messages": [ASKED, GOOD]},
+    "repeated": {"prompt": "Why?", **{key: f"Why? {text}" for key, text in TEXTS.items()}},
+    "HH, cut before the reply": {"prompt": "Human: Why?\n\n"}
+    | {key: f"Assistant: {text}" for key, text in TEXTS.items()},
     "Alpaca": {"instruction": "Why?", "input": "", **TEXTS},
     "StackExchange": {"question": "Why?", "response_j": "Disk.", "response_k": "No idea."},
     "ms-swift": {"messages": [ASKED, GOOD], "rejected_response": "No idea."},
@@ -44,6 +47,7 @@ ONE_TURN = {
 SEVERAL_TURNS = {
     "explicit": {"prompt": [*EARLIER, ASKED], **TEXTS},
     "implicit": {"chosen": [*EARLIER, ASKED, GOOD], "rejected": [*EARLIER, ASKED, BAD]},
+    "prompt, then more": {"prompt": EARLIER, "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
     "history": {"system": "Be brief.", "history": [["Hi", "Hello"]], "question": "Why?", **TEXTS},
     "ShareGPT": {
         "conversations": [turn("human", "Hi"), turn("gpt", "Hello"), turn("human", "Why?")]
@@ -86,12 +90,32 @@ def test_only_the_last_reply_is_rated(label, is_good):
     for row in (
         {"messages": [*EARLIER, ASKED, GOOD]},
         {"prompt": [*EARLIER, ASKED], "completion": "Disk."},
+        {"system": "Be brief.", "prompt": TRANSCRIPT, "completion": "Disk."},
+        {"system": "Be brief.", "history": [["Hi", "Hello"]], "query": "Why?", "output": "Disk."},
     ):
         assert read(row | {"label": label}, "rated") == (
             after([*EARLIER, ASKED], GOOD),
             [is_good],
             [],
         )
+
+
+def test_a_rating_covers_a_whole_completion_and_outranks_a_stray_rejected():
+    row = {"prompt": EARLIER[:2], "completion": [EARLIER[2], ASKED, GOOD], "label": False}
+    (messages,), ratings, unread = read(row | {"rejected": "0", "kto_tag": False}, "rated")
+    assert [is_scored for _, is_scored in messages] == [False, False, True, False, True]
+    assert (ratings, unread) == ([False], ["rejected"])
+
+
+def test_a_prompt_that_only_starts_like_a_transcript_is_text():
+    assert read({"prompt": "Human: hi", **TEXTS})[0] == after(
+        [said("user", "Human: hi")], GOOD, BAD
+    )
+
+
+def test_the_rejected_answer_cannot_be_named_as_the_chosen():
+    with pytest.raises(BadRow, match="both the chosen and the rejected"):
+        read(ONE_TURN["strings"], completion_field="rejected")
 
 
 def test_named_fields_are_used_and_others_are_reported():
@@ -112,6 +136,11 @@ def test_named_fields_are_used_and_others_are_reported():
         ({"log": "a", "chosen": "The disk", "rejected": "The cache"}, "pairs", "--prompt-field"),
         ({"chosen": [ASKED, GOOD], "rejected": [said("user", "Eh?"), BAD]}, "pairs", "message 1"),
         ({"chosen": [ASKED, GOOD], "rejected": [ASKED]}, "pairs", "nothing to learn"),
+        ({"chosen": "", "rejected": "b"}, "pairs", '"chosen" is empty'),
+        ({"prompt": "a", "all": ["b", "c"], "chosen": "0", "rejected": "1"}, "pairs", "indices"),
+        ({"prompt": "a", "chosen": str([GOOD]), "rejected": str([BAD])}, "pairs", "not JSON"),
+        ({"prompt": [EARLIER[0], ASKED], **ONE_TURN["implicit"]}, "pairs", "only some"),
+        ({"prompt": "a", "output": "b", "label": True, "kto_tag": False}, "rated", "contradict"),
         ({"prompt": "<image>", "images": ["a.png"], **TEXTS}, "pairs", "media"),
     ],
 )

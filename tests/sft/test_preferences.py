@@ -68,6 +68,21 @@ def test_dpo_follows_trl_from_an_adapter_and_resumes_without_that_adapter(model_
     assert measured["reward_margin"] == pytest.approx(margins[STEPS], abs=1e-5)
 
 
+@pytest.mark.thorough
+def test_the_reference_follows_a_resume_s_changes_and_has_no_dropout_to_differ_by(model_folder):
+    shutil.copytree(model_folder("llama"), "model")
+    config = json.loads(Path("model/config.json").read_text()) | {"attention_dropout": 0.3}
+    Path("model/config.json").write_text(json.dumps(config))
+    reference.draw_adapter(reference.with_lora(tiny.load_base("llama", "model"))).save_pretrained(
+        "sft"
+    )
+    flags = ["--init-adapter", "sft", "--learning-rate", 1e-12]
+    tune("lora-dpo", "model", "run", *flags, "--stop-at-step", 2)
+    toolkit("resume", "run", "--lora-alpha", 8, "--resume-with-changes")
+    losses = [*series("run", "loss").values(), *series("run", "loss", "eval").values()]
+    assert losses == pytest.approx([math.log(2)] * (STEPS + 2), abs=1e-5)
+
+
 def test_kto_follows_trl_on_two_workers(model_folder):
     model, flags = model_folder("llama"), ["--nproc", 2, "--undesirable-weight", 2]
     tune("lora-kto", model, "run", *flags)

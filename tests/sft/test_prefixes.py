@@ -2,7 +2,9 @@
 
 import json
 import random
+import shutil
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +16,14 @@ from torch.testing import assert_close
 
 from tests.sft import reference, tiny
 from tests.sft.one_step import ALONE, build_task, on_two_workers, one_step
-from tests.support import series, toolkit
+from tests.support import ROOT, errors, plan, series, toolkit
 from toolkit.training.torch.distributed import process_group
 from toolkit_sft.data import prefixes
 from toolkit_sft.data.order import Order
 from toolkit_sft.data.store import Split
 from toolkit_sft.engine.branches import Branches
 from toolkit_sft.engine.fast import tree_attention
+from toolkit_sft.planning import sharing
 from toolkit_sft.settings import SftSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore:Paged")
@@ -94,6 +97,44 @@ def test_a_full_fine_tune_weights_the_head_s_gradient_by_the_counts(model_folder
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("_alone")
+def test_a_loss_that_a_plugin_has_wrapped_is_still_the_one_trained_on(model_folder):
+    task = build_task(**job(model_folder("llama")))
+    own = task.loss
+    task.loss = lambda *args: replace(found := own(*args), total=2 * found.total)
+    theirs = expected("llama", model_folder("llama"))
+    assert one_step(task)["loss"] == pytest.approx(2 * theirs["loss"], abs=1e-5)
+    assert "a plugin has replaced the loss" in str(task.startup_findings())
+
+
+def test_scores_beyond_fp16_s_range_stay_finite():
+    node = prefixes.Node(0, 4, sample=0)
+    example = np.arange(4), np.ones(4, bool)
+    batch = Branches([prefixes.Link(node, None)], lambda _: [example], torch.device("cpu"))
+    q = torch.full((4, 1, 128), 24.0, dtype=torch.float16)
+    out = tree_attention.attend(batch, tree_attention.Scores(128**-0.5, 0, 9), False, q, q, q)
+    assert_close(out, q)
+
+
+def test_the_estimate_sees_a_pass_of_many_answers_under_one_prompt():
+    is_answer = np.arange(1100) >= 1000
+    split = Split.in_memory([(np.where(is_answer, at + 1, 0), is_answer) for at in range(12)])
+    passes = prefixes.Sharer.of(split, 1, prefixes.CPU_COSTS).arrange([[at] for at in range(12)])
+    # The room is 1,650 tokens: the prompt, and six answers that see a copy of its keys.
+    assert [*sharing._held(split, passes)] == [(1, 1, 0), (594, 7, 2000), (594, 7, 2000)]
+
+
+@pytest.mark.slow
+def test_a_released_run_resumes_unshared_and_in_its_own_order():
+    shutil.copytree(ROOT / "tests/stored/sft-olmo2-v1", ".", dirs_exist_ok=True)
+    command = ["recipe", "qwen-lora-sft", "--profile", "local", "--config", "config.yaml"]
+    command += ["--output-dir", "run", "--resume-from-checkpoint", "latest"]
+    settings = plan(*command)["settings"]
+    assert (settings["shared_prefixes"], settings["shuffle_unit"]) == (False, "sequences")
+    assert "would reorder" in str(errors(plan(*command, "--shuffle-unit", "rows")))
+
+
+@pytest.mark.slow
 def test_two_workers_share_too(model_folder):
     results = on_two_workers([job(model_folder(name)) for name in FAMILIES])
     for name, ours in zip(FAMILIES, results, strict=True):
@@ -146,7 +187,7 @@ def test_the_gpu_s_gathers_and_padded_batches_give_the_same(name, model_folder, 
     kernels = {"_flash_attention_forward": attention, "_flash_attention_backward": gradients}
     monkeypatch.setattr(tree_attention, "_aten", type("Aten", (), kernels))
     task = build_task(**job(model_folder(name), micro_batch_size=2, shared_prefixes=False))
-    task.model.shares_prefixes, task.model.fast._attention._has_varlen = True, True
+    task.model.shares_prefixes, task.model.fast.attention.has_varlen = True, True
     task.settings = task.settings.model_copy(update={"shared_prefixes": True})
     monkeypatch.setattr(Branches, "on_cpu", property(lambda _: False, lambda *_: None), False)
     assert_shared_and_same(one_step(task), expected(name, model_folder(name)))
@@ -166,7 +207,7 @@ def test_the_gpu_s_gathers_and_padded_batches_give_the_same(name, model_folder, 
 def test_any_forest_is_covered_once_and_within_the_room(rows, size, ranks):
     rows = [[9, *(token for token, count in runs for _ in range(count))] for runs in rows]
     split = Split.in_memory([(np.array(row), np.arange(len(row)) > 0) for row in rows])
-    sharer, learnt = prefixes.Sharer.of(split, size, "cpu"), Counter()
+    sharer, learnt = prefixes.Sharer.of(split, size, prefixes.CPU_COSTS), Counter()
 
     def walk(passes, past, held):
         for each in passes:

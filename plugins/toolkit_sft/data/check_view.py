@@ -11,8 +11,10 @@ from rich.console import Console
 from rich.text import Text
 
 from toolkit import Finding, UserError
+from toolkit.data import Record
+from toolkit_sft.data.kinds import chosen_key
+from toolkit_sft.data.layouts import CONVERSATIONS
 from toolkit_sft.data.report import CUT_COMPLETION, CUT_PROMPT, FileReport, Survey
-from toolkit_sft.data.scan import FIELDS
 from toolkit_sft.data.survey import Reading, kind_of_data
 from toolkit_sft.planning.inspection import context_length, study, untokenized
 from toolkit_sft.planning.sharing import share_saved
@@ -64,10 +66,16 @@ def show(given: dict[str, Any], as_json: bool, recipe: str | None = None) -> int
 
 
 def _kind(given: dict[str, Any], recipe: str | None) -> tuple[Kind, list[Finding]]:
-    if recipe or given.keys() & {*FIELDS}:
-        return next((kind for kind in RECIPES if RECIPES[kind] == recipe), "examples"), []
-    if (kind := kind_of_data(given["train_file"])) == "examples":
-        return kind, []
+    """Flags that pick the answers to imitate show that a fine-tune is meant."""
+    if recipe:
+        return next(kind for kind in RECIPES if RECIPES[kind] == recipe), []
+    prompt = Record.key(given.get("prompt_field", ""))
+    is_whole = prompt in CONVERSATIONS or chosen_key({prompt: True})
+    if is_whole or given.keys() & {"completion_field", "text_field"}:
+        return "examples", []
+    kind = kind_of_data(given["train_file"])
+    if kind == "examples" or (kind == "rated" and given["skip_invalid"]):
+        return "examples", []
     what = "preference data" if kind == "pairs" else "rated data"
     message = f"This is {what}, so it is checked as the recipe {RECIPES[kind]} reads it."
     fix = f"{RECIPES['examples']} refuses it as it is. To see why, pass --recipe with that name."

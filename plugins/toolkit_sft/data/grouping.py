@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from toolkit_sft.data.batches import Packer, Passes
-from toolkit_sft.data.prefixes import Pass, Sharer
+from toolkit_sft.data.prefixes import Costs, Pass, Sharer
 from toolkit_sft.data.store import Split
 from toolkit_sft.settings import SftSettings
 
@@ -20,8 +20,11 @@ class Grouping:
     sharer: Sharer | None
 
     @classmethod
-    def of(cls, split: Split, s: SftSettings, size: int, is_fast: bool, shares: bool) -> Self:
-        sharer = Sharer.of(split, size, s.device) if shares else None
+    def of(
+        cls, split: Split, s: SftSettings, size: int, is_fast: bool, costs: Costs | None
+    ) -> Self:
+        """With no `costs`, no prefix is shared."""
+        sharer = Sharer.of(split, size, costs) if costs else None
         return cls(split, size, s.packing, Packer.of(split, size, is_padded=not is_fast), sharer)
 
     def over(self, split: Split) -> Self:

@@ -28,6 +28,9 @@ _SYSTEM = ("system", "system_prompt")
 _ROLES = (*CONVERSATIONS, *PROMPTS, *ANSWERS, "input", "context")
 _LABELS = ("label", "labels", "label_text", "target", "summary", "translation")
 _MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:.*\]\s*$', re.I | re.S)
+_MESSAGES_AS_PYTHON = re.compile(
+    r"\[\{('(role|from)': '\w+', '(content|value)': |'content': .*?, 'role': '\w+'\})", re.S
+)
 _NAME_THEM = "Name the right ones with --prompt-field and --completion-field"
 
 
@@ -243,6 +246,9 @@ def _is_whole(key: str, fields: dict[str, Any]) -> bool:
 def _said(role: str, value: Any, key: str) -> dict[str, str]:
     if not (text := text_of(value, f'"{key}"')).strip():
         raise BadRow(f'"{key}" is empty')
+    if _MESSAGES_AS_PYTHON.match(text):
+        problem = f'"{key}" holds messages as Python prints them, which is not JSON'
+        raise BadRow(problem, "Save the table as JSONL or Parquet, or put json.dumps in its cells")
     return {"role": role, "content": text}
 
 

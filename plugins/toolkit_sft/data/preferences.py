@@ -24,7 +24,9 @@ from toolkit_sft.data.messages import MessageReader
 from toolkit_sft.settings import Kind
 
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")  # In Anthropic's transcripts.
+_OPEN_TURN = {"role": "Assistant", "content": ""}
 _ASKING = (*PROMPTS, "input", "context", *CONVERSATIONS)
+_CONTEXT = (*_ASKING, "history", "tools")
 _AS_EXAMPLES = "To fine-tune on examples, use the recipe qwen-lora-sft"
 
 
@@ -46,11 +48,12 @@ def read(layouts: Layouts, value: Any) -> Preference:
     if isinstance(request := fields.get("input"), dict):  # OpenAI's layout.
         del fields["input"]
         fields |= fields_of(request, '"input"')
-    if rejected := kinds.rejected_key(fields):
-        return _pair(layouts, fields, rejected)
     rating = next((key for key in kinds.RATINGS if key in fields), None)
-    if rating and layouts.kind == "rated":
-        return _rated(layouts, fields, rating)
+    is_rated = rating and layouts.kind == "rated"
+    if (rejected := kinds.rejected_key(fields)) and (kinds.chosen_key(fields) or not is_rated):
+        return _pair(layouts, fields, rejected)
+    if is_rated:
+        return _rated(layouts, fields)
     has = f"the row has: {', '.join(key[:40] for key in filled_keys(fields)[:10]) or 'nothing'}"
     if layouts.kind == "rated":
         raise BadRow(f"there is no rating ({has})", 'Add a "label" of true or false')
@@ -72,16 +75,23 @@ def kind_of_rows(values: Sequence[Any]) -> Kind:
     return "rated" if is_rated and "false" in ratings else "examples"
 
 
-def _rated(layouts: Layouts, fields: dict[str, Any], key: str) -> Preference:
-    is_good = kinds.rating_of(key, fields.pop(key))
+def _rated(layouts: Layouts, fields: dict[str, Any]) -> Preference:
+    keys = [key for key in kinds.RATINGS if key in fields]
+    is_good, *others = (kinds.rating_of(key, fields.pop(key)) for key in keys)
+    if others not in ([], [is_good]):
+        raise BadRow(f'"{keys[0]}" and "{keys[1]}" contradict each other', "Remove one")
+    unread = [key for key in [kinds.rejected_key(fields)] if key and fields.pop(key) is not None]
+    if (turns := _transcript(fields.get("prompt"))) and turns[-1] == _OPEN_TURN:
+        fields["prompt"] = turns[:-1]
+    has_history = bool(fields.get("history"))
     row = layouts.read(fields)
     if isinstance(said := row.example, Document):
         raise BadRow("raw text has no answer to rate", "Give a prompt and a completion")
-    start = len(said.messages) - 1  # Of a whole conversation, the last reply is what is rated.
-    if row.layout not in ("messages", "sharegpt"):
-        start = max((at + 1 for at, m in enumerate(said.messages) if m.role == "user"), default=0)
-    answer = _after_context(said, start)
-    return Preference(f"{row.layout}, rated", [answer], [is_good], row.unread, row.remarks)
+    # A prompt's replies are masked. A whole conversation and a history have none that is.
+    trained = [at for at, m in enumerate(said.messages) if m.role == "assistant" and m.trained]
+    start = trained[-1 if has_history or row.layout in ("messages", "sharegpt") else 0]
+    answers, unread = [_after_context(said, start)], unread + row.unread
+    return Preference(f"{row.layout}, rated", answers, [is_good], unread, row.remarks)
 
 
 def _pair(layouts: Layouts, fields: dict[str, Any], rejected: str) -> Preference:
@@ -89,9 +99,15 @@ def _pair(layouts: Layouts, fields: dict[str, Any], rejected: str) -> Preference
     chosen = named or kinds.chosen_key(fields)
     if named and named not in fields:
         raise BadRow(f'there is no "{layouts.completion_field}"', "Check --completion-field")
+    if named == rejected:
+        problem = f'"{rejected}" is both the chosen and the rejected answer'
+        raise BadRow(problem, "--completion-field names the chosen one")
     unread = [key for key in kinds.RATINGS if fields.pop(key, None) is not None]
     if chosen:
-        answers = _with_explicit_prompt(layouts, fields, chosen, rejected)
+        answers = {key: fields.pop(key) for key in (chosen, rejected)}
+        if all(isinstance(a, str) and not holds_messages(key, a) for key, a in answers.items()):
+            _refuse_indices(fields, answers)
+            fields, answers = _with_prompt_apart(layouts, fields, answers)
         rows = [_with_answer(layouts, fields, *answer) for answer in answers.items()]
     else:  # In ms-swift's layout, an ordinary example has a rejected answer beside it.
         other = fields.pop(rejected)
@@ -117,36 +133,42 @@ def _pair(layouts: Layouts, fields: dict[str, Any], rejected: str) -> Preference
     )
 
 
-def _with_explicit_prompt(layouts: Layouts, fields: dict[str, Any], *keys: str) -> dict[str, Any]:
-    """Takes the answers out of `fields`, and finds a prompt that is written into both strings."""
-    answers = {key: fields.pop(key) for key in keys}
-    texts = [
-        text
-        for key, text in answers.items()
-        if isinstance(text, str) and not holds_messages(key, text)
-    ]
-    if len(texts) < 2:
-        return answers
+def _refuse_indices(fields: dict[str, Any], answers: dict[str, str]) -> None:
+    lists = (k for k, v in fields.items() if isinstance(v, list) and v[1:] and k not in _CONTEXT)
+    if all(text.isdecimal() for text in answers.values()) and (key := next(lists, None)):
+        problem = f'the answers are numbers, which look like indices into "{key[:40]}"'
+        raise BadRow(problem, "Put the answers themselves there, or remove that list")
+
+
+def _with_prompt_apart(
+    layouts: Layouts, fields: dict[str, Any], answers: dict[str, str]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields and the answers, where two strings may have the prompt written into them."""
     prompt = fields.get("prompt", "")
-    if isinstance(prompt, str) and all(_SPEAKER.match(prompt + text) for text in texts):
-        fields.pop("prompt", None)
-        return {k: _transcript(t if _SPEAKER.match(t) else prompt + t) for k, t in answers.items()}
+    if not isinstance(prompt, str):
+        return fields, answers
+    whole = {key: _transcript(text) or _transcript(prompt + text) for key, text in answers.items()}
+    if all(turns and turns[-1]["role"] == "Assistant" for turns in whole.values()):
+        return {key: value for key, value in fields.items() if key != "prompt"}, whole
+    cut = len(prompt)
     # Beside other text, a common start is more likely to be chance.
     if not (layouts.prompt_field or any(isinstance(v, str | list) for v in fields.values())):
-        same = len([*takewhile(bool, map(str.__eq__, *texts))])
-        cut = max(map(texts[0][:same].rfind, " \n")) + 1
-        if texts[0][:cut].strip():
-            fields["prompt"] = texts[0][:cut].rstrip()
-            return {key: text[cut:] for key, text in answers.items()}
-    return answers
+        first, second = answers.values()
+        same = len([*takewhile(bool, map(str.__eq__, first, second))])
+        prompt = first[: max(map(first[:same].rfind, " \n")) + 1]
+        fields, cut = {**fields, "prompt": prompt.rstrip()}, len(prompt)
+    if prompt.strip() and all(text.startswith(prompt) and text[cut:] for text in answers.values()):
+        return fields, {key: text[cut:].lstrip() for key, text in answers.items()}
+    return fields, answers
 
 
-def _transcript(text: str) -> list[dict[str, str]]:
-    parts = _SPEAKER.split(text)[1:]
-    return [
-        {"role": r, "content": said.strip()}
-        for r, said in zip(parts[::2], parts[1::2], strict=True)
-    ]
+def _transcript(text: Any) -> list[dict[str, str]]:
+    """Its turns, if it starts with one of Human's."""
+    before, *parts = _SPEAKER.split(text) if isinstance(text, str) else [""]
+    if before or parts[:1] != ["Human"]:
+        return []
+    turns = zip(parts[::2], parts[1::2], strict=True)
+    return [{"role": role, "content": said.strip()} for role, said in turns]
 
 
 def _with_answer(layouts: Layouts, fields: dict[str, Any], key: str, answer: Any) -> Row:
@@ -159,15 +181,29 @@ def _with_answer(layouts: Layouts, fields: dict[str, Any], key: str, answer: Any
     # A whole conversation. UltraFeedback repeats its prompt beside it.
     asking = {*_ASKING, Record.key(layouts.prompt_field or "prompt")}
     rest = {name: value for name, value in fields.items() if name not in asking | {*ANSWERS}}
+    said, unread = {message.content.strip() for message in messages}, []
+    for name, value in _without_answer({k: v for k, v in fields.items() if k in asking}).items():
+        if holds_messages(name, value):
+            items = [*_not_repeated(name, list_of(value, f'"{name}"'), said), *items]
+        elif str(value).strip() not in (*said, ""):
+            unread.append(name)
+    unread += (name for name in filled_keys(fields) if name in ANSWERS)
     row = Layouts().read({**rest, "messages": items})
-    said = {message.content.strip() for message in messages}
-    for name in (name for name in filled_keys(fields) if name not in rest):
-        if not holds_messages(name, fields[name]) and str(fields[name]).strip() not in said:
-            row.unread.append(name)
-    return row
+    return replace(row, unread=row.unread + unread)
+
+
+def _not_repeated(key: str, prompt: list[Any], said: set[str]) -> list[Any]:
+    """The messages of a prompt that go before an answer with these contents."""
+    is_repeated = [m.content.strip() in said for m in MessageReader(True).read(prompt)]
+    if any(is_repeated) and not all(is_repeated):
+        problem = f'an answer repeats only some of the messages in "{key}"'
+        raise BadRow(problem, "Repeat all of them, or none")
+    return [] if any(is_repeated) else prompt
 
 
 def _completed(layouts: Layouts, fields: dict[str, Any], key: str, answer: Any) -> Row:
+    if isinstance(answer, str) and not answer.strip():
+        raise BadRow(f'"{key}" is empty')
     prompt = _without_answer(fields) if any(name in fields for name in CONVERSATIONS) else fields
     return replace(layouts, completion_field=key).read({**prompt, key: answer})
 

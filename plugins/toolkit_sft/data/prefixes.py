@@ -26,9 +26,11 @@ class Costs(NamedTuple):
     shortest: int
     """The shortest run that is worth a node of its own."""
     of_a_pass: int
+    least_gain: float = LEAST_GAIN
 
 
 CPU_COSTS, GPU_COSTS = Costs(16, 48), Costs(64, 512)  # A GPU waits for a short pass's launches.
+UNFUSED_COSTS = Costs(256, 512, 0.3)  # On a GPU where sharing gives up the fused attention kernel.
 
 
 @dataclass(eq=False)
@@ -93,11 +95,11 @@ class Sharer:
     costs: Costs
 
     @classmethod
-    def of(cls, split: Split, micro_batch_size: int, device: str) -> "Sharer":
+    def of(cls, split: Split, micro_batch_size: int, costs: Costs) -> "Sharer":
         longest = split.longest(micro_batch_size, np.maximum)
         room = sum(longest) + int(EXTRA_ROOM * longest[0])
         packer = Packer.of(split, micro_batch_size, is_padded=False)
-        return cls(split, packer, room, CPU_COSTS if device == "cpu" else GPU_COSTS)
+        return cls(split, packer, room, costs)
 
     def shares(self, samples: Sequence[int], ranks: int) -> list[list[int]]:
         """Each rank's samples. Relatives stay together, if that leaves the busiest rank less."""
@@ -108,34 +110,41 @@ class Sharer:
             self._leaf(sample, stem, 0).size for sample, stem in zip(order, stems, strict=True)
         ]
 
+        def added(at: int, before: int | None) -> int:
+            """The tokens that a sample adds to a share whose last one is `before`."""
+            shared = 0 if before is None else min(common[before:at])
+            return sizes[at] - shared * (shared >= self.costs.shortest)
+
         def stretches(most: int) -> list[list[int]]:
-            shares: list[list[int]] = []
-            load = most + 1
-            for sample, size, shared in zip(order, sizes, [0, *common], strict=True):
-                load += size - shared * (shared >= self.costs.shortest)
-                if load > most:
+            shares: list[list[int]] = [[0]]
+            load = sizes[0]
+            for at, more in enumerate(after_its_neighbour, start=1):
+                if (load := load + more) > most:
                     shares.append([])
-                    load = size
-                shares[-1].append(sample)
+                    load = sizes[at]
+                shares[-1].append(at)
             return shares
 
+        def busiest(shares: list[list[int]]) -> int:
+            return max(sum(map(added, share, [None, *share])) for share in shares)
+
+        after_its_neighbour = [added(at, at - 1) for at in range(1, len(order))]
         loads = range(max(sizes), sum(sizes) + 1)
         least = loads[bisect_left(loads, True, key=lambda most: len(stretches(most)) <= ranks)]
         together = [*stretches(least), *([] for _ in range(ranks))][:ranks]
-        ways = self.packer.shares(samples, ranks), together
-        return min(ways, key=lambda shares: max(self._cost(self._passes(s)) for s in shares))
+        by_size = Packer(sizes.__getitem__, self.room, False).shares(range(len(order)), ranks)
+        best = min([*map(sorted, by_size)], together, key=busiest)
+        return [[order[at] for at in share] for share in best]
 
     def arrange(self, micro_batches: Sequence[Sequence[int]]) -> list[Pass] | None:
         """Passes for the same samples, or None if the micro-batches are about as quick."""
         samples = [sample for batch in micro_batches for sample in batch]
         passes, tokens = self._passes(samples), sum(map(self.split.length, samples))
         apart = tokens + self.costs.of_a_pass * len(micro_batches)
+        cost = sum(each.tokens + self.costs.of_a_pass for each in every_pass(passes))
         # The plan leaves no memory for a pair whose prompt is computed twice.
-        pays = self._cost(passes) <= (1 - LEAST_GAIN) * apart or self.split.kind == "pairs"
+        pays = cost <= (1 - self.costs.least_gain) * apart or self.split.kind == "pairs"
         return passes if pays and tokens_in(passes) < tokens else None
-
-    def _cost(self, passes: Sequence[Pass]) -> int:
-        return sum(each.tokens + self.costs.of_a_pass for each in every_pass(passes))
 
     def _passes(self, samples: Sequence[int]) -> list[Pass]:
         order, stems, common = self._sorted(samples)

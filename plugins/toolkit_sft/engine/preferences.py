@@ -1,5 +1,6 @@
 """Preference tuning: the fine-tune's task, with an `Objective` in place of cross-entropy."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from toolkit import Answers, Objective, Run, Tally, UserError, Worker
 from toolkit_sft.data.batches import spread
@@ -27,6 +28,7 @@ class PreferenceTask(SftTask):
     def __init__(
         self, run: Run[SftSettings], worker: Worker, model: Any, objective: Objective
     ) -> None:
+        _turn_dropout_off(model)
         super().__init__(run, worker, model)
         if objective.needs_kl and not (objective.needs_reference and self.train.kind == "rated"):
             message = f"{type(objective).__name__} sets needs_kl, which is for rated answers."
@@ -88,33 +90,36 @@ class PreferenceTask(SftTask):
         if not self._reference:
             return
         split, known = self.grouping(training).split, self._reference.log_probs(training)
+        own = [sample for batch in mine for sample in batch]
         new = [sample for sample in dict.fromkeys(samples) if known[sample, 0] > 0]
-        own = [*dict.fromkeys(sample for batch in mine for sample in batch)]
-        asked = sorted({*new} & {*own})
+        asked, self._kl = sorted({*new} & {*own}), 0.0
         estimates = self.objective.needs_kl and len(samples) > 1
-        self._kl = 0.0
+        crossed = self._crossed_here(own, samples, training) if estimates else []
         if not (new or estimates):
             return
-        # A prompt with another's answer goes to the rank that has that prompt, so as to share it.
-        places = self._places_of(own, samples) if estimates else []
-        most = self.settings.max_length
-        crossed = [_crossed(split[samples[at]], split[samples[at - 1]], most) for at in places]
-        with self._reference.in_use():
+        with self._reference.in_use():  # One call for both, so that they share their prompts.
             wanted = [sequence for sample in asked for sequence in split.answers(sample)]
-            first = self._log_probs(wanted + crossed, training)
-        known[asked] = first[: len(asked)]
-        known[new] = np.min(self.exchange(known[new].ravel().tolist()), axis=0).reshape(
-            known[new].shape
-        )
+            known[asked], first = np.split(
+                self._log_probs(wanted + crossed, training), [len(asked)]
+            )
+        of_each_rank = self.exchange(known[new].ravel().tolist())
+        known[new] = np.min(of_each_rank, axis=0).reshape(-1, split.answer_count)
         if estimates:
-            ratios = self._log_probs(crossed, training) - first[len(asked) :]
+            ratios = self._log_probs(crossed, training) - first
             total = np.sum(self.exchange([ratios.sum(dtype=np.float64)]))
             self._kl = max(0.0, float(total) / len(samples))
 
-    def _places_of(self, own: Sequence[int], samples: Sequence[int]) -> list[int]:
-        """Those in `samples` that fall to this rank. A repeated sample may be on several ranks."""
+    def _crossed_here(
+        self, own: Sequence[int], samples: Sequence[int], training: bool
+    ) -> list[Example]:
+        """This rank's prompts, each with the answer of an earlier sample in the batch."""
+        # A repeated sample may be on several ranks, and falls to the first.
         holds = np.array(self.exchange(np.isin(samples, own).tolist()))
-        return np.flatnonzero(holds.argmax(axis=0) == self.data_rank).tolist()
+        places = np.flatnonzero(holds.argmax(axis=0) == self.data_rank)
+        # Held-out samples are not shuffled, so a neighbour may answer the same prompt.
+        split, back = (self.train, 1) if training else (self.dev, len(samples) // 2)
+        most = self.settings.max_length
+        return [_crossed(split[samples[at]], split[samples[at - back]], most) for at in places]
 
     @torch.no_grad()
     def _log_probs(self, sequences: Sequence[Example], training: bool) -> NDArray[np.float32]:
@@ -161,6 +166,16 @@ class PreferenceTask(SftTask):
 
     def _sent(self, values: ArrayLike) -> Tensor:
         return torch.from_numpy(np.asarray(values)).to(self.device, non_blocking=True)
+
+
+def _turn_dropout_off(model: nn.Module) -> None:
+    """The model's own, which the reference has none of. The adapter's is the user's choice."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
+            module.p = 0.0
+        for key, value in vars(module).items():
+            if isinstance(value, float) and re.search("dropout|layerdrop|pdrop", key):
+                setattr(module, key, 0.0)
 
 
 def _crossed(asked: Example, answered: Example, most: int) -> Example:

@@ -231,6 +231,7 @@ def measure_sizes(base: Any, linears: list[Any]) -> Sizes:
     ffn = experts and _size(config, "moe_intermediate_size")
     ffn = (ffn or _size(config, "intermediate_size") or 4 * hidden) * (experts or 1)
     head = _size(config, "head_dim") or hidden // (heads or 1)
+    recurrent = _size(config, "linear_num_value_heads") * _size(config, "linear_value_head_dim")
     return Sizes(
         vocabulary=vocabulary,
         hidden=hidden,
@@ -238,7 +239,8 @@ def measure_sizes(base: Any, linears: list[Any]) -> Sizes:
         heads=heads,
         mixed=heads * head,
         keys=(_size(config, "num_key_value_heads") or heads) * head,
-        recurrent=_size(config, "linear_num_value_heads") * _size(config, "linear_value_head_dim"),
+        recurrent=recurrent,
+        state=recurrent * _size(config, "linear_key_head_dim"),
         ffn=ffn,
         outputs=sum(_widths(layer)[1] for layer in linears) / len(blocks) + 2 * ffn * bool(experts),
         adapted_inputs=sum(_widths(layer)[0] for layer in adapters) / len(blocks),

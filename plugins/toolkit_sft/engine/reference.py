@@ -1,5 +1,7 @@
 """The model that a preference tune started from, and the log-probabilities that it has given."""
 
+import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +19,13 @@ from toolkit_sft.data.store import Split
 from toolkit_sft.saved.kinds import LAST_CHECKPOINT
 
 KEY = "reference"  # In a checkpoint.
+_CHANGES_THE_MODEL = (
+    "precision",
+    "load_in_4bit",
+    "lora_alpha",
+    "use_rslora",
+    "attn_implementation",
+)
 
 
 class Reference:
@@ -29,7 +38,7 @@ class Reference:
         self._train_count = len(train)
         # An evaluation may have another device and precision, so it computes its own.
         is_evaluation = LAST_CHECKPOINT in run.prepared
-        self._data = f"log_probs-{None if is_evaluation else run.prepared.get('data_fingerprint')}"
+        self._data = f"log_probs-{None if is_evaluation else _identity(run)}"
         if is_evaluation and not run.resume:
             if not (checkpoint := run.prepared[LAST_CHECKPOINT]):
                 message = "A preference tune's reference is in its checkpoints, and there are none."
@@ -56,12 +65,20 @@ class Reference:
         return {"weights": self._weights, self._data: torch.from_numpy(self._log_probs)}
 
     def load(self, checkpoint: Path) -> None:
-        """Log-probabilities of other data than this run's are left out."""
+        """Log-probabilities of other data, or of another setup of the model, are left out."""
         stored = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
         state = self.state()
         if f"{KEY}.{self._data}" not in stored:
             del state[self._data]
         dcp.load({KEY: state}, checkpoint_id=checkpoint)
+
+
+def _identity(run: Run[Any]) -> str:
+    """A digest of all that the log-probabilities depend on, and that a resume can change."""
+    model = run.prepared.get("input_digests", {}).get("model_name")
+    values = [getattr(run.settings, name) for name in _CHANGES_THE_MODEL]
+    text = json.dumps([run.prepared.get("data_fingerprint"), model, *values])
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _shards(weights: Mapping[str, Tensor]) -> list[Tensor]:

@@ -34,7 +34,7 @@ def stand_in(run: Run[SftSettings], say: Callable[[str], None]) -> dict[str, Any
         scorer.fast = FastDecoder(scorer.model.get_decoder(), net and _SideBySide(**vars(net)))
 
     def share_prefixes(scorer: Scorer, _tuner: object) -> None:
-        say("sequences that share only their first halves, which takes the most memory")
+        say("sequences that share their first halves")
         scorer.shares_prefixes = True
 
     given = {"rows": rows, "read": _unread, "calibrate": assume_a_usual_head}

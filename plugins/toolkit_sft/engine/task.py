@@ -22,7 +22,7 @@ from toolkit.training.torch import Loss, TorchTask, dtype_of, sum_gradients
 from toolkit_sft.data.batches import Passes, spread
 from toolkit_sft.data.grouping import Grouping
 from toolkit_sft.data.order import Order
-from toolkit_sft.data.prefixes import Pass, tokens_in
+from toolkit_sft.data.prefixes import CPU_COSTS, GPU_COSTS, UNFUSED_COSTS, Costs, Pass, tokens_in
 from toolkit_sft.data.store import TOKENIZER, Split
 from toolkit_sft.engine import linear_attention
 from toolkit_sft.engine.branches import Branches, run_passes
@@ -134,8 +134,8 @@ class SftTask(TorchTask):
         if training not in self._groupings:
             s, split = self.settings, self.train if training else self.dev
             size = s.micro_batch_size if training else s.per_device_eval_batch_size
-            ways = self.model.fast is not None, self.model.shares_prefixes
-            self._groupings[training] = Grouping.of(split, s, size, *ways)
+            is_fast = self.model.fast is not None
+            self._groupings[training] = Grouping.of(split, s, size, is_fast, self._sharing_costs())
         return self._groupings[training]
 
     def packed(self, split: Split, samples: Sequence[int]) -> Packing:
@@ -227,6 +227,10 @@ class SftTask(TorchTask):
             message = "This model's head is unusual, so logits are made at every position."
             fix = "The loss is the same, in more memory."
             findings.append(Finding("warning", "whole-logits", message, fix))
+        if self.model.shares_prefixes and self._has_a_plugin_s_loss():
+            message = "The run goes on without shared prefixes: a plugin has replaced the loss."
+            fix = "It takes more time and may take more memory than the plan says."
+            findings.append(Finding("warning", "plain-path", message, fix))
         if self.model.sees_ahead:
             message = f"{self.settings.model_name} {SEES_AHEAD}, so its loss is misleadingly low."
             fix = "Stop the run, and give a causal language model."
@@ -263,10 +267,21 @@ class SftTask(TorchTask):
             )
             write_final(folder, model, weights, Path(base), tokenizer)
 
+    def _sharing_costs(self) -> Costs | None:
+        if not (self.model.fast and self.model.shares_prefixes) or self._has_a_plugin_s_loss():
+            return None
+        if self.device.type == "cpu":
+            return CPU_COSTS
+        return GPU_COSTS if self.model.fast.attention.has_varlen else UNFUSED_COSTS
+
+    def _has_a_plugin_s_loss(self) -> bool:
+        """A wrapper of `build_task` may have replaced `loss`, which shared passes do not call."""
+        return getattr(self.loss, "__func__", None) is not SftTask.loss
+
     def _share_of(self, samples: Sequence[int], training: bool) -> Passes:
         shares = self.grouping(training).deal(samples, self.worker.world_size)
         # Under FSDP each pass is a collective, so all ranks must make equally many.
-        return spread(shares[self.data_rank], max(map(len, shares)) * self.settings.fsdp)
+        return spread(shares[self.data_rank], max(map(len, shares)) if self.settings.fsdp else 0)
 
     def _of_all_ranks(self, micro_batches: MicroBatches) -> list[int]:
         """The loop deals held-out samples in turn, which parts those that share a prefix."""

@@ -146,6 +146,11 @@ def _resume(run: Run[SftSettings]) -> Iterator[Finding]:
         fixed.append("optim")
     if "torch" not in now["optim"] and (now["fsdp"] or then["fsdp"]):
         fixed += ["fsdp", "nproc", "nnodes"]  # bitsandbytes keeps its state for each shard.
+    if "shuffle_unit" not in then and now["shuffle_unit"] != "sequences":
+        message = (
+            "The checkpoint's run shuffled sequences, so --shuffle-unit would reorder its data."
+        )
+        yield Finding("error", "resume", message, "Drop the flag.")
     if then.get("loss_type") == "simpo":  # It keeps no reference for another loss to use.
         fixed.append("loss_type")
     for name in fixed:

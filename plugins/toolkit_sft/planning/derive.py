@@ -104,6 +104,8 @@ def _sharing(run: Run[SftSettings]) -> Derived:
             yield name, run.resume.settings.get(name, before), "as in the checkpoint"
         return
     settings, study = run.settings, study_run(run)
+    if kind_of(settings) == "rated":  # KTO's passes for the reference share each prompt.
+        return
     if study.model and not why_impossible(settings, study.model):
         saved = share_saved(settings, study.survey)
         if saved is not None and saved < LEAST_GAIN:
@@ -111,11 +113,8 @@ def _sharing(run: Run[SftSettings]) -> Derived:
 
 
 def _beta(run: Run[SftSettings]) -> Derived:
-    settings, usual = run.settings, DpoSettings.model_fields["beta"].default
-    if isinstance(settings, DpoSettings) and (settings.loss_type, settings.beta) == (
-        "simpo",
-        usual,
-    ):
+    s, usual = run.settings, DpoSettings.model_fields["beta"].default
+    if isinstance(s, DpoSettings) and s.loss_type == "simpo" and s.beta == usual:
         yield "beta", 2.0, "since SimPO's rewards are means over tokens"
 
 

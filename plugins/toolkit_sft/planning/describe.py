@@ -83,7 +83,8 @@ def _method(s: SftSettings, facts: ModelFacts | None) -> str:
 
 
 def _objective(s: DpoSettings | KtoSettings, survey: Survey) -> str:
-    text = f"{method_of(s).upper().replace('SIM', 'Sim')}, with beta {s.beta:g}"
+    name = "SimPO" if s.loss_type == "simpo" else method_of(s).upper()
+    text = f"{name}, with beta {s.beta:g}"
     if isinstance(s, KtoSettings):
         good, bad = (survey.train.ratings[rating] for rating in ("good", "bad"))
         text += f"; {good:,} good answers of weight {s.desirable_weight:g}"

@@ -50,6 +50,8 @@ class Sizes(BaseModel):
     """The parameter count of all the decoder layers."""
     tied: bool
     has_output_norms: bool = False
+    state: int = 0
+    """The size of linear attention's recurrent state."""
 
 
 class ModelFacts(BaseModel):

@@ -5,7 +5,7 @@ from collections import Counter
 from toolkit_sft.data.prefixes import EXTRA_ROOM
 from toolkit_sft.planning.fast_path import WIDENED_LENGTH
 from toolkit_sft.planning.inspection import ModelFacts, Study
-from toolkit_sft.planning.sharing import why_impossible
+from toolkit_sft.planning.sharing import Sharing, sharing_of, why_impossible
 from toolkit_sft.settings import SftSettings, kind_of, method_of
 
 _FP32 = 4
@@ -69,7 +69,9 @@ class Step:
             real = self.tokens = real + int(
                 self.length * max(EXTRA_ROOM, in_answers * (answers - 1))
             )
-        self.scored = real * in_answers
+        unknown = Sharing(0, s.max_completion_length, 0, 2 * self.length)
+        self.sharing = (sharing_of(s, study.survey) or unknown) if self.shares else None
+        self.scored = max(real * in_answers, min(real, self.sharing.scored) if self.sharing else 0)
 
     def peak_parts(self) -> dict[str, int]:
         fullest = max(self._moments(), key=lambda parts: sum(parts.values()))
@@ -87,8 +89,9 @@ class Step:
         # The fast path's last layer runs only at supervised positions, except for keys and values.
         layers = sizes.layers - self.fast * (1 - self.scored / self.tokens) * (not recomputes)
         kept = layers * (width * self.tokens * sizes.hidden if recomputes else one)
-        # A trunk's keys and values, and their gradients.
-        kept += self.shares * sizes.layers * 4 * width * self.length * sizes.keys
+        if self.sharing:
+            kept += sizes.layers * 2 * width * sizes.keys * self.sharing.keys
+            kept += (1 if recomputes else sizes.layers) * _FP32 * sizes.state * self.sharing.nodes
         if not s.lora_r and width < _FP32 and not s.fsdp:  # Autocast's copy of each weight.
             kept += width * (layer if recomputes else sizes.in_layers)
         head = 0 if s.lora_r else _FP32 * sizes.vocabulary * sizes.hidden

@@ -1,12 +1,14 @@
-"""What shared prefixes would save on this data, found by arranging a few of the run's steps."""
+"""What shared prefixes would save and hold on this data, found by arranging a few steps."""
 
 import json
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from toolkit_sft.data.grouping import Grouping
 from toolkit_sft.data.order import Order
-from toolkit_sft.data.prefixes import tokens_in
+from toolkit_sft.data.prefixes import CPU_COSTS, GPU_COSTS, Pass, tokens_in
 from toolkit_sft.data.report import Survey
 from toolkit_sft.data.store import Split
 from toolkit_sft.planning.inspection import ModelFacts
@@ -27,23 +29,55 @@ def why_impossible(settings: SftSettings, facts: ModelFacts) -> str | None:
     return facts.unshared_because
 
 
-def share_saved(settings: SftSettings, survey: Survey) -> float | None:
-    """Of the tokens, or None if the data is not tokenized."""
+class Sharing(NamedTuple):
+    saved: float
+    """The share of the tokens."""
+    scored: int
+    """The most supervised tokens in a pass."""
+    nodes: int
+    """The most in memory at once. Each has a recurrent state of its own."""
+    keys: int
+    """The most tokens whose keys and values are copied for branches, counting their gradients."""
+
+
+def sharing_of(settings: SftSettings, survey: Survey) -> Sharing | None:
+    """None if the data is not tokenized."""
     if not (survey.parts and survey.fingerprint and survey.train_sequences):
         return None
-    return _share_saved(settings.model_dump_json(include={*_DECIDING}), tuple(survey.parts))
+    return _sharing_of(settings.model_dump_json(include={*_DECIDING}), tuple(survey.parts))
+
+
+def share_saved(settings: SftSettings, survey: Survey) -> float | None:
+    found = sharing_of(settings, survey)
+    return found.saved if found else None
 
 
 @lru_cache(maxsize=16)
-def _share_saved(values: str, parts: tuple[Path, ...]) -> float:
+def _sharing_of(values: str, parts: tuple[Path, ...]) -> Sharing:
     settings = SftSettings.model_construct(**json.loads(values))
     train = Split(parts[0], "train", parts[1:])
-    order = Order(train, settings)
-    grouping = Grouping.of(train, settings, settings.micro_batch_size, is_fast=True, shares=True)
-    tokens = saved = 0
+    order, costs = Order(train, settings), CPU_COSTS if settings.device == "cpu" else GPU_COSTS
+    grouping = Grouping.of(train, settings, settings.micro_batch_size, True, costs)
+    tokens, saved, held = 0, 0, [(0, 0, 0)]
     for step in range(min(_MOST_STEPS, -(-_MOST_SAMPLES // settings.global_batch_size))):
         for micro_batches in grouping.deal(order.batch(step + 1), settings.world_size):
             own = sum(train.length(sample) for batch in micro_batches for sample in batch)
-            passes = grouping.shared(micro_batches)
-            tokens, saved = tokens + own, saved + (own - tokens_in(passes) if passes else 0)
-    return saved / tokens
+            tokens += own
+            if passes := grouping.shared(micro_batches):
+                saved += own - tokens_in(passes)
+                held += _held(train, passes)
+    return Sharing(saved / tokens, *map(max, zip(*held, strict=True)))
+
+
+def _held(
+    split: Split, passes: Sequence[Pass], tokens: int = 0, nodes: int = 0, keys: int = 0
+) -> Iterator[tuple[int, int, int]]:
+    """`Sharing`'s counts for each pass, given those of the trunks that are in memory."""
+    for each in passes:
+        scored = 0
+        for node, _ in each.links:
+            sample, answer = node.sequences[0]
+            scored += int(split.answers(sample)[answer][1][node.start + 1 : node.end + 1].sum())
+        count, seen = nodes + len(each.links), tokens + each.tokens
+        yield scored, count, keys + tokens
+        yield from _held(split, each.branches, seen, count, keys + tokens + seen)

@@ -1,5 +1,6 @@
 """`toolkit eval`: a saved fine-tune of any layout, as one worker's run."""
 
+import re
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
@@ -59,8 +60,16 @@ def _check_data(run: Run[SftSettings], say: Callable[[str], None]) -> None:
         survey = survey.model_copy(update={"dev": None, "overlap": 0})
     findings = [*study.findings, *survey.findings(run.settings.skip_invalid)]
     if errors := [finding for finding in findings if finding.severity == "error"]:
-        advice = ", or pass --skip-invalid"  # `toolkit eval` has no such flag.
-        raise UserError.of(replace(f, fix=f.fix.replace(advice, "")) for f in errors)
+        raise UserError.of(replace(error, fix=_for_eval(error.fix)) for error in errors)
     for finding in findings:
         if finding.severity == "warning":
             say(finding.message)
+
+
+def _for_eval(fix: str) -> str:
+    """`toolkit eval` has none of the flags that the recipe's advice names."""
+    if re.search("the recipe lora-(dpo|kto)", fix):
+        return (
+            "Preferences are measured against a reference, so give a preference tune's run folder."
+        )
+    return fix.replace(", or pass --skip-invalid", "")

@@ -18,6 +18,8 @@ BROKEN = {
     "circle": (OWNS.format("Recipe('a', extends='b'), Recipe('b', extends='a')"), "extends it"),
 }
 
+FINE_TUNES = ("qwen-lora-sft", "lora-dpo", "lora-kto")
+
 
 def listed(**options):
     return {r["name"]: r for r in json.loads(toolkit("list", "--json", **options).stdout)}
@@ -29,7 +31,7 @@ def test_broken_plugins_are_named_with_their_reasons_and_break_nothing_else(plug
     for name, (source, _) in BROKEN.items():
         plugin(name, source)
 
-    assert set(listed()) == {"counter", "bit-transformer", "gemma2-9b", "qwen-lora-sft"}
+    assert set(listed()) == {"counter", "bit-transformer", "gemma2-9b", *FINE_TUNES}
     findings = plan("recipe", "counter")["findings"]
     report = toolkit("plugins").stdout
     for name, (_, reason) in BROKEN.items():
@@ -53,7 +55,7 @@ def test_list_json_has_the_contracts_fields(plugin):
 def test_a_disabled_plugin_is_not_even_imported(plugin):
     plugin("loud", "open('imported', 'w').close()")
     off = {"TOOLKIT_DISABLE_PLUGINS": "loud, gemma2"}
-    assert set(listed(env=off)) == {"bit-transformer", "qwen-lora-sft"}
+    assert set(listed(env=off)) == {"bit-transformer", *FINE_TUNES}
     assert "gemma2, loud" in toolkit("recipe", "gemma2-9b", env=off, expect=2).output
     assert not Path("imported").exists()
 

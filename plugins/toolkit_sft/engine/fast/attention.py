@@ -28,14 +28,14 @@ class Attention:
         self._kernel = config._attn_implementation
         is_capped = self._family.caps_scores and self._kernel != "sdpa"  # sdpa leaves the cap out.
         self.cap: float = (is_capped and config.attn_logit_softcapping) or 0.0
-        self._has_varlen = False
+        self.has_varlen = False
 
     def __call__(self, module: Any, packing: Packing, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, window = q.to(v.dtype), k.to(v.dtype), self._window(module, packing)
         if isinstance(packing, Branches):
             scores = tree_attention.Scores(module.scaling, self.cap, window)
-            return tree_attention.attend(packing, scores, self._has_varlen, q, k, v)
-        if self._has_varlen and (window or len(packing.lengths) > 1):
+            return tree_attention.attend(packing, scores, self.has_varlen, q, k, v)
+        if self.has_varlen and (window or len(packing.lengths) > 1):
             return _varlen(packing, module.scaling, window, q, k, v)
         return packing.apart(partial(self._batched, module, window), q, k, v)
 
@@ -71,7 +71,7 @@ class Attention:
         def end_to_end(*qkv: Tensor) -> list[Tensor]:
             return [_varlen(packing, module.scaling, w, *qkv) for w in windows]
 
-        self._has_varlen = tuner.passes("variable-length attention", padded, end_to_end, *inputs)
+        self.has_varlen = tuner.passes("variable-length attention", padded, end_to_end, *inputs)
 
     def _window(self, module: Any, packing: Packing) -> int | None:
         """None unless it hides something in this pass."""

@@ -27,7 +27,7 @@ _TRIAL_LENGTHS = 601, 400
 class FastDecoder:
     def __init__(self, decoder: Any, delta_net: DeltaNet | None) -> None:
         self._decoder, self._delta_net = decoder, delta_net
-        self._attention = Attention(decoder.config)
+        self.attention = Attention(decoder.config)
         self._compiled: CompiledHalves | None = None
         for layer in decoder.layers:
             # Replace `forward`, so that FSDP's hooks unshard the weights for the fast path too.
@@ -48,7 +48,7 @@ class FastDecoder:
     def tune(self, tuner: Tuner) -> None:
         layers = (layer for layer in self._decoder.layers if hasattr(layer, "self_attn"))
         if layer := next(layers, None):
-            self._attention.tune(tuner, layer.self_attn)
+            self.attention.tune(tuner, layer.self_attn)
 
     def compile(self, tuner: Tuner) -> None:
         """Call it in training mode, and under training's autocast."""
@@ -68,7 +68,7 @@ class FastDecoder:
     def _blocks(self, packing: Packing, x: Tensor, call: Callable[..., Any]) -> list[Block]:
         """One for each layer. Gemma3 has other rotary tables for each type of layer."""
         config, rotary = self._decoder.config, self._decoder.rotary_emb
-        shared = FAMILIES[config.model_type].gain_offset, self._attention, self._delta_net, call
+        shared = FAMILIES[config.model_type].gain_offset, self.attention, self._delta_net, call
 
         def block(*kind: str) -> Block:
             cos, sin = _rotary_tables(rotary, packing, x, *kind)

@@ -147,6 +147,8 @@ def _for_the_cpu(*tensors: Tensor) -> list[Tensor]:
 
 def _logits(positions: tuple[Tensor, Tensor], scores: Scores, q: Tensor, k: Tensor) -> Tensor:
     """[G, N/G × T, K], in fp32."""
+    if q.dtype == torch.float16:  # Qwen2's products of queries and keys overflow it.
+        q, k = q.float(), k.float()
     logits = (_by_group(q, k) @ k.permute(1, 2, 0)).float().mul_(scores.scale)
     if scores.cap:
         logits.div_(scores.cap).tanh_().mul_(scores.cap)

@@ -61,19 +61,31 @@ def speed_up(scorer: Scorer, tuner: Tuner, delta_net: DeltaNet | None) -> None:
 
 
 def share_prefixes(scorer: Scorer, tuner: Tuner) -> None:
-    """Two sequences must give the same as one tree that they do apart."""
+    """Compares two sequences with a common prefix, apart and shared.
+
+    The prefix's start is a trunk, and its end is in the pass of the two branches.
+    """
     draw, words = np.random.default_rng(0), len(plain(scorer.model.get_input_embeddings()).weight)
     prefix = draw.integers(0, words, 9)
     ids = [np.append(prefix, draw.integers(0, words, count)) for count in (4, 7)]
     examples = [(each, np.arange(len(each)) > len(prefix)) for each in ids]
     leaves = [Node(len(prefix), len(each), sample=at) for at, each in enumerate(ids)]
-    root = Node(0, len(prefix), leaves)
-    links = [Link(root, None), *(Link(leaf, root) for leaf in leaves)]
-    tree = Branches(links, lambda sample: [examples[sample]], tuner.device)
-    ways = (
-        partial(scorer.eval(), batch, "hidden") for batch in (Packing(examples, tuner.device), tree)
-    )
-    scorer.shares_prefixes = _agree(tuner, scorer.model.get_decoder(), "shared prefixes", *ways)
+    fork = Node(5, len(prefix), leaves)
+    root = Node(0, fork.start, [fork])
+
+    def apart() -> Tensor:
+        return scorer.eval()(Packing(examples, tuner.device), "hidden")
+
+    def shared() -> Tensor:
+        given = (lambda sample: [examples[sample]]), tuner.device
+        trunk = Branches([Link(root, None)], *given, is_trunk=True)
+        scorer.eval()(trunk, "hidden")
+        assert trunk.kept
+        links = [Link(fork, root), *(Link(leaf, fork) for leaf in leaves)]
+        return scorer(Branches(links, *given, trunk.kept), "hidden")
+
+    decoder = scorer.model.get_decoder()
+    scorer.shares_prefixes = _agree(tuner, decoder, "shared prefixes", apart, shared)
     scorer.zero_grad()
 
 
