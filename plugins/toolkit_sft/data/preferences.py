@@ -99,6 +99,12 @@ def _pair(layouts: Layouts, fields: dict[str, Any], rejected: str) -> Preference
     chosen = named or kinds.chosen_key(fields)
     if named and named not in fields:
         raise BadRow(f'there is no "{layouts.completion_field}"', "Check --completion-field")
+    if (
+        not chosen
+        and "chosen" in fields
+        and not {*filled_keys(fields)} & {*ANSWERS, *CONVERSATIONS}
+    ):
+        raise BadRow('"chosen" is empty')
     if named == rejected:
         problem = f'"{rejected}" is both the chosen and the rejected answer'
         raise BadRow(problem, "--completion-field names the chosen one")
@@ -202,8 +208,6 @@ def _not_repeated(key: str, prompt: list[Any], said: set[str]) -> list[Any]:
 
 
 def _completed(layouts: Layouts, fields: dict[str, Any], key: str, answer: Any) -> Row:
-    if isinstance(answer, str) and not answer.strip():
-        raise BadRow(f'"{key}" is empty')
     prompt = _without_answer(fields) if any(name in fields for name in CONVERSATIONS) else fields
     return replace(layouts, completion_field=key).read({**prompt, key: answer})
 
