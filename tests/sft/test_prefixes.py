@@ -107,6 +107,19 @@ def test_a_loss_that_a_plugin_has_wrapped_is_still_the_one_trained_on(model_fold
     assert "a plugin has replaced the loss" in str(task.startup_findings())
 
 
+def test_a_long_block_with_fewer_key_heads_than_threads_has_sdpa_s_gradients(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    node, example = prefixes.Node(0, 300, sample=0), (np.arange(300), np.ones(300, bool))
+    batch = Branches([prefixes.Link(node, None)], lambda _: [example], torch.device("cpu"))
+    qkv = [torch.randn(300, heads, 8, requires_grad=True) for heads in (6, 2, 2)]
+    ours = tree_attention.attend(batch, tree_attention.Scores(0.3, 0, None), False, *qkv)
+    theirs = torch.nn.functional.scaled_dot_product_attention(
+        *(x.transpose(0, 1) for x in qkv), is_causal=True, scale=0.3, enable_gqa=True
+    ).transpose(0, 1)
+    grads = (torch.autograd.grad(out.square().sum(), qkv) for out in (ours, theirs))
+    assert_close(*grads, atol=1e-5, rtol=1e-5)
+
+
 def test_scores_beyond_fp16_s_range_stay_finite():
     node = prefixes.Node(0, 4, sample=0)
     example = np.arange(4), np.ones(4, bool)

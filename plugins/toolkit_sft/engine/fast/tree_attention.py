@@ -122,12 +122,16 @@ def _forward(
 def _backward(block: _Block, scores: Scores, *tensors: Tensor) -> list[Tensor]:
     q, k, v, grad, out, lse = tensors
     if block.positions is None:
+        # The kernel gives each thread whole key heads, so a few would leave threads idle.
+        groups, is_long = k.shape[1], len(q) * len(k) > _QUERIES**2
+        copies = q.shape[1] // groups if is_long and groups % torch.get_num_threads() else 1
+        k, v = (x.repeat_interleave(copies, dim=1) for x in (k, v))
         *qkv, grad, out = _for_the_cpu(q, k, v, grad, out)
         flash = _aten._scaled_dot_product_flash_attention_for_cpu_backward
-        grads = flash(
-            grad, *qkv, out, lse[..., 0].T[None], 0.0, block.is_causal, scale=scores.scale
-        )
-        return [x[0].transpose(0, 1) for x in grads]
+        inputs = grad, *qkv, out, lse[..., 0].T[None]
+        found = flash(*inputs, 0.0, block.is_causal, scale=scores.scale)
+        of_q, *of_keys = (x[0].transpose(0, 1) for x in found)
+        return [of_q, *(x.unflatten(1, (groups, -1)).sum(dim=2) for x in of_keys)]
     logits, upstream = _logits(block.positions, scores, q, k), _by_group(grad, k)
     weights = (logits - _by_group(lse, k)).exp_()
     mean = _by_group((grad.float() * out).sum(dim=-1, keepdim=True), k)
