@@ -23,6 +23,8 @@ def turn(speaker, text):
 
 ASKED, GOOD, BAD = said("user", "Why?"), said("assistant", "Disk."), said("assistant", "No idea.")
 EARLIER = [said("system", "Be brief."), said("user", "Hi"), said("assistant", "Hello")]
+CALL = {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {}}]}
+RESULT = said("tool", "full")
 TEXTS = {"chosen": "Disk.", "rejected": "No idea."}
 TRANSCRIPT = "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Why?\n\nAssistant:"
 ONE_TURN = {
@@ -107,6 +109,53 @@ def test_a_rating_covers_a_whole_completion_and_outranks_a_stray_rejected():
     assert (ratings, unread) == ([False], ["rejected"])
 
 
+def test_a_rating_covers_the_completion_s_field_and_nothing_else():
+    asked = [EARLIER[1], EARLIER[2] | {"weight": 1}, ASKED]
+    row = {"prompt": asked, "completion": "Disk.", "label": False}
+    assert read(row, "rated")[0] == after([*EARLIER[1:], ASKED], GOOD)
+    row = {"history": [["Hi", "Hello"]], "prompt": "Why?", "completion": [CALL, RESULT, GOOD]}
+    (messages,) = read(row | {"label": True}, "rated")[0]
+    assert [is_scored for _, is_scored in messages] == [False, False, False, True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "chosen", "rejected", "expected"),
+    [
+        ("Hello", "Hello! Can I help?", "Hello.", None),
+        ("Hi", "Hi there", "Hiya", None),
+        ("def f():\n", "def f():\n    pass", "def f():\n  ...", ["    pass", "  ..."]),
+        ("def f():", "def f():\n    pass", "def f(): ...", ["    pass", "..."]),
+    ],
+)
+def test_a_prompt_is_removed_from_the_answers_only_as_whole_words(
+    prompt, chosen, rejected, expected
+):
+    row = {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+    found = preferences.read(Layouts(kind="pairs"), row)
+    assert [a.messages[-1].content for a in found.answers] == (expected or [chosen, rejected])
+    assert found.remarks == ({"repeated-prompt"} if expected else set())
+
+
+@pytest.mark.parametrize(
+    ("key", "context", "start"),
+    [
+        ("messages", EARLIER, [ASKED]),
+        ("messages", [ASKED, CALL], [RESULT]),
+        ("prompt", [ASKED, CALL], [RESULT, CALL, RESULT]),
+        ("prompt", [ASKED, EARLIER[2]], [ASKED]),
+    ],
+)
+def test_a_context_that_the_answers_continue_is_kept_whole(key, context, start):
+    row = {key: context, "chosen": [*start, GOOD], "rejected": [*start, BAD]}
+    whole = {name: [*context, *row[name]] for name in TEXTS}
+    assert read(row) == read(whole)
+
+
+def test_a_fine_tune_reads_printed_messages_as_text_and_says_so():
+    row = Layouts().read({"prompt": "Show one.", "completion": str([GOOD])})
+    assert (row.example.messages[-1].content, row.remarks) == (str([GOOD]), {"printed-messages"})
+
+
 def test_a_prompt_that_only_starts_like_a_transcript_is_text():
     assert read({"prompt": "Human: hi", **TEXTS})[0] == after(
         [said("user", "Human: hi")], GOOD, BAD
@@ -140,6 +189,13 @@ def test_named_fields_are_used_and_others_are_reported():
         ({"prompt": "a", "all": ["b", "c"], "chosen": "0", "rejected": "1"}, "pairs", "indices"),
         ({"prompt": "a", "chosen": str([GOOD]), "rejected": str([BAD])}, "pairs", "not JSON"),
         ({"prompt": [EARLIER[0], ASKED], **ONE_TURN["implicit"]}, "pairs", "only some"),
+        ({"messages": [EARLIER[0], ASKED, GOOD], **ONE_TURN["implicit"]}, "pairs", "only some"),
+        (
+            {"messages": [*EARLIER, ASKED, BAD | {"weight": 0}], "label": False},
+            "rated",
+            "weight of 0",
+        ),
+        ({"prompt": [ASKED, GOOD], **ONE_TURN["implicit"]}, "pairs", "holds an answer"),
         ({"prompt": "a", "output": "b", "label": True, "kto_tag": False}, "rated", "contradict"),
         ({"prompt": "<image>", "images": ["a.png"], **TEXTS}, "pairs", "media"),
     ],

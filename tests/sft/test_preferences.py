@@ -7,7 +7,9 @@ from pathlib import Path
 
 import peft
 import pytest
+import torch
 import torch.nn.functional as F
+from transformers import FalconConfig, FalconForCausalLM
 
 from tests.sft import reference, tiny
 from tests.sft.preference_runs import (
@@ -21,6 +23,7 @@ from tests.sft.preference_runs import (
     tune,
 )
 from tests.support import errors, plan, series, toolkit
+from toolkit_sft.engine.preferences import _turn_dropout_off
 
 pytestmark = pytest.mark.slow
 
@@ -81,6 +84,16 @@ def test_the_reference_follows_a_resume_s_changes_and_has_no_dropout_to_differ_b
     toolkit("resume", "run", "--lora-alpha", 8, "--resume-with-changes")
     losses = [*series("run", "loss").values(), *series("run", "loss", "eval").values()]
     assert losses == pytest.approx([math.log(2)] * (STEPS + 2), abs=1e-5)
+
+
+def test_dropout_that_a_model_reads_from_its_config_is_off_and_is_saved_as_it_was():
+    sizes = {"vocab_size": 32, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = FalconForCausalLM(FalconConfig(**sizes, hidden_dropout=0.5, attention_dropout=0.5))
+    ids = torch.arange(12)[None]
+    expected = model.eval()(ids).logits
+    _turn_dropout_off(model.train())
+    assert torch.equal(model(ids).logits, expected)
+    assert model.config.hidden_dropout == 0.5
 
 
 def test_kto_follows_trl_on_two_workers(model_folder):

@@ -40,7 +40,7 @@ def show(given: dict[str, Any], as_json: bool, recipe: str | None = None) -> int
         studied = study(SftSettings(**values), with_model=False, reading=reading)
         found, tokenized = studied.survey, bool(studied.tokenizing)
         findings += studied.findings
-        saved = share_saved(SftSettings(**values | _ONE_WORKER), found)
+        saved = share_saved(SftSettings(**values | _ONE_WORKER), found, None)
     else:
         found = untokenized(SftSettings(**values), reading)
     findings += found.findings(given["skip_invalid"])

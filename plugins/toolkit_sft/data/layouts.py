@@ -18,6 +18,7 @@ from toolkit_sft.data.conversation import (
     text_of,
 )
 from toolkit_sft.data.messages import MessageReader, read_tools
+from toolkit_sft.data.report import PRINTED_MESSAGES
 from toolkit_sft.settings import Kind
 
 TEXT = "text"
@@ -40,6 +41,8 @@ class Row:
     example: Conversation | Document
     unread: list[str]
     remarks: set[str]
+    answer_length: int = 1
+    """How many of the last messages the answer's field gave."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,7 @@ class Layouts:
             return _document(fields, key)
         self._check_preference(fields)
         prompt, answer = self._choose(fields, keys)
+        remarks = self._check_printed(fields, prompt, answer)
         if answer is None:
             items, context = list_of(fields.pop(prompt, None), f'"{prompt}"'), range(0)
             is_sharegpt = any(
@@ -90,6 +94,7 @@ class Layouts:
             layout = layout or f"{prompt}/{answer}"
         reader = MessageReader(self.reads_others)
         messages = reader.read(items, context)
+        answer_length = 1 if answer is None else len(messages) - reader.answer_start
         for key in _SYSTEM:
             if (system := text_of(fields.pop(key, ""), f'"{key}"')).strip():
                 if not messages or messages[0].role != "system":
@@ -100,13 +105,26 @@ class Layouts:
         options = json_object(fields.pop("chat_template_kwargs", None), '"chat_template_kwargs"')
         options = {name: option for name, option in options.items() if option is not None}
         kinds.check_thinking(options, messages)
-        remarks = reader.remarks
+        remarks |= reader.remarks
         if not self.reads_others:
             kinds.check_media(fields, messages)
             remarks |= kinds.check_rating(fields)
         _check_order(messages)
         unread = [*(key[:40] for key in filled_keys(fields)), *dict.fromkeys(reader.unread)]
-        return Row(layout, Conversation(tuple(messages), tools, options), unread, remarks)
+        said = Conversation(tuple(messages), tools, options)
+        return Row(layout, said, unread, remarks, answer_length)
+
+    def _check_printed(self, fields: dict[str, Any], *keys: str | None) -> set[str]:
+        """pandas writes a list into a cell as Python prints it. An example may be about one."""
+        for key in filter(None, keys):
+            text = fields.get(key)
+            if isinstance(text, str) and _MESSAGES_AS_PYTHON.match(text) and text.endswith("]"):
+                if self.kind == "examples":
+                    return {PRINTED_MESSAGES}
+                problem = f'"{key}" holds messages as Python prints them, which is not JSON'
+                fix = "Save the table as JSONL or Parquet, or put json.dumps in its cells"
+                raise BadRow(problem, fix)
+        return set()
 
     def _text_key(self, fields: dict[str, Any], keys: list[str]) -> str | None:
         """ "text" is raw text only if nothing suggests that it is half of an example."""
@@ -246,9 +264,6 @@ def _is_whole(key: str, fields: dict[str, Any]) -> bool:
 def _said(role: str, value: Any, key: str) -> dict[str, str]:
     if not (text := text_of(value, f'"{key}"')).strip():
         raise BadRow(f'"{key}" is empty')
-    if _MESSAGES_AS_PYTHON.match(text):
-        problem = f'"{key}" holds messages as Python prints them, which is not JSON'
-        raise BadRow(problem, "Save the table as JSONL or Parquet, or put json.dumps in its cells")
     return {"role": role, "content": text}
 
 

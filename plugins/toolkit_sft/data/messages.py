@@ -54,6 +54,7 @@ class MessageReader:
         self._reads_others = reads_others
         self.unread: list[str] = []
         self.remarks: set[str] = set()
+        self.answer_start = 0  # The first message after the prompt.
 
     def read(self, items: list[Any], prompt: range = range(0)) -> list[Message]:
         """Replies among the items at `prompt` are context only, unless they say otherwise."""
@@ -63,6 +64,8 @@ class MessageReader:
         waiting: list[ToolCall] = []
         for at, item in enumerate(items):
             what = f"message {at + 1}"
+            if at == prompt.stop:
+                self.answer_start = len(messages)
             for fields in _spoken(fields_of(item, what)):
                 role = _role(fields, what)
                 # A call with a role of its own belongs to the assistant's turn just before it.

@@ -15,12 +15,14 @@ from toolkit_sft.data.conversation import (
     BadRow,
     Conversation,
     Document,
+    Message,
     fields_of,
     filled_keys,
     list_of,
 )
 from toolkit_sft.data.layouts import ANSWERS, CONVERSATIONS, PROMPTS, Layouts, Row, holds_messages
 from toolkit_sft.data.messages import MessageReader
+from toolkit_sft.data.report import REPEATED_PROMPT
 from toolkit_sft.settings import Kind
 
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")  # In Anthropic's transcripts.
@@ -83,13 +85,10 @@ def _rated(layouts: Layouts, fields: dict[str, Any]) -> Preference:
     unread = [key for key in [kinds.rejected_key(fields)] if key and fields.pop(key) is not None]
     if (turns := _transcript(fields.get("prompt"))) and turns[-1] == _OPEN_TURN:
         fields["prompt"] = turns[:-1]
-    has_history = bool(fields.get("history"))
     row = layouts.read(fields)
     if isinstance(said := row.example, Document):
         raise BadRow("raw text has no answer to rate", "Give a prompt and a completion")
-    # A prompt's replies are masked. A whole conversation and a history have none that is.
-    trained = [at for at, m in enumerate(said.messages) if m.role == "assistant" and m.trained]
-    start = trained[-1 if has_history or row.layout in ("messages", "sharegpt") else 0]
+    start = len(said.messages) - row.answer_length
     answers, unread = [_after_context(said, start)], unread + row.unread
     return Preference(f"{row.layout}, rated", answers, [is_good], unread, row.remarks)
 
@@ -109,11 +108,15 @@ def _pair(layouts: Layouts, fields: dict[str, Any], rejected: str) -> Preference
         problem = f'"{rejected}" is both the chosen and the rejected answer'
         raise BadRow(problem, "--completion-field names the chosen one")
     unread = [key for key in kinds.RATINGS if fields.pop(key, None) is not None]
+    remarks = set()
     if chosen:
         answers = {key: fields.pop(key) for key in (chosen, rejected)}
         if all(isinstance(a, str) and not holds_messages(key, a) for key, a in answers.items()):
             _refuse_indices(fields, answers)
-            fields, answers = _with_prompt_apart(layouts, fields, answers)
+            if apart := _without_repeated_prompt(fields.get("prompt"), answers):
+                answers, remarks = apart, {REPEATED_PROMPT}
+            else:
+                fields, answers = _with_prompt_apart(layouts, fields, answers)
         rows = [_with_answer(layouts, fields, *answer) for answer in answers.items()]
     else:  # In ms-swift's layout, an ordinary example has a rejected answer beside it.
         other = fields.pop(rejected)
@@ -133,7 +136,7 @@ def _pair(layouts: Layouts, fields: dict[str, Any], rejected: str) -> Preference
         raise BadRow(f"{problem}, which is not the assistant's", "Give both the same prompt")
     both = [_after_context(said, start) for said in (one, two)]
     unread = [*dict.fromkeys([*unread, *rows[0].unread, *rows[1].unread])]
-    remarks = rows[0].remarks | rows[1].remarks
+    remarks |= rows[0].remarks | rows[1].remarks
     return Preference(
         f"{chosen or rows[0].layout}/{rejected}", both, [True, False], unread, remarks
     )
@@ -146,6 +149,18 @@ def _refuse_indices(fields: dict[str, Any], answers: dict[str, str]) -> None:
         raise BadRow(problem, "Put the answers themselves there, or remove that list")
 
 
+def _without_repeated_prompt(prompt: Any, answers: dict[str, str]) -> dict[str, str] | None:
+    """None unless both start with it, as whole words."""
+    if not isinstance(prompt, str) or not prompt.strip() or _transcript(prompt):
+        return None
+    starts = (prompt,) if prompt[-1].isspace() else (f"{prompt}\n\n", f"{prompt}\n", f"{prompt} ")
+    rests = {
+        key: next((text[len(start) :] for start in starts if text.startswith(start)), "")
+        for key, text in answers.items()
+    }
+    return rests if all(map(str.strip, rests.values())) else None
+
+
 def _with_prompt_apart(
     layouts: Layouts, fields: dict[str, Any], answers: dict[str, str]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -156,15 +171,14 @@ def _with_prompt_apart(
     whole = {key: _transcript(text) or _transcript(prompt + text) for key, text in answers.items()}
     if all(turns and turns[-1]["role"] == "Assistant" for turns in whole.values()):
         return {key: value for key, value in fields.items() if key != "prompt"}, whole
-    cut = len(prompt)
     # Beside other text, a common start is more likely to be chance.
     if not (layouts.prompt_field or any(isinstance(v, str | list) for v in fields.values())):
         first, second = answers.values()
         same = len([*takewhile(bool, map(str.__eq__, first, second))])
         prompt = first[: max(map(first[:same].rfind, " \n")) + 1]
-        fields, cut = {**fields, "prompt": prompt.rstrip()}, len(prompt)
-    if prompt.strip() and all(text.startswith(prompt) and text[cut:] for text in answers.values()):
-        return fields, {key: text[cut:].lstrip() for key, text in answers.items()}
+        rests = {key: text[len(prompt) :].lstrip() for key, text in answers.items()}
+        if prompt.strip():
+            return {**fields, "prompt": prompt.rstrip()}, rests
     return fields, answers
 
 
@@ -188,9 +202,9 @@ def _with_answer(layouts: Layouts, fields: dict[str, Any], key: str, answer: Any
     asking = {*_ASKING, Record.key(layouts.prompt_field or "prompt")}
     rest = {name: value for name, value in fields.items() if name not in asking | {*ANSWERS}}
     said, unread = {message.content.strip() for message in messages}, []
-    for name, value in _without_answer({k: v for k, v in fields.items() if k in asking}).items():
+    for name, value in ((k, v) for k, v in fields.items() if k in asking - {*ANSWERS}):
         if holds_messages(name, value):
-            items = [*_not_repeated(name, list_of(value, f'"{name}"'), said), *items]
+            items = [*_not_repeated(name, list_of(value, f'"{name}"'), messages), *items]
         elif str(value).strip() not in (*said, ""):
             unread.append(name)
     unread += (name for name in filled_keys(fields) if name in ANSWERS)
@@ -198,13 +212,28 @@ def _with_answer(layouts: Layouts, fields: dict[str, Any], key: str, answer: Any
     return replace(row, unread=row.unread + unread)
 
 
-def _not_repeated(key: str, prompt: list[Any], said: set[str]) -> list[Any]:
-    """The messages of a prompt that go before an answer with these contents."""
-    is_repeated = [m.content.strip() in said for m in MessageReader(True).read(prompt)]
-    if any(is_repeated) and not all(is_repeated):
+def _not_repeated(key: str, prompt: list[Any], answer: list[Message]) -> list[Any]:
+    """The messages of a prompt that go before this answer: all of them, or none."""
+    asked, said = (
+        [(m.role, m.content.strip(), m.tool_calls) for m in messages]
+        for messages in (MessageReader(reads_others=True).read(prompt), answer)
+    )
+    if not asked:
+        return []
+    if said[0][0] == "system" != asked[0][0]:
+        del said[0]
+    is_open = asked[-1][0] != "assistant"
+    if key in CONVERSATIONS and not is_open:  # Its last reply may be one of the answers.
+        del asked[-1]
+    elif asked == said and not is_open:
+        raise BadRow(f'"{key}" holds an answer too', "Remove its last message")
+    repeats_from = [asked[at:] == said[: len(asked) - at] for at in range(len(asked))]
+    if any(repeats_from[:1]):
+        return []
+    if any(repeats_from) or (is_open and asked[:1] == said[:1]):
         problem = f'an answer repeats only some of the messages in "{key}"'
         raise BadRow(problem, "Repeat all of them, or none")
-    return [] if any(is_repeated) else prompt
+    return prompt
 
 
 def _completed(layouts: Layouts, fields: dict[str, Any], key: str, answer: Any) -> Row:

@@ -13,7 +13,16 @@ from toolkit_sft.data import plain_text
 CUT_PROMPT, CUT_COMPLETION, SPECIAL_TEXT = "cut-prompt", "cut-completion", "special-text"
 OMITTED, LOSS_ON_PROMPT, ZERO_LABEL = "template-omits", "loss-on-prompt", "zero-label"
 TEMPLATED, SAME_ANSWERS = "templated-text", "same-answers"
+REPEATED_PROMPT, PRINTED_MESSAGES = "repeated-prompt", "printed-messages"
 _WARNINGS = {
+    REPEATED_PROMPT: (
+        "both answers start with the prompt, which is removed from them",
+        "To keep it, give the prompt and the answers as lists of messages.",
+    ),
+    PRINTED_MESSAGES: (
+        "the prompt or the answer is a list of messages as Python prints it, and is read as text",
+        "If they are messages, save the table as JSONL or Parquet, or put json.dumps in its cells.",
+    ),
     SAME_ANSWERS: (
         "the chosen and the rejected answer are the same, or are once they are cut",
         "Such a pair teaches nothing. Remove it, or raise the limits on length.",

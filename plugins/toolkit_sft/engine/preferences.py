@@ -1,5 +1,6 @@
 """Preference tuning: the fine-tune's task, with an `Objective` in place of cross-entropy."""
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
+from transformers import PretrainedConfig
 
 from toolkit import Answers, Objective, Run, Tally, UserError, Worker
 from toolkit_sft.data.batches import spread
@@ -173,9 +175,18 @@ def _turn_dropout_off(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
             module.p = 0.0
-        for key, value in vars(module).items():
-            if isinstance(value, float) and re.search("dropout|layerdrop|pdrop", key):
-                setattr(module, key, 0.0)
+        vars(module).update(_zero_rates(module))
+        # Falcon's layers read their config. The model that generates has the one that is saved.
+        config = vars(module).get("config")
+        rates = _zero_rates(config) if isinstance(config, PretrainedConfig) else {}
+        if rates and not hasattr(module, "generate"):
+            vars(module)["config"] = copy.copy(config)
+            vars(module.config).update(rates)
+
+
+def _zero_rates(owner: object) -> dict[str, float]:
+    rates = (key for key, value in vars(owner).items() if isinstance(value, float) and value)
+    return {key: 0.0 for key in rates if re.search("dropout|layerdrop|pdrop", key)}
 
 
 def _crossed(asked: Example, answered: Example, most: int) -> Example:

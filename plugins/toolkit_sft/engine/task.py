@@ -231,6 +231,9 @@ class SftTask(TorchTask):
             message = "The run goes on without shared prefixes: a plugin has replaced the loss."
             fix = "It takes more time and may take more memory than the plan says."
             findings.append(Finding("warning", "plain-path", message, fix))
+        if self._sharing_costs() is UNFUSED_COSTS:
+            message = "Without the variable-length flash kernel, only long prefixes are shared."
+            findings.append(Finding("info", "unfused-prefixes", message))
         if self.model.sees_ahead:
             message = f"{self.settings.model_name} {SEES_AHEAD}, so its loss is misleadingly low."
             fix = "Stop the run, and give a causal language model."

@@ -107,7 +107,7 @@ def _sharing(run: Run[SftSettings]) -> Derived:
     if kind_of(settings) == "rated":  # KTO's passes for the reference share each prompt.
         return
     if study.model and not why_impossible(settings, study.model):
-        saved = share_saved(settings, study.survey)
+        saved = share_saved(settings, study.survey, study.model)
         if saved is not None and saved < LEAST_GAIN:
             yield "shared_prefixes", False, f"since they would save {saved:.0%} of the tokens"
 
@@ -135,6 +135,6 @@ def _compiling(machine: Machine, run: Run[SftSettings]) -> Derived:
         return
     mean = study.survey.train.tokens / lengths.total() * (2 if kind_of(settings) == "pairs" else 1)
     if settings.shared_prefixes and not why_impossible(settings, facts):
-        mean *= 1 - (share_saved(settings, study.survey) or 0)
+        mean *= 1 - (share_saved(settings, study.survey, facts) or 0)
     for name, (value, reason) in settings.derive_compiling(machine, facts.total, mean).items():
         yield name, value, reason

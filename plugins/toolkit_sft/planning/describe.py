@@ -98,7 +98,7 @@ def _objective(s: DpoSettings | KtoSettings, survey: Survey) -> str:
 def _prefixes(s: SftSettings, study: Study, facts: ModelFacts) -> str | None:
     if because := why_impossible(s, facts):
         return f"not shared: {because}" if s.shared_prefixes else None
-    if (saved := share_saved(s, study.survey)) is None:
+    if (saved := share_saved(s, study.survey, facts)) is None:
         return None
     how = "shared, which saves" if s.shared_prefixes else "not shared; that would save"
     return f"{how} {saved:.0%} of the tokens"

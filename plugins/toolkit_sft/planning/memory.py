@@ -70,7 +70,9 @@ class Step:
                 self.length * max(EXTRA_ROOM, in_answers * (answers - 1))
             )
         unknown = Sharing(0, s.max_completion_length, 0, 2 * self.length)
-        self.sharing = (sharing_of(s, study.survey) or unknown) if self.shares else None
+        self.sharing = (
+            (sharing_of(s, study.survey, study.model) or unknown) if self.shares else None
+        )
         self.scored = max(real * in_answers, min(real, self.sharing.scored) if self.sharing else 0)
 
     def peak_parts(self) -> dict[str, int]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from toolkit_sft.data.grouping import Grouping
 from toolkit_sft.data.order import Order
-from toolkit_sft.data.prefixes import CPU_COSTS, GPU_COSTS, Pass, tokens_in
+from toolkit_sft.data.prefixes import CPU_COSTS, GPU_COSTS, UNFUSED_COSTS, Costs, Pass, tokens_in
 from toolkit_sft.data.report import Survey
 from toolkit_sft.data.store import Split
 from toolkit_sft.planning.inspection import ModelFacts
@@ -40,23 +40,26 @@ class Sharing(NamedTuple):
     """The most tokens whose keys and values are copied for branches, counting their gradients."""
 
 
-def sharing_of(settings: SftSettings, survey: Survey) -> Sharing | None:
+def sharing_of(settings: SftSettings, survey: Survey, facts: ModelFacts | None) -> Sharing | None:
     """None if the data is not tokenized."""
     if not (survey.parts and survey.fingerprint and survey.train_sequences):
         return None
-    return _sharing_of(settings.model_dump_json(include={*_DECIDING}), tuple(survey.parts))
+    is_capped = facts and facts.caps_scores and facts.attention != "sdpa"
+    on_gpu = UNFUSED_COSTS if is_capped or settings.precision == "fp32" else GPU_COSTS
+    costs = CPU_COSTS if settings.device == "cpu" else on_gpu
+    return _sharing_of(settings.model_dump_json(include={*_DECIDING}), tuple(survey.parts), costs)
 
 
-def share_saved(settings: SftSettings, survey: Survey) -> float | None:
-    found = sharing_of(settings, survey)
+def share_saved(settings: SftSettings, survey: Survey, facts: ModelFacts | None) -> float | None:
+    found = sharing_of(settings, survey, facts)
     return found.saved if found else None
 
 
 @lru_cache(maxsize=16)
-def _sharing_of(values: str, parts: tuple[Path, ...]) -> Sharing:
+def _sharing_of(values: str, parts: tuple[Path, ...], costs: Costs) -> Sharing:
     settings = SftSettings.model_construct(**json.loads(values))
     train = Split(parts[0], "train", parts[1:])
-    order, costs = Order(train, settings), CPU_COSTS if settings.device == "cpu" else GPU_COSTS
+    order = Order(train, settings)
     grouping = Grouping.of(train, settings, settings.micro_batch_size, True, costs)
     tokens, saved, held = 0, 0, [(0, 0, 0)]
     for step in range(min(_MOST_STEPS, -(-_MOST_SAMPLES // settings.global_batch_size))):

@@ -11,7 +11,7 @@ from toolkit_sft.data.store import TOKENIZER, Split, is_from_earlier_encoder
 from toolkit_sft.planning.inspection import study_run
 from toolkit_sft.saved.kinds import LAST_CHECKPOINT, base_folder, is_adapter, on_one_worker
 from toolkit_sft.saved.loading import as_final
-from toolkit_sft.settings import SftSettings
+from toolkit_sft.settings import SftSettings, kind_of
 
 
 def prepare_evaluation(
@@ -60,14 +60,17 @@ def _check_data(run: Run[SftSettings], say: Callable[[str], None]) -> None:
         survey = survey.model_copy(update={"dev": None, "overlap": 0})
     findings = [*study.findings, *survey.findings(run.settings.skip_invalid)]
     if errors := [finding for finding in findings if finding.severity == "error"]:
-        raise UserError.of(replace(error, fix=_for_eval(error.fix)) for error in errors)
+        raise UserError.of(replace(each, fix=_for_eval(each.fix, run.settings)) for each in errors)
     for finding in findings:
         if finding.severity == "warning":
             say(finding.message)
 
 
-def _for_eval(fix: str) -> str:
+def _for_eval(fix: str, settings: SftSettings) -> str:
     """`toolkit eval` has none of the flags that the recipe's advice names."""
+    if "the recipe " in fix and (kind := kind_of(settings)) != "examples":
+        wanted = "pairs of a chosen and a rejected answer" if kind == "pairs" else "rated answers"
+        return f"This run is evaluated on {wanted}."
     if re.search("the recipe lora-(dpo|kto)", fix):
         return (
             "Preferences are measured against a reference, so give a preference tune's run folder."

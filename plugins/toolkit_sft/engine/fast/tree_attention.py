@@ -139,7 +139,7 @@ def _backward(block: _Block, scores: Scores, *tensors: Tensor) -> list[Tensor]:
     if scores.cap:  # 1 - tanh².
         slope.addcmul_(slope, logits.clamp_(min=-scores.cap).square_(), value=-(scores.cap**-2))
     slope = slope.mul_(scores.scale).to(q.dtype)
-    of_keys = slope.mT @ _by_group(q, k), weights.to(v.dtype).mT @ upstream
+    of_keys = [slope.mT @ _by_group(q, k), weights.to(v.dtype).mT @ upstream]
     return [_by_token(slope @ k.transpose(0, 1), q), *(x.transpose(0, 1) for x in of_keys)]
 
 
