@@ -69,6 +69,8 @@ def test_dpo_follows_trl_from_an_adapter_and_resumes_without_that_adapter(model_
     assert Path("parts", ADAPTER).read_bytes() == Path("run", ADAPTER).read_bytes()
     measured = json.loads(toolkit("eval", "run", "--json", "--answers", 0).stdout)
     assert measured["reward_margin"] == pytest.approx(margins[STEPS], abs=1e-5)
+    rated = tiny.write_rows("rated.jsonl", RATED)
+    assert "evaluated on pairs" in toolkit("eval", "run", "--data", rated, expect=2).output
 
 
 @pytest.mark.thorough

@@ -284,3 +284,17 @@ def test_data_with_nothing_to_share_takes_the_usual_passes(model_folder):
     Path("rows.jsonl").write_text("".join(f'{{"text": "{n} disk"}}\n' for n in range(9)))
     shown = planned("--model-name", model_folder("qwen3"), "--train-file", "rows.jsonl")
     assert "not shared; that would save 0% of the tokens" in shown
+
+
+@pytest.mark.thorough
+def test_a_gpu_s_plan_counts_no_short_prefix_where_attention_is_unfused(model_folder):
+    rows = [{"prompt": "ab" * 60 + str(n), "completion": "It."} for n in range(64)]
+    flags = ["--train-file", tiny.write_rows("rows.jsonl", rows), "--hardware", "1xH100"]
+    flags += ["--device", "cuda", "--global-batch-size", 16, "--micro-batch-size", 8]
+    for name, precision, is_shared in [
+        ("llama", "bf16", True),
+        ("llama", "fp32", False),
+        ("gemma2", "bf16", False),
+    ]:
+        shown = planned(*flags, "--model-name", model_folder(name), "--precision", precision)
+        assert ("shared, which saves" if is_shared else "not shared; that would save 0%") in shown
