@@ -46,7 +46,7 @@ format: $(VENV)/.installed-dev ## Fix what ruff can
 docs: install ## Regenerate the references of settings, hooks and the API
 	$(BIN)/python docs/reference/generate.py
 
-bench: $(VENV)/.installed-bench bytecode ## Speed and memory beside TRL and Trainer, in 20 to 30 minutes
+bench: $(VENV)/.installed-bench bytecode ## Speed and memory beside TRL and Trainer, in over an hour
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 bench-trace: $(GPU_TOOLS)/.installed ## Kernels, traffic and collectives of the GPU path, with no GPU
