@@ -156,8 +156,9 @@ class Ordeal:
         return {path: path.read_bytes() for path in found if path.is_file()}
 
     def damage_the_cache(self):
-        """The fine-tune has no cache but its tokens in prepared/."""
+        """And a fine-tune's tokens in prepared/. Its cache has an empty file of ratings."""
         entries = [*self.cache.rglob("*.bin"), *self.folder.glob("prepared/*.bin")]
+        entries = [path for path in entries if path.stat().st_size]
         assert entries
         for path in entries:
             size, flipped = path.stat().st_size, bytearray(path.read_bytes())
