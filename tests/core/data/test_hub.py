@@ -112,7 +112,7 @@ def test_an_interrupted_download_is_finished_or_refused(hub):
     row = b'{"question": "q", "answer": "a"}\n'
     hub.add("acme/sums", {f"{name}.jsonl": row for name in "abcd"})
     check = ["data", "check", "acme/sums", "--json"]
-    hub.failures = {"/c.jsonl": [403]}
+    hub.failures = {"/c.jsonl": [403] * 10}  # However often the command asks.
     toolkit(*check, expect=2)
     offline = toolkit(*check, expect=2, env={"HF_HUB_OFFLINE": "1"})
     assert "the hub did not give" in offline.output
