@@ -14,9 +14,8 @@ from toolkit_gemma2.data.samples import IGNORED
 from toolkit_gemma2.weights.architecture import Architecture, values_from_config
 
 pytestmark = pytest.mark.slow
-with patch.dict(
-    os.environ
-):  # The import sets variables, which other tests' commands would inherit.
+# MindSpore sets variables. Other tests' commands would inherit them, and miss `tests/warm/`.
+with patch.dict(os.environ):
     ms = pytest.importorskip("mindspore")
 
 from toolkit_gemma2.engines.mindspore import attention, loss, weights  # noqa: E402
@@ -29,8 +28,10 @@ LENGTH = 24
 
 @pytest.fixture(scope="module", autouse=True)
 def _on_the_cpu():
-    ms.set_device("CPU")
-    ms.runtime.launch_blocking()
+    with patch.dict(os.environ):
+        ms.set_device("CPU")
+        ms.runtime.launch_blocking()
+        yield
 
 
 def largest_errors(theirs, dtype=ms.float32, recompute=False):
