@@ -40,8 +40,9 @@ class Ordeal:
     def run(self):
         try:
             return self.break_and_compare()
-        except AssertionError as error:
-            self.say(f"FAILED: {error}")  # Now, and not when the other jobs have ended.
+        except Exception as error:
+            # Now, and not when the other jobs have ended.
+            self.say(f"FAILED: {type(error).__name__}: {error}")
             raise
 
     def say(self, text):

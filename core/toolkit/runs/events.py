@@ -69,9 +69,16 @@ def append_event(folder: Path, event: str, **fields: Any) -> None:
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in fields.items()
     }
-    line = json.dumps({"event": event, "time": time.time(), **finite})
-    with (folder / EVENTS_FILE).open("a", encoding="utf-8") as stream:
-        stream.write(line + "\n")
+    line = json.dumps({"event": event, "time": time.time(), **finite}).encode() + b"\n"
+    with (folder / EVENTS_FILE).open("ab", buffering=0) as stream:
+        written = 0
+        try:
+            while written < len(line):
+                written += stream.write(line[written:])
+        except OSError:
+            if written:  # A full disk took part of the line, which would swallow the next event.
+                stream.truncate(stream.tell() - written)
+            raise
 
 
 def milestones(folder: Path) -> Iterator[Event]:

@@ -1,10 +1,12 @@
 import json
+import resource
 import shlex
 from pathlib import Path
 
 import pytest
 
 from tests.support import codes, errors, events, plan, series, toolkit, wait_until
+from toolkit.runs.events import append_event
 
 pytestmark = pytest.mark.slow
 
@@ -131,6 +133,20 @@ def test_a_torn_last_event_does_not_spoil_the_next():
         stream.write('{"event": "metr')
     toolkit(*COUNTER, *LATEST)
     assert [event["step"] for event in events("run", "start")] == [0, 3]
+
+
+def test_an_event_that_only_partly_fits_is_taken_back(tmp_path):
+    append_event(tmp_path, "start", step=0)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    room = (tmp_path / "events.jsonl").stat().st_size + 20
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            append_event(tmp_path, "metrics", step=1, loss=2.0)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    append_event(tmp_path, "finish", status="failed")
+    assert [event["event"] for event in events(tmp_path)] == ["start", "finish"]
 
 
 def test_starting_over_sets_aside_the_events_of_an_attempt_with_no_checkpoint():
