@@ -171,8 +171,7 @@ def make_pickle(random, most_bytes):
 def read_pickle(folder):
     saved = read_file(folder / "a.pt")
     model = saved.get("model") if isinstance(saved, dict) else None
-    for name, tensor in model.items() if isinstance(model, dict) else ():
-        str(name)
+    for tensor in model.values() if isinstance(model, dict) else ():
         if isinstance(tensor, Stored) and tensor.number:
             assert tensor.read().copy().shape == tensor.shape
 

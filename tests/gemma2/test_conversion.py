@@ -3,6 +3,7 @@
 import argparse
 import enum
 import os
+import pickle
 import random
 import shutil
 import sys
@@ -147,6 +148,19 @@ def test_a_pickle_s_code_is_never_run(model):
     assert "asks to run posix.mkdir" in export("megatron", "hf", "back", expect=2).output
     assert "posix.mkdir" in errors(plan(*LOCAL, "--load", "megatron"))[0]["message"]
     assert sorted(map(str, Path().iterdir())) == ["hf", "megatron"]
+
+
+def test_a_key_that_is_too_deep_to_print_is_passed_over(model):
+    export("hf", "megatron", "megatron")
+    with zipfile.ZipFile(rank_file(0)) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    deep = pickle.NONE + pickle.TUPLE1 * 5000 + pickle.NONE + pickle.SETITEM
+    with zipfile.ZipFile(rank_file(0), "w") as archive:
+        for name, content in members.items():
+            is_pickle = name.endswith(".pkl")  # Its last two opcodes come after the model.
+            archive.writestr(name, content[:-2] + deep + content[-2:] if is_pickle else content)
+    export("megatron", "hf", "back")
+    assert_identical("back", "hf")
 
 
 def test_what_cannot_be_exported_is_refused_and_leaves_nothing(model):

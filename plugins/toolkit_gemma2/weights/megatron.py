@@ -117,7 +117,7 @@ class MegatronWeights:
         start = 0
         for stage in range(saved.pipeline):
             ranks = [saved.load(rank, stage)["model"] for rank in range(saved.tensor)]
-            count = sum(str(key).endswith("linear_qkv.weight") for key in ranks[0])
+            count = sum(key.endswith("linear_qkv.weight") for key in ranks[0] if type(key) is str)
             if start + count > model.num_layers:
                 raise _mismatch(saved.folder, f"has more than {model.num_layers} layers")
             for part in _parts(model, range(start, start + count), saved.tensor):
