@@ -34,6 +34,8 @@ class Saboteur:
             self.steps += phase == "backward"
             if self.struck:
                 time.sleep(0.05)  # These steps are so short that a stop would come many later.
+                if self.blow["kind"] == "full disk":
+                    self.fill_the_disk()  # Again, since pruning a checkpoint may have made room.
             elif self.is_due("step") and phase == PHASES[self.blow["point"]]:
                 self.struck = True
                 threading.Timer(self.blow["delay"], self.strike).start()
@@ -55,9 +57,13 @@ class Saboteur:
 
     def strike(self):
         Path(ORDERS["receipt"]).write_text(str(self.steps))
-        if self.blow["kind"] != "full disk":
-            return os.kill(self.pids[self.blow["target"]], signal.Signals[self.blow["kind"]])
-        with (self.folder.parent / "filler").open("wb", buffering=0) as filler, suppress(OSError):
+        if self.blow["kind"] == "full disk":
+            self.fill_the_disk()
+        else:
+            os.kill(self.pids[self.blow["target"]], signal.Signals[self.blow["kind"]])
+
+    def fill_the_disk(self):
+        with (self.folder.parent / "filler").open("ab", buffering=0) as filler, suppress(OSError):
             while filler.write(bytes(2**20)):
                 pass
 
