@@ -123,6 +123,8 @@ def test_a_rating_covers_the_completion_s_field_and_nothing_else():
     [
         ("Hello", "Hello! Can I help?", "Hello.", None),
         ("Hi", "Hi there", "Hiya", None),
+        ("天空是", "天空是蓝色的", "天空是绿色的", None),
+        ("Why?", "Why?\r\nDisk", "Why?\tNo", ["Disk", "No"]),
         ("def f():\n", "def f():\n    pass", "def f():\n  ...", ["    pass", "  ..."]),
         ("def f():", "def f():\n    pass", "def f(): ...", ["    pass", "..."]),
     ],
@@ -133,7 +135,21 @@ def test_a_prompt_is_removed_from_the_answers_only_as_whole_words(
     row = {"prompt": prompt, "chosen": chosen, "rejected": rejected}
     found = preferences.read(Layouts(kind="pairs"), row)
     assert [a.messages[-1].content for a in found.answers] == (expected or [chosen, rejected])
-    assert found.remarks == ({"repeated-prompt"} if expected else set())
+    assert found.remarks == {"repeated-prompt" if expected else "kept-prompt"}
+
+
+def test_only_the_named_prompt_is_removed_from_the_answers():
+    row = {"q": "Why?", "prompt": "The", "chosen": "The disk", "rejected": "The fan"}
+    found = preferences.read(Layouts(prompt_field="q", kind="pairs"), row)
+    assert [a.messages[-1].content for a in found.answers] == ["The disk", "The fan"]
+
+
+def test_an_answer_that_is_all_of_the_common_start_keeps_its_last_word():
+    found = preferences.read(Layouts(kind="pairs"), {"chosen": "It is ", "rejected": "It is red"})
+    assert [[m.content for m in a.messages] for a in found.answers] == [
+        ["It", "is "],
+        ["It", "is red"],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -188,6 +204,19 @@ def test_named_fields_are_used_and_others_are_reported():
         ({"chosen": "", "rejected": "b"}, "pairs", '"chosen" is empty'),
         ({"prompt": "a", "all": ["b", "c"], "chosen": "0", "rejected": "1"}, "pairs", "indices"),
         ({"prompt": "a", "chosen": str([GOOD]), "rejected": str([BAD])}, "pairs", "not JSON"),
+        ({"chosen": f"{[ASKED, GOOD]}\n", "rejected": f"{[ASKED, BAD]}\n"}, "pairs", "not JSON"),
+        (
+            {key: [*EARLIER[1:], ASKED, GOOD] for key in ("messages", "chosen")}
+            | {"rejected": [EARLIER[1], BAD, ASKED, BAD]},
+            "pairs",
+            "only some",
+        ),
+        (
+            {"prompt": [said("system", "Other."), ASKED]}
+            | {"chosen": [EARLIER[0], ASKED, GOOD], "rejected": [EARLIER[0], ASKED, BAD]},
+            "pairs",
+            "only some",
+        ),
         ({"prompt": [EARLIER[0], ASKED], **ONE_TURN["implicit"]}, "pairs", "only some"),
         ({"messages": [EARLIER[0], ASKED, GOOD], **ONE_TURN["implicit"]}, "pairs", "only some"),
         (

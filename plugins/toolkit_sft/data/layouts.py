@@ -81,7 +81,7 @@ class Layouts:
             return _document(fields, key)
         self._check_preference(fields)
         prompt, answer = self._choose(fields, keys)
-        remarks = self._check_printed(fields, prompt, answer)
+        remarks = self.check_printed(fields, prompt, answer)
         if answer is None:
             items, context = list_of(fields.pop(prompt, None), f'"{prompt}"'), range(0)
             is_sharegpt = any(
@@ -114,11 +114,11 @@ class Layouts:
         said = Conversation(tuple(messages), tools, options)
         return Row(layout, said, unread, remarks, answer_length)
 
-    def _check_printed(self, fields: dict[str, Any], *keys: str | None) -> set[str]:
+    def check_printed(self, fields: dict[str, Any], *keys: str | None) -> set[str]:
         """pandas writes a list into a cell as Python prints it. An example may be about one."""
         for key in filter(None, keys):
-            text = fields.get(key)
-            if isinstance(text, str) and _MESSAGES_AS_PYTHON.match(text) and text.endswith("]"):
+            text = value.rstrip() if isinstance(value := fields.get(key), str) else ""
+            if _MESSAGES_AS_PYTHON.match(text) and text.endswith("]"):
                 if self.kind == "examples":
                     return {PRINTED_MESSAGES}
                 problem = f'"{key}" holds messages as Python prints them, which is not JSON'

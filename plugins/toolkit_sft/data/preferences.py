@@ -22,10 +22,11 @@ from toolkit_sft.data.conversation import (
 )
 from toolkit_sft.data.layouts import ANSWERS, CONVERSATIONS, PROMPTS, Layouts, Row, holds_messages
 from toolkit_sft.data.messages import MessageReader
-from toolkit_sft.data.report import REPEATED_PROMPT
+from toolkit_sft.data.report import KEPT_PROMPT, REPEATED_PROMPT
 from toolkit_sft.settings import Kind
 
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")  # In Anthropic's transcripts.
+_GAP = re.compile(r"(\r?\n){1,2}|\s")  # Any more is the answer's indentation.
 _OPEN_TURN = {"role": "Assistant", "content": ""}
 _ASKING = (*PROMPTS, "input", "context", *CONVERSATIONS)
 _CONTEXT = (*_ASKING, "history", "tools")
@@ -108,14 +109,15 @@ def _pair(layouts: Layouts, fields: dict[str, Any], rejected: str) -> Preference
         problem = f'"{rejected}" is both the chosen and the rejected answer'
         raise BadRow(problem, "--completion-field names the chosen one")
     unread = [key for key in kinds.RATINGS if fields.pop(key, None) is not None]
-    remarks = set()
+    remarks = set[str]()
     if chosen:
         answers = {key: fields.pop(key) for key in (chosen, rejected)}
         if all(isinstance(a, str) and not holds_messages(key, a) for key, a in answers.items()):
             _refuse_indices(fields, answers)
-            if apart := _without_repeated_prompt(fields.get("prompt"), answers):
-                answers, remarks = apart, {REPEATED_PROMPT}
-            else:
+            layouts.check_printed(answers, *answers)
+            prompt = fields.get(Record.key(layouts.prompt_field or "prompt"))
+            answers, remarks = _without_repeated_prompt(prompt, answers)
+            if not remarks:
                 fields, answers = _with_prompt_apart(layouts, fields, answers)
         rows = [_with_answer(layouts, fields, *answer) for answer in answers.items()]
     else:  # In ms-swift's layout, an ordinary example has a rejected answer beside it.
@@ -149,16 +151,20 @@ def _refuse_indices(fields: dict[str, Any], answers: dict[str, str]) -> None:
         raise BadRow(problem, "Put the answers themselves there, or remove that list")
 
 
-def _without_repeated_prompt(prompt: Any, answers: dict[str, str]) -> dict[str, str] | None:
-    """None unless both start with it, as whole words."""
-    if not isinstance(prompt, str) or not prompt.strip() or _transcript(prompt):
-        return None
-    starts = (prompt,) if prompt[-1].isspace() else (f"{prompt}\n\n", f"{prompt}\n", f"{prompt} ")
-    rests = {
-        key: next((text[len(start) :] for start in starts if text.startswith(start)), "")
-        for key, text in answers.items()
-    }
-    return rests if all(map(str.strip, rests.values())) else None
+def _without_repeated_prompt(
+    prompt: Any, answers: dict[str, str]
+) -> tuple[dict[str, str], set[str]]:
+    """The answers and a remark. A prompt that both start with is removed only as whole words."""
+    is_text = isinstance(prompt, str) and prompt.strip() and not _transcript(prompt)
+    if not is_text or not all(text.startswith(prompt) for text in answers.values()):
+        return answers, set()
+    rests = {key: text.removeprefix(prompt) for key, text in answers.items()}
+    if not prompt[-1].isspace():
+        gaps = {key: _GAP.match(rest) for key, rest in rests.items()}
+        rests = {key: rests[key][gap.end() :] if gap else "" for key, gap in gaps.items()}
+    if all(map(str.strip, rests.values())):
+        return rests, {REPEATED_PROMPT}
+    return answers, {KEPT_PROMPT}
 
 
 def _with_prompt_apart(
@@ -173,7 +179,7 @@ def _with_prompt_apart(
         return {key: value for key, value in fields.items() if key != "prompt"}, whole
     # Beside other text, a common start is more likely to be chance.
     if not (layouts.prompt_field or any(isinstance(v, str | list) for v in fields.values())):
-        first, second = answers.values()
+        first, second = map(str.rstrip, answers.values())
         same = len([*takewhile(bool, map(str.__eq__, first, second))])
         prompt = first[: max(map(first[:same].rfind, " \n")) + 1]
         rests = {key: text[len(prompt) :].lstrip() for key, text in answers.items()}
@@ -220,7 +226,8 @@ def _not_repeated(key: str, prompt: list[Any], answer: list[Message]) -> list[An
     )
     if not asked:
         return []
-    if said[0][0] == "system" != asked[0][0]:
+    starts_anew = said[0][0] == "system"
+    if starts_anew and asked[0][0] != "system":
         del said[0]
     is_open = asked[-1][0] != "assistant"
     if key in CONVERSATIONS and not is_open:  # Its last reply may be one of the answers.
@@ -230,7 +237,8 @@ def _not_repeated(key: str, prompt: list[Any], answer: list[Message]) -> list[An
     repeats_from = [asked[at:] == said[: len(asked) - at] for at in range(len(asked))]
     if any(repeats_from[:1]):
         return []
-    if any(repeats_from) or (is_open and asked[:1] == said[:1]):
+    starts_alike = (is_open or key in CONVERSATIONS) and asked[:1] == said[:1]
+    if any(repeats_from) or starts_alike or starts_anew:
         problem = f'an answer repeats only some of the messages in "{key}"'
         raise BadRow(problem, "Repeat all of them, or none")
     return prompt

@@ -13,8 +13,13 @@ from toolkit_sft.data import plain_text
 CUT_PROMPT, CUT_COMPLETION, SPECIAL_TEXT = "cut-prompt", "cut-completion", "special-text"
 OMITTED, LOSS_ON_PROMPT, ZERO_LABEL = "template-omits", "loss-on-prompt", "zero-label"
 TEMPLATED, SAME_ANSWERS = "templated-text", "same-answers"
-REPEATED_PROMPT, PRINTED_MESSAGES = "repeated-prompt", "printed-messages"
+REPEATED_PROMPT, KEPT_PROMPT = "repeated-prompt", "kept-prompt"
+PRINTED_MESSAGES = "printed-messages"
 _WARNINGS = {
+    KEPT_PROMPT: (
+        "both answers start with the prompt's text, which is scored as part of them",
+        "If it is only repeated, remove it from the answers.",
+    ),
     REPEATED_PROMPT: (
         "both answers start with the prompt, which is removed from them",
         "To keep it, give the prompt and the answers as lists of messages.",
