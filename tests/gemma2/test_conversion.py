@@ -150,6 +150,16 @@ def test_a_pickle_s_code_is_never_run(model):
     assert sorted(map(str, Path().iterdir())) == ["hf", "megatron"]
 
 
+def test_a_saved_argument_that_is_no_number_is_named(model):
+    export("hf", "megatron", "megatron")
+    Path("megatron/config.json").unlink(missing_ok=True)
+    args = argparse.Namespace(num_layers=(4,))
+    torch.save({**torch.load(rank_file(0)), "args": args}, rank_file(0))
+    assert "impossible num_layers" in export("megatron", "hf", "back", expect=2).output
+    (error,) = errors(plan(*LOCAL, "--load", "megatron"))
+    assert "impossible num_layers" in error["message"]
+
+
 def test_a_key_that_is_too_deep_to_print_is_passed_over(model):
     export("hf", "megatron", "megatron")
     with zipfile.ZipFile(rank_file(0)) as archive:

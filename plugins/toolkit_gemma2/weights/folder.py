@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from toolkit import Checkpoint, RunFolder, UserError
 from toolkit_gemma2.weights.architecture import Architecture, values_from_config
@@ -67,14 +67,24 @@ class WeightsFolder:
                 **known,
                 "vocab_size": known.get("vocab_size") or known.get("padded_vocab_size"),
             }
-        return {n: known[n] for n in Architecture.model_fields if known.get(n) is not None}
+        values, kinds = {}, Architecture.__annotations__
+        for name in Architecture.model_fields:
+            if known.get(name) is not None:
+                try:
+                    values[name] = TypeAdapter(kinds[name]).validate_python(known[name])
+                except ValidationError:
+                    raise self._impossible(name) from None
+        return values
 
     def model(self, defaults: Mapping[str, Any]) -> Architecture:
         try:
             return Architecture.model_validate({**defaults, **self.architecture()})
         except ValidationError as error:
-            message = f"{self.folder} has an impossible {error.errors()[0]['loc'][0]}."
-            raise UserError(message, "Put a Hugging Face config.json there.", code="load") from None
+            raise self._impossible(error.errors()[0]["loc"][0]) from None
+
+    def _impossible(self, name: object) -> UserError:
+        message = f"{self.folder} has an impossible {name}."
+        return UserError(message, "Put a Hugging Face config.json there.", code="load")
 
     def open(self, model: Architecture) -> Weights:
         """Checks that every tensor is there. A torch checkpoint is opened by the torch engine."""
