@@ -157,7 +157,7 @@ class Ordeal:
         return {path: path.read_bytes() for path in found if path.is_file()}
 
     def damage_the_cache(self):
-        """And a fine-tune's tokens in prepared/. Its cache has an empty file of ratings."""
+        """Also damages a fine-tune's tokens in prepared/. An empty file has no byte to flip."""
         entries = [*self.cache.rglob("*.bin"), *self.folder.glob("prepared/*.bin")]
         entries = [path for path in entries if path.stat().st_size]
         assert entries
