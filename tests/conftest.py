@@ -16,7 +16,7 @@ from hypothesis import settings
 from tests.hub import hub  # noqa: F401 (a fixture)
 from tests.support import ROOT, TOOLKIT, install_plugin, processes_of
 from toolkit.support.probe import IMPORT_THRESHOLD
-from toolkit_gemma2.settings import ALIASES
+from toolkit_megatron.settings import ALIASES
 from toolkit_sft.settings import SftSettings
 
 # Before any test imports a library that reads them. Tests run side by side, on a core each.

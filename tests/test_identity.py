@@ -17,14 +17,14 @@ from toolkit.runs.checkpoints import read_manifest, write_manifest
 from toolkit.runs.run import write_run_file
 from toolkit.saved.opening import open_saved
 from toolkit_bit.data import corpus as bit
-from toolkit_gemma2.data import corpus as gemma2
-from toolkit_gemma2.settings import Gemma2Settings, load_recipe
+from toolkit_megatron.data import corpus as gemma2
+from toolkit_megatron.settings import PretrainSettings, load_recipe
 from toolkit_sft.saved.kinds import base_folder
 
 
 def gemma2_settings(**values):
     recipe = load_recipe()
-    return Gemma2Settings(**{**recipe.values, **recipe.profiles["local"], **values})
+    return PretrainSettings(**{**recipe.values, **recipe.profiles["local"], **values})
 
 
 def saved(prepare, settings):

@@ -6,14 +6,14 @@ import pytest
 
 from toolkit.plugins.registry import Registry
 from toolkit_bit.planning import memory as bit_memory
-from toolkit_gemma2.planning import memory as gemma2_memory
+from toolkit_megatron.planning import memory as gemma2_memory
 
 pytestmark = pytest.mark.slow
 
 PLANTED = """
 import json, torch
 from benchmarks.trace.step import trace
-from toolkit_gemma2.engines.torch import model
+from toolkit_megatron.engines.torch import model
 
 model._rotary = lambda arch, length, like: (torch.ones(length, 1, 128, dtype=like.dtype),) * 2
 try:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from toolkit import RunFolder
-from toolkit_gemma2.data.samples import Samples
-from toolkit_gemma2.settings import Gemma2Settings
+from toolkit_megatron.data.samples import Samples
+from toolkit_megatron.settings import PretrainSettings
 from toolkit_sft.data.order import Order
 from toolkit_sft.data.store import Split
 from toolkit_sft.engine.model import build_on_meta, linear_layers
@@ -59,7 +59,7 @@ def _fine_tune(run: Path, stored: Job) -> Job:
 
 
 def _pretraining(stored: Job) -> Job:
-    settings = Gemma2Settings(**stored["settings"])
+    settings = PretrainSettings(**stored["settings"])
     samples = Samples(stored["prepared"]["corpus"], settings)
     inputs, labels = samples.batch(range(settings.max_steps * settings.global_batch_size), True)
     rows = [

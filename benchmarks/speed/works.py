@@ -8,8 +8,8 @@ from pathlib import Path
 from benchmarks.speed import inputs
 from toolkit.machine.detection import detect_machine
 from toolkit.planning.capacity import MARGIN
-from toolkit_gemma2.planning.memory import peak_parts
-from toolkit_gemma2.settings import Gemma2Settings, load_recipe
+from toolkit_megatron.planning.memory import peak_parts
+from toolkit_megatron.settings import PretrainSettings, load_recipe
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def _gemma2_widths(_: Path) -> list[str]:
     room = detect_machine().accelerators[0].memory_bytes / (1 + MARGIN) - 2**30
 
     def fits(layers: int) -> bool:
-        settings = Gemma2Settings(**{**values, "num_layers": layers}, torch_compile=True)
+        settings = PretrainSettings(**{**values, "num_layers": layers}, torch_compile=True)
         return sum(peak_parts(settings).values()) <= room
 
     return [

@@ -16,8 +16,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from toolkit import Run, Worker
 from toolkit.training.torch.kernels import CappedAttention
-from toolkit_gemma2.engines.torch import model, rehearsal, task
-from toolkit_gemma2.settings import Gemma2Settings, load_recipe
+from toolkit_megatron.engines.torch import model, rehearsal, task
+from toolkit_megatron.settings import PretrainSettings, load_recipe
 
 _TINY = {"hidden_size": 16, "ffn_hidden_size": 16, "kv_channels": 2, "vocab_size": 16}
 
@@ -31,11 +31,11 @@ def main() -> None:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
     values = {**load_recipe().values, **_TINY, "seq_length": 16, "device": "cpu"}
     values["reshard_each_pass"] = False
-    run = Run("gemma2-9b", Gemma2Settings(**values, torch_compile=True), prepared={"corpus": []})
+    run = Run("gemma2-9b", PretrainSettings(**values, torch_compile=True), prepared={"corpus": []})
     run = replace(run, prepared=rehearsal.stand_in(run, lambda _: None))
     # Fake collectives leave their outputs unwritten, so no trial could agree.
     with patch("toolkit.training.torch.tuning.relative_error", lambda *_: 0.0):
-        job = task.Gemma2Task(run, Worker(0, 8, 0, "cpu"), task.build_on_meta(run.settings))
+        job = task.PretrainTask(run, Worker(0, 8, 0, "cpu"), task.build_on_meta(run.settings))
     assert not any(job.tuner.trials.values()), job.tuner.trials
 
     def step(passes: int) -> None:

@@ -24,9 +24,9 @@ from toolkit.training.torch.kernels import delta
 from toolkit_bit.engine import task as bit_task
 from toolkit_bit.engine.model import BitTransformer
 from toolkit_bit.settings import BitSettings
-from toolkit_gemma2.engines.torch import rehearsal as gemma2_rehearsal
-from toolkit_gemma2.engines.torch import task as gemma2_task
-from toolkit_gemma2.settings import Gemma2Settings
+from toolkit_megatron.engines.torch import rehearsal as gemma2_rehearsal
+from toolkit_megatron.engines.torch import task as gemma2_task
+from toolkit_megatron.settings import PretrainSettings
 from toolkit_sft.engine import rehearsal as sft_rehearsal
 from toolkit_sft.engine.model import make_trainable
 from toolkit_sft.engine.objectives import objective_of
@@ -46,9 +46,9 @@ def _run(recipe: str, kind: type[CompileSettings], changes: dict[str, Any]) -> R
 
 
 def gemma2(**changes: Any) -> Job:
-    run = _run("gemma2-9b", Gemma2Settings, changes)
+    run = _run("gemma2-9b", PretrainSettings, changes)
     run = replace(run, prepared=gemma2_rehearsal.stand_in(run, lambda _: None))
-    return run, lambda w: gemma2_task.Gemma2Task(run, w, gemma2_task.build_on_meta(run.settings))
+    return run, lambda w: gemma2_task.PretrainTask(run, w, gemma2_task.build_on_meta(run.settings))
 
 
 def bit(**changes: Any) -> Job:
@@ -94,7 +94,7 @@ def qwen(num_layers: int = 24, fla: bool = True, dpo: bool = False, **changes: A
 class _Head(TorchTask):
     """Gemma2-9B's loss alone, on its whole vocabulary."""
 
-    def __init__(self, run: Run[Gemma2Settings], worker: Worker) -> None:
+    def __init__(self, run: Run[PretrainSettings], worker: Worker) -> None:
         s = self.settings = run.settings
         head = nn.Linear(s.hidden_size, s.vocab_size, False, worker.device, torch.bfloat16)
         super().__init__(run, worker, head)
@@ -116,7 +116,7 @@ class _Head(TorchTask):
 
 
 def loss(**changes: Any) -> Job:
-    run = _run("gemma2-9b", Gemma2Settings, {"nproc": 1, **changes})
+    run = _run("gemma2-9b", PretrainSettings, {"nproc": 1, **changes})
     return run, lambda worker: _Head(run, worker)
 
 

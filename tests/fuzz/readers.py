@@ -21,8 +21,8 @@ from toolkit import UserError
 from toolkit.data import Text, TokenFile, read_records
 from toolkit.plugins.registry import Registry
 from toolkit.settings.resolve import from_config, resolve
-from toolkit_gemma2.weights import tensors
-from toolkit_gemma2.weights.torch_files import Stored, Writer, read_file
+from toolkit_megatron.weights import tensors
+from toolkit_megatron.weights.torch_files import Stored, Writer, read_file
 
 _ROWS = [
     {"text": 'Größe "1.50"\n', "prompt": "Say hi", "completion": "Hi", "score": 1.5},

@@ -8,7 +8,7 @@ original only waits for it, and passes on no signal.
 import os
 import sys
 
-PROBES = ("toolkit_sft.", "toolkit.saved.", "toolkit.data.", "toolkit_gemma2.engines.torch.")
+PROBES = ("toolkit_sft.", "toolkit.saved.", "toolkit.data.", "toolkit_megatron.engines.torch.")
 WORKER, TORCHRUN = "toolkit.training.worker", "torch.distributed.run"
 READ_AT_IMPORT = ("HF_", "TRANSFORMERS_", "TORCH", "CUDA_", "OMP_", "XDG_", "LD_")
 SET_BY_TORCHRUN = ("TORCHELASTIC_", "TORCH_NCCL_")

@@ -42,8 +42,8 @@ def test_listing_and_help_import_no_framework(words):
 
 def test_planning_imports_no_torch():
     traced = toolkit("recipe", "gemma2-9b", "--dry-run", env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert {"torch", "toolkit_gemma2"} & set(re.findall(r"\| +(\w+)", traced.stderr)) == {
-        "toolkit_gemma2"
+    assert {"torch", "toolkit_megatron"} & set(re.findall(r"\| +(\w+)", traced.stderr)) == {
+        "toolkit_megatron"
     }
 
 

@@ -13,7 +13,7 @@ from tests.support import LOCAL, codes, errors, toolkit
 from toolkit.planning.fake_tensors import Ledger
 from toolkit.training.torch import task
 from toolkit.training.torch.kernels import attention, loss
-from toolkit_gemma2.planning import memory as gemma2_memory
+from toolkit_megatron.planning import memory as gemma2_memory
 from toolkit_sft.planning import memory as sft_memory
 
 # A forward pass whose shapes depend on values, and an update whose shapes do not agree.

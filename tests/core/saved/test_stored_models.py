@@ -24,7 +24,7 @@ from toolkit.saved.opening import open_saved
 from toolkit_bit.data.bits import encode
 from toolkit_bit.engine.generate import load_model
 from toolkit_bit.saved.config import Config
-from toolkit_gemma2.saved.export import write_model_files
+from toolkit_megatron.saved.export import write_model_files
 from toolkit_sft.saved.grading import grade
 from toolkit_sft.saved.loading import as_final
 

@@ -1,0 +1,183 @@
+"""Preflight for Gemma2: the layout, the weights, the tokenizer and the data."""
+
+import re
+from collections.abc import Iterator
+
+from toolkit import Finding, Machine, Run
+from toolkit.data import Text, TokenFile, Tokenizer
+from toolkit_megatron.data.corpus import find_sources, first_release_corpus
+from toolkit_megatron.data.samples import check_size, out_of_vocabulary
+from toolkit_megatron.engines import driver_side
+from toolkit_megatron.settings import NoEffectOnTorch, PretrainSettings
+from toolkit_megatron.weights import pretrained
+from toolkit_megatron.weights.architecture import SHAPE_KEYS
+
+_SMALLEST_GPU_HEAD = 16  # flex_attention's kernels need it.
+
+
+def check(run: Run[PretrainSettings], machine: Machine) -> list[Finding]:
+    rest = _shape, _layout, _weights, _tokenizer, _data, _evaluation, _no_effect
+    return Finding.gather(_placeholders(run), _engine(run, machine), *(each(run) for each in rest))
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _must_divide(settings: PretrainSettings, divisor: str, *names: str) -> Iterator[Finding]:
+    by = getattr(settings, divisor)
+    if uneven := [f"{_flag(n)} {getattr(settings, n)}" for n in names if getattr(settings, n) % by]:
+        message = f"{_flag(divisor)} {by} does not divide {', '.join(uneven)}."
+        yield Finding("error", "divisibility", message, f"Choose a {_flag(divisor)} that does.")
+
+
+def _placeholders(run: Run[PretrainSettings]) -> Iterator[Finding]:
+    for name in ("data_path", "tokenizer_name_or_path", "load", "output_dir"):
+        value = getattr(run.settings, name) or ""
+        text = value if isinstance(value, str) else " ".join(value)
+        if re.fullmatch(r"your [a-z ]+ path", text):
+            message = f'{_flag(name)} is "{text}", the launcher\'s placeholder.'
+            yield Finding("error", "placeholder", message, "Put a real path in its place.")
+
+
+def _engine(run: Run[PretrainSettings], machine: Machine) -> Iterator[Finding]:
+    settings = run.settings
+    if run.resume and (theirs := run.resume.settings.get("engine")) != settings.engine:
+        message = f"The checkpoint is the {theirs} engine's, and this run's is {settings.engine}."
+        fix = f"Pass --engine {theirs}. To take only its weights, give it to --load."
+        yield Finding("error", "resume", message, fix)
+    if engine := driver_side(settings):
+        yield from engine.check(run, machine)
+    elif settings.device == "npu":
+        fix = "Pass --engine mindspeed with --mindspeed-dir, or --engine mindspore."
+        yield Finding("error", "engine", "The torch engine does not run on NPUs.", fix)
+
+
+def _shape(run: Run[PretrainSettings]) -> Iterator[Finding]:
+    settings = run.settings
+    yield from _must_divide(settings, "num_query_groups", "num_attention_heads")
+    # transformers requires this, and final/ must load in transformers.
+    yield from _must_divide(settings, "num_attention_heads", "hidden_size")
+    yield from _must_divide(settings, "make_vocab_size_divisible_by", "vocab_size")
+    if settings.seq_length > settings.max_position_embeddings:
+        message = (
+            f"--seq-length {settings.seq_length} is above --max-position-embeddings "
+            f"{settings.max_position_embeddings}."
+        )
+        yield Finding("error", "shape", message, "Lower the first, or raise the second.")
+    if settings.device == "cuda" and settings.kv_channels < _SMALLEST_GPU_HEAD:
+        message = f"On a GPU, --kv-channels must be at least {_SMALLEST_GPU_HEAD}."
+        yield Finding("error", "shape", message, "Raise it, or pass --device cpu.")
+
+
+def _layout(run: Run[PretrainSettings]) -> Iterator[Finding]:
+    settings, stages = run.settings, run.settings.pipeline_model_parallel_size
+    if settings.world_size % settings.model_parallel_size:
+        message = (
+            f"Tensor parallel {settings.tensor_model_parallel_size} × pipeline {stages} needs a "
+            f"multiple of {settings.model_parallel_size} workers, not {settings.world_size}."
+        )
+        fix = "Change --nproc, --tensor-model-parallel-size or --pipeline-model-parallel-size."
+        yield Finding("error", "layout", message, fix)
+    split = ["num_attention_heads", "num_query_groups", "ffn_hidden_size", "vocab_size"]
+    split += ["seq_length"] if settings.sequence_parallel else []
+    yield from _must_divide(settings, "tensor_model_parallel_size", *split)
+    if stages > settings.num_layers:
+        message = f"{stages} pipeline stages cannot share {settings.num_layers} layers."
+        yield Finding("error", "layout", message, "Lower --pipeline-model-parallel-size.")
+    if stages > 1 and settings.micro_batches < stages:
+        message = (
+            f"{stages} stages need as many micro-batches; a step has {settings.micro_batches}."
+        )
+        fix = "Raise --global-batch-size, or lower --micro-batch-size."
+        yield Finding("error", "layout", message, fix)
+    if settings.worker_num not in (None, settings.world_size):
+        message = f"--worker_num is {settings.worker_num}; the plan has {settings.world_size}."
+        yield Finding("error", "layout", message, "Set --nproc and --nnodes to match it.")
+
+
+def _weights(run: Run[PretrainSettings]) -> Iterator[Finding]:
+    settings = run.settings
+    if run.resume:
+        origin, theirs = "The checkpoint", run.resume.settings
+    elif settings.load:
+        origin, theirs = f"--load {settings.load}", pretrained.read_architecture(settings.load)
+    else:
+        if run.profile is None and not settings.resume_from_checkpoint:
+            fix = "To go on from the published model, pass --load google/gemma-2-9b."
+            yield Finding("warning", "random-weights", "Training starts from random weights.", fix)
+        return
+    ours = settings.model_dump()
+    if differing := [name for name in SHAPE_KEYS if theirs.get(name, ours[name]) != ours[name]]:
+        sizes = ", ".join(f"{_flag(name)} {theirs[name]} (not {ours[name]})" for name in differing)
+        fix = "Give the profile and the flags that it was made with."
+        yield Finding("error", "shape", f"{origin} has {sizes}.", fix)
+    elif not run.resume and settings.load:
+        source = pretrained.local_source(settings.load)
+        if source and source.checkpoint and (damage := source.checkpoint.damage()):
+            message = f"--load {settings.load}: the checkpoint {source.home} is damaged: {damage}."
+            yield Finding("error", "damaged", message, "Copy it again, or name another.")
+        elif source and source.kind != "torch":
+            source.open(settings)
+
+
+def _tokenizer(run: Run[PretrainSettings]) -> Iterator[Finding]:
+    settings = run.settings
+    if name := settings.tokenizer_name_or_path:
+        needed = pretrained.load_tokenizer(name).vocab_size
+        if needed > settings.vocab_size:
+            message = f"The tokenizer has {needed:,} tokens, and the model {settings.vocab_size:,}."
+            yield Finding("error", "vocabulary", message, "Use its own, or raise --vocab-size.")
+        return
+    if settings.load:
+        pretrained.read_architecture(settings.load)  # If it can't be read, that is the problem.
+    kinds = {type(source.data) for source in find_sources(settings)}
+    name_it = "Pass --tokenizer-name-or-path, such as google/gemma-2-9b."
+    if Text not in kinds:
+        yield Finding("warning", "tokenizer", "final/ will have no tokenizer.", name_it)
+    elif not settings.train_tokenizer or TokenFile in kinds:
+        yield Finding("error", "tokenizer", "The text needs a tokenizer.", name_it)
+    elif settings.vocab_size < Tokenizer.SMALLEST_TRAINED:
+        message = f"A trained tokenizer has at least {Tokenizer.SMALLEST_TRAINED} tokens."
+        yield Finding("error", "vocabulary", message, "Raise --vocab-size.")
+    elif settings.load:
+        message = f"--load {settings.load} has no tokenizer, and a new one will not match it."
+        yield Finding("warning", "tokenizer", message, name_it)
+
+
+def _data(run: Run[PretrainSettings]) -> Iterator[Finding]:
+    for source in () if first_release_corpus(run) else find_sources(run.settings):
+        if isinstance(source.data, Text):
+            yield from source.data.check()
+        elif (largest := source.data.largest_id()) >= run.settings.vocab_size:
+            yield from out_of_vocabulary(source.name, largest, run.settings.vocab_size).findings
+        else:
+            check_size(source.name, source.data, run.settings)
+
+
+def _evaluation(run: Run[PretrainSettings]) -> Iterator[Finding]:
+    settings, held_out = run.settings, run.settings.split_shares[1] > 0
+    selects = run.options.early_stopping_patience or run.options.load_best_model_at_end
+    if selects and not (held_out and settings.eval_iters):
+        message = "Early stopping and the best model need held-out data, and this run reads none."
+        fix = "Pass --split 99,1,0 --eval-iters 10, for example."
+        yield Finding("error", "best", message, fix)
+        return
+    if held_out and not settings.eval_iters:
+        message = f"--split {settings.split} holds data out, but --eval-iters 0 never reads it."
+        yield Finding("warning", "evaluation", message, "Pass --eval-iters 10, for example.")
+    if not held_out and settings.eval_iters:
+        message = f"--split {settings.split} holds nothing out, so there is no evaluation."
+        yield Finding("warning", "evaluation", message, "Pass --split 99,1,0, for example.")
+
+
+def _no_effect(run: Run[PretrainSettings]) -> Iterator[Finding]:
+    engine, mindspeed_s = run.settings.engine, [*NoEffectOnTorch.model_fields, "mindspeed_dir"]
+    torch_s = ["torch_compile", "reshard_each_pass", "tf32", "deterministic"]
+    idle = {
+        "torch": [*mindspeed_s, "engine_python"],
+        "mindspore": [*(name for name in mindspeed_s if name != "cluster_time_out"), *torch_s],
+        "mindspeed": ["join", "log_dir", *torch_s],
+    }
+    if given := [_flag(name) for name in idle[engine] if name in run.given]:
+        yield Finding("info", "no-effect", f"No effect on the {engine} engine: {' '.join(given)}")
