@@ -8,6 +8,7 @@ import hashlib
 import os
 import struct
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -52,6 +53,8 @@ class TokenFile:
             dtype = np.dtype(_TYPES[code])
             lengths = np.memmap(index, "<i4", "r", _HEADER.size, (count,))
             self._offsets = np.memmap(index, "<i8", "r", _HEADER.size + 4 * count, (count,))
+            whole = np.memmap(index, "u1", "r")  # A map of its own could not be empty.
+            self._documents = whole[_HEADER.size + 12 * count :][: 8 * boundaries].view("<i8")
             total = int(lengths.sum(dtype=np.int64))
             if int(self._offsets[-1]) != (total - int(lengths[-1])) * dtype.itemsize or total < 1:
                 raise self._damaged(index, "has offsets that do not add up to its lengths")
@@ -90,6 +93,19 @@ class TokenFile:
         if sequence == self.sequence_count:
             return len(self.tokens)
         return int(self._offsets[sequence]) // self.tokens.itemsize
+
+    def document_starts(self, start: int, stop: int) -> NDArray[np.int64]:
+        """The sorted positions in `tokens`, within [start, stop), at which a document begins."""
+        # Not np.searchsorted, which would copy these arrays whole because they are not aligned.
+        size = self.tokens.itemsize
+        first, end = (
+            bisect_left(self._offsets, min(int(at), len(self.tokens)) * size)
+            for at in (start, stop)
+        )
+        low = max(0, bisect_right(self._documents, first) - 1)
+        sequences = self._documents[low : bisect_left(self._documents, end)]
+        sequences = sequences[(first <= sequences) & (sequences < end)]  # It may be damaged.
+        return np.unique(np.asarray(self._offsets[sequences], np.int64)) // size
 
     def largest_id(self) -> int:
         """The largest token id: exact up to 16 million tokens, and sampled evenly above that."""

@@ -47,6 +47,25 @@ def test_we_read_megatrons_files(dtype):
     assert file.largest_id() == 120
 
 
+def test_documents_start_where_the_document_index_says():
+    megatron_write("p", [[[1, 2, 3]], [], [[4], [5, 6]], [[], [7]], [[8, 9]], [[]]], np.int32)
+    file = TokenFile(Path("p"))
+    for start in range(-1, 12):
+        for stop in range(-1, 12):
+            found = file.document_starts(start, stop)
+            assert found.tolist() == [at for at in (0, 3, 6, 7) if start <= at < stop]
+            assert found.dtype == np.int64
+
+
+@pytest.mark.parametrize("boundaries", [[], [0] * 4, [2, 1, 0, 3], [-1, 2**62, 1, -(2**63)]])
+def test_a_damaged_document_index_gives_only_sorted_starts_of_sequences(boundaries):
+    write("p", [[[1, 2]], [[3, 4]], [[5, 6]]])
+    Path("p.idx").write_bytes(encode_index(8, [2, 2, 2], boundaries))
+    for start, stop in [(0, 6), (1, 4), (3, 99)]:
+        found = TokenFile(Path("p")).document_starts(start, stop).tolist()
+        assert found == [at for at in (0, 2, 4) if start <= at < stop and at in found]
+
+
 def test_offsets_past_32_bits_are_exact():
     lengths = [2**30, 2**30, 2**30, 2]  # 12 GiB of int32, in a sparse file.
     Path("huge.idx").write_bytes(encode_index(4, lengths, range(5)))
