@@ -1,5 +1,6 @@
 """GGUF files, with llama.cpp itself as the reader and transformers as the reference."""
 
+import copy
 import json
 import shutil
 import subprocess
@@ -10,12 +11,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN2
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN3_5
 
 from tests.core.data.test_published_tokenizer import name_class
 from tests.sft import tiny
+from tests.support import thorough
 from toolkit import UserError
 from toolkit.saved.gguf.writer import convert
 
@@ -42,6 +44,19 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+LINEAR = {"rope_type": "linear", "rope_theta": 5e3, "factor": 8.0}
+# Of a head's 8 frequencies, YaRN keeps the first, blends the next three and divides the rest.
+YARN = {**LINEAR, "rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+OWN_YARN = {**YARN, "attention_factor": 1.3}
+OWN_RAMP = {**OWN_YARN, "beta_fast": 8.0, "beta_slow": 2.0, "truncate": False}
+TIED, UNTIED = {"tie_word_embeddings": True}, {"tie_word_embeddings": False}
+LOCAL = {"rope_type": "default", "rope_theta": 300.0}
+GEMMA3 = {"num_hidden_layers": 7, "sliding_window": 8, "query_pre_attn_scalar": 40}
+GEMMA3["rope_parameters"] = {"full_attention": LINEAR, "sliding_attention": LOCAL}
+SLIDING, FULL = "sliding_attention", "full_attention"
+ONE_IN_THREE = {"num_hidden_layers": 4, "layer_types": [SLIDING, SLIDING, FULL, SLIDING]}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+VISION |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
 GEMMA2 = {"sliding_window": 8, "query_pre_attn_scalar": 40, "attn_logit_softcapping": 2.0}
 NO_CAPS = {"attn_logit_softcapping": None, "final_logit_softcapping": None}
 # The model's class, its config's values, and its tokenizer.
@@ -56,11 +71,46 @@ CASES = {
     "gemma2": ("Gemma2ForCausalLM", {**GEMMA2, "final_logit_softcapping": 3.0}, "gemma"),
     "gemma2_uncapped": ("Gemma2ForCausalLM", {**GEMMA2, **NO_CAPS}, "plain"),
     "gemma2_27b": ("Gemma2ForCausalLM", {"num_hidden_layers": 46, "head_dim": 32}, "plain"),
+    "llama2_yarn": ("LlamaForCausalLM", {"rope_parameters": OWN_RAMP}, "llama2_published"),
+    "qwen2_yarn": ("Qwen2ForCausalLM", {"rope_parameters": OWN_YARN, **TIED}, "qwen2"),
+    "qwen3_yarn": ("Qwen3ForCausalLM", {"rope_parameters": YARN, **TIED}, "qwen2"),
+    "gemma3": ("Gemma3ForCausalLM", {**GEMMA3, **UNTIED, "final_logit_softcapping": 3.0}, "gemma"),
+    "gemma3_whole": ("Gemma3ForConditionalGeneration", GEMMA3, "gemma"),
+}
+VARIANTS = {
+    "llama_linear": ("LlamaForCausalLM", {"rope_parameters": LINEAR}, "llama2"),
+    "llama_biased": ("LlamaForCausalLM", {"attention_bias": True, "mlp_bias": True}, "llama2"),
+    "mistral_yarn": (
+        "MistralForCausalLM",
+        {"rope_parameters": YARN, "sliding_window": None},
+        "llama2",
+    ),
+    "qwen2_linear": ("Qwen2ForCausalLM", {"rope_parameters": LINEAR}, "qwen2"),
+    "qwen2_default_yarn": ("Qwen2ForCausalLM", {"rope_parameters": YARN}, "qwen2"),
+    "qwen3_linear": ("Qwen3ForCausalLM", {"rope_parameters": LINEAR}, "qwen2"),
+    "qwen3_own_yarn": ("Qwen3ForCausalLM", {"rope_parameters": OWN_YARN}, "qwen2"),
+    "gemma2_one_in_three": ("Gemma2ForCausalLM", {**GEMMA2, **ONE_IN_THREE}, "plain"),
+    "gemma3_wide_window": ("Gemma3ForCausalLM", {**GEMMA3, "sliding_window": 512}, "gemma"),
+    "gemma3_alternating": ("Gemma3ForCausalLM", {**GEMMA3, "sliding_window_pattern": 2}, "plain"),
+    "gemma3_27b": (
+        "Gemma3ForCausalLM",
+        {**GEMMA3, "num_hidden_layers": 62, "head_dim": 32},
+        "plain",
+    ),
+    "gemma3_whole_untied": ("Gemma3ForConditionalGeneration", {**GEMMA3, **UNTIED}, "gemma"),
 }
 
 
 def make_tokenizer(kind):
     """Trained on the text with no splitting, so that a wrong split gives other tokens."""
+    if kind in ("llama2_published", "lowercase"):
+        # Llama 2's tokenizer.json marks spaces in its normalizer, and has no pre-tokenizer.
+        tokenizer = make_tokenizer("llama2")
+        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        steps += [normalizers.Lowercase()] * (kind == "lowercase")
+        tokenizer.backend_tokenizer.normalizer = normalizers.Sequence(steps)
+        tokenizer.backend_tokenizer.pre_tokenizer = None
+        return tokenizer
     in_pieces, specials = kind in ("llama2", "gemma"), ["<unk>", "<s>", "</s>", "<pad>", "<mask>"]
     bpe = Tokenizer(models.BPE())
     whole = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -94,12 +144,16 @@ def make_tokenizer(kind):
 
 
 def save(case, tokenizer=None, **changes):
-    architecture, values, kind = CASES[case]
+    architecture, values, kind = (CASES | VARIANTS)[case]
     if values is None:
         vision = {**tiny.MODELS["qwen3_5_whole"][1]["vision_config"], "out_hidden_size": 64}
         values = {"text_config": HYBRID, "vision_config": vision, "tie_word_embeddings": True}
     else:
-        values = {**SIZES, **values, **changes}
+        values = copy.deepcopy({**SIZES, **values, **changes})
+    if architecture == "Gemma3ForConditionalGeneration":
+        tied = values.get("tie_word_embeddings", True)
+        values = {"text_config": values, "vision_config": VISION, "tie_word_embeddings": tied}
+        values["mm_tokens_per_image"] = 4
     model_class = getattr(transformers, architecture)
     torch.manual_seed(0)
     model = model_class(model_class.config_class(**values, attn_implementation="eager")).eval()
@@ -125,13 +179,50 @@ def run_llama_cpp(model):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, *thorough(*VARIANTS)])
 def test_llama_cpp_gives_the_tokens_and_the_logits_of_transformers(case):
     model = save(case)
-    convert("model", "model.gguf", "tiny", None)
+    assert convert("model", "model.gguf", "tiny", None) == []
     tokens, error = run_llama_cpp(model)
     assert tokens == Tokenizer.from_file("model/tokenizer.json").encode(TEXT).ids
-    assert error < (5e-3 if "gemma2" in case else 1e-4)  # llama.cpp's GELU is a table in fp16.
+    assert error < (5e-3 if "gemma" in case else 1e-4)  # llama.cpp's GELU is a table in fp16.
+
+
+def context_length():
+    fields = gguf.GGUFReader("model.gguf").fields
+    return fields[f"{fields['general.architecture'].contents()}.context_length"].contents()
+
+
+@needs_llama_cpp
+def test_a_window_that_llama_cpp_ignores_becomes_the_context_length_and_the_user_is_told():
+    window = len(make_tokenizer("llama2")(TEXT).input_ids)
+    model = save("mistral", sliding_window=window)
+    (remark,) = convert("model", "model.gguf", "tiny", None)
+    assert f"the window's {window} tokens instead of 131,072" in remark
+    assert context_length() == window
+    assert run_llama_cpp(model)[1] < 1e-4
+    # One more token would be too many. If llama.cpp gains the window, this fails.
+    assert run_llama_cpp(save("mistral", sliding_window=window - 1))[1] > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("values", "length"),
+    [
+        ({"use_sliding_window": False, "max_window_layers": 1}, 32768),
+        ({"use_sliding_window": True, "max_window_layers": 2}, 32768),
+        ({"use_sliding_window": True, "max_window_layers": 1}, 8),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, 131072),
+    ],
+    ids=["as-published", "no-sliding-layer", "sliding", "yarn"],
+)
+def test_the_context_length_follows_a_config_in_the_form_of_qwen2_5(values, length):
+    save("qwen2")
+    config = json.loads(Path("model/config.json").read_text())
+    del config["layer_types"], config["rope_parameters"]
+    config |= {"sliding_window": 8, "rope_theta": 1e6, **values}
+    Path("model/config.json").write_text(json.dumps(config))
+    assert len(convert("model", "model.gguf", "tiny", None)) == (length == 8)
+    assert context_length() == length
 
 
 @needs_llama_cpp
@@ -173,13 +264,56 @@ def test_the_vocabulary_is_the_published_one_with_the_converter_s_control_tokens
     ("make", "said"),
     [
         (lambda: tiny.save_model("gpt2", "model"), "this is gpt2"),
-        (lambda: save("mistral", sliding_window=8), "whose sliding_window is 8"),
         (lambda: save("smollm2", "unknown"), "splits words"),
+        (lambda: save("mistral", "lowercase"), "normalizes"),
     ],
-    ids=["family", "window", "tokenizer"],
+    ids=["family", "tokenizer", "normalizer"],
 )
 def test_what_llama_cpp_would_compute_otherwise_is_refused_with_another_way(make, said):
     make()
     with pytest.raises(UserError, match=said) as refusal:
         convert("model", "model.gguf", "tiny", None)
     assert "convert_hf_to_gguf.py" in refusal.value.findings[0].fix
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "said"),
+    [
+        ("gemma2", UNTIED, "tie_word_embeddings is False"),
+        ("gemma2", {"layer_types": [FULL, SLIDING]}, "layer_types"),
+        ("gemma2", {"layer_types": [FULL, FULL]}, "no sliding_attention layer"),
+        ("gemma3", {"num_hidden_layers": 2}, "no full_attention layer"),
+        ("gemma3", {"rope_parameters": {FULL: LINEAR, SLIDING: LINEAR}}, "in its sliding layers"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("qwen2", {"rope_parameters": OWN_RAMP}, "YaRN beta_fast is 8"),
+        ("qwen2", {"head_dim": 32}, "head_dim"),
+        ("qwen3", {"attention_bias": True}, "attention_bias"),
+        ("mistral", {"rope_parameters": {**LINEAR, "rope_type": "dynamic"}}, "dynamic RoPE"),
+    ],
+)
+def test_a_model_that_llama_cpp_cannot_run_is_not_sent_to_its_converter(case, changes, said):
+    save(case, **changes)
+    with pytest.raises(UserError, match=said) as refusal:
+        convert("model", "model.gguf", "tiny", None)
+    assert "with transformers" in refusal.value.findings[0].fix
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "said"),
+    [
+        ("qwen3", {"tokenizer": "plain"}, "with a gpt-2 tokenizer"),
+        ("gemma3_alternating", {}, "one layer in 6"),
+        *[
+            pytest.param("gemma3", changes, said, marks=pytest.mark.thorough)
+            for changes, said in [
+                ({"num_hidden_layers": 26}, "final_logit_softcapping"),
+                ({"num_hidden_layers": 34, "rope_parameters": None}, "factor is not 8"),
+            ]
+        ],
+    ],
+)
+def test_what_only_ollama_would_compute_otherwise_is_refused_for_ollama(case, changes, said):
+    save(case, **changes)
+    with pytest.raises(UserError, match=said) as refusal:
+        convert("model", "model.gguf", "tiny", None, bare=True)
+    assert "--format gguf" in refusal.value.findings[0].fix

@@ -23,12 +23,18 @@ _SPLITTERS = {
     (tokenization_qwen3_5.PRETOKENIZE_REGEX,): "qwen35",
     (_QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|"),): "llama-bpe",
 }
+_SPACE_MARKERS = (
+    {"type": "Prepend", "prepend": "▁"},
+    {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+)
 # llama.cpp's converter makes these added tokens control tokens, even if not marked special.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<(pad|mask|2mass)>|\[@BOS@\]")
 
 
-def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, rows: int, bare: bool) -> None:
-    """`rows` is the embedding's row count, which may exceed the number of tokens.
+def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, rows: int, bare: bool) -> str:
+    """Returns the kind of tokenizer: "sentencepiece", or llama.cpp's name for its pre-tokenizer.
+
+    `rows` is the embedding's row count, which may exceed the number of tokens.
 
     `bare` is for Ollama, whose Modelfile spells out the whole prompt. The file then asks for no
     BOS, EOS or leading space. It has no Jinja template, which Ollama may prefer to the Modelfile's.
@@ -50,12 +56,14 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, rows: int, bare: boo
         if index < rows:
             is_control = added.special or _LOOKS_SPECIAL.fullmatch(added.content)
             types[index] = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
+    _check_normalizer(spec, in_pieces)
+    kind = "sentencepiece" if in_pieces else _splitter(spec)
     if in_pieces:
         _write_pieces(writer, tokens, types, merges)
         writer.add_add_space_prefix(not bare and tokenizer.tokenize("a")[0].startswith("▁"))
     else:
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(_splitter(spec))
+        writer.add_tokenizer_pre(kind)
         writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_token_list(tokens)
     writer.add_token_types(types)
@@ -65,6 +73,7 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, rows: int, bare: boo
     writer.add_add_eos_token(not bare and marked[-1] == tokenizer.eos_token_id)
     if tokenizer.chat_template and not bare:
         writer.add_chat_template(tokenizer.get_chat_template())
+    return kind
 
 
 def _write_pieces(
@@ -96,11 +105,15 @@ def _splitter(spec: dict[str, Any]) -> str:
             steps.append(step["type"])
     if tuple(steps) not in _SPLITTERS:
         raise _unsupported("splits words in a way that the toolkit does not know")
-    # llama.cpp normalizes nothing. Nearly all text is in NFC already.
-    normalizer = spec["normalizer"] or {"normalizers": []}
-    if any(step["type"] != "NFC" for step in normalizer.get("normalizers", [normalizer])):
-        raise _unsupported("normalizes its text")
     return _SPLITTERS[tuple(steps)]
+
+
+def _check_normalizer(spec: dict[str, Any], in_pieces: bool) -> None:
+    """llama.cpp only marks SentencePiece's spaces. Nearly all text is in NFC already."""
+    harmless = [{"type": "NFC"}, *(_SPACE_MARKERS if in_pieces else ())]
+    whole = spec["normalizer"] or {"normalizers": []}
+    if any(step not in harmless for step in whole.get("normalizers", [whole])):
+        raise _unsupported("normalizes its text")
 
 
 def _write_roles(writer: gguf.GGUFWriter, tokenizer: Any, folder: Path, rows: int) -> None:

@@ -27,8 +27,10 @@ _TYPES = {
 _OWN_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
-def convert(source: str, target: str, name: str, dtype: str | None, bare: bool = False) -> None:
-    """With `bare`, the reader adds nothing to a prompt: see `write_vocabulary`."""
+def convert(
+    source: str, target: str, name: str, dtype: str | None, bare: bool = False
+) -> list[str]:
+    """Returns remarks for the user. `bare` is for Ollama: see `write_vocabulary`."""
     folder = Path(source)
     family = family_of(transformers.PretrainedConfig.get_config_dict(source)[0], folder)
     # The header comes first, and lists every tensor. The meta device gives their shapes for free.
@@ -45,7 +47,9 @@ def convert(source: str, target: str, name: str, dtype: str | None, bare: bool =
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     family.describe(writer)
-    write_vocabulary(writer, folder, len(shapes["token_embd.weight"]), bare)
+    tokenizer = write_vocabulary(writer, folder, len(shapes["token_embd.weight"]), bare)
+    if bare:
+        family.check_for_ollama(tokenizer)
     for key, tensor in shapes.items():
         kind = _kind(key, tensor, wanted)
         block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
@@ -57,6 +61,7 @@ def convert(source: str, target: str, name: str, dtype: str | None, bare: bool =
     for key, tensor in _tensors(family, folder, "cpu"):
         writer.write_tensor_data(_encoded(key, tensor, _kind(key, tensor, wanted)))
     writer.close()
+    return family.remarks
 
 
 def _tensors(family: Family, folder: Path, device: str) -> Iterator[tuple[str, Tensor]]:
