@@ -87,7 +87,8 @@ def _write_folder(opened: Opened, export: Export, has_card: bool) -> None:
 
 def _write_gguf(opened: Opened, export: Export, dtype: str | None, target: Path) -> None:
     model, written = _whole_model(opened, export), export.folder / "model.gguf"
-    run_probe(_CONVERT, str(model), str(written), target.stem, dtype)
+    for remark in run_probe(_CONVERT, str(model), str(written), target.stem, dtype):
+        export.say(remark)
     files.sync(written)
     _refuse_if_taken(target, "gguf")
     written.rename(target)
@@ -103,7 +104,10 @@ def _write_for_ollama(opened: Opened, export: Export, dtype: str | None, name: s
             registry = Registry.discover()
             merged = Opened(SavedModel(model), [*map(registry.hooks_for, registry.recipes)], model)
             _ask_plugins(merged, replace(export, source=model, saved=merged.saved), "ollama")
-        run_probe(_CONVERT, str(model), str(folder / "model.gguf"), name, dtype, True)
+        for remark in run_probe(
+            _CONVERT, str(model), str(folder / "model.gguf"), name, dtype, True
+        ):
+            export.say(remark)
 
 
 def _whole_model(opened: Opened, export: Export) -> Path:

@@ -158,8 +158,15 @@ def test_a_run_on_reasoning_gets_the_prompt_that_opens_a_thought(ollama, any_ggu
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "template"),
-    [("mistral", "mistral"), ("gemma2", CUSTOM), ("qwen3_5", "qwen3_5_nothink"), ("qwen2", None)],
-    ids=["spaces-and-bos", "custom", "ollama-s-own-engine", "no-template"],
+    [
+        ("mistral", "mistral"),
+        ("gemma2", CUSTOM),
+        ("qwen3_5", "qwen3_5_nothink"),
+        ("qwen2", None),
+        ("qwen3_yarn", None),
+        ("gemma3_wide_window", None),
+    ],
+    ids=["spaces-and-bos", "custom", "ollama-s-own-engine", "no-template", "yarn", "gemma3"],
 )
 def test_ollama_reads_the_same_tokens_and_gives_the_same_answer(case, template, ollama):
     model = save(case)
@@ -173,7 +180,7 @@ def test_ollama_reads_the_same_tokens_and_gives_the_same_answer(case, template, 
     for token in range(len(head)):  # Ollama reports nothing of a token that is half a character.
         head[token] *= tokenizer.decode(token).isalnum() and tokenizer.decode(token).isascii()
     model.save_pretrained("model")
-    export()
+    assert any("sliding layers" in remark for remark in export()) == ("gemma3" in case)
     assert sorted(p.name for p in Path("out").iterdir()) == [
         "Modelfile",
         "model.gguf",
@@ -185,7 +192,8 @@ def test_ollama_reads_the_same_tokens_and_gives_the_same_answer(case, template, 
 
     asked = [SYSTEM, {"role": "user", "content": TEXTS[3]}]
     text = rendered(tokenizer, asked) if template else TEXTS[3]
-    ids = Tokenizer.from_file("model/tokenizer.json").encode(text, add_special_tokens=False).ids
+    published = Tokenizer.from_file("model/tokenizer.json")
+    ids = published.encode(text, add_special_tokens=not template).ids  # Plain text gets its BOS.
     request = {"prompt": TEXTS[3], "system": SYSTEM["content"] if template else ""}
     answer = ollama.ask("generate", logprobs=True, **request)
     assert answer["prompt_eval_count"] == len(ids)
