@@ -23,7 +23,7 @@ from toolkit_sft.saved.kinds import base_folder
 
 
 def gemma2_settings(**values):
-    recipe = load_recipe()
+    recipe = load_recipe("gemma2-9b")
     return PretrainSettings(**{**recipe.values, **recipe.profiles["local"], **values})
 
 

@@ -9,7 +9,8 @@ from toolkit import Worker
 from toolkit.plugins.registry import Registry
 from toolkit.runs.folder import RUN_FILE
 from toolkit.runs.run import read_run_file, restore_run
-from toolkit.training.loop import learning_rate, share_of_step
+from toolkit.settings.schedule import learning_rate
+from toolkit.training.loop import share_of_step
 from toolkit.training.torch.distributed import process_group
 
 

@@ -114,7 +114,7 @@ def _full_qwen(folder: Path) -> list[str]:
 
 def _gemma2_widths(_: Path) -> list[str]:
     """As many layers as the card holds without saving memory."""
-    values = {**load_recipe().values, "nproc": 1, "tensor_model_parallel_size": 1}
+    values = {**load_recipe("gemma2-9b").values, "nproc": 1, "tensor_model_parallel_size": 1}
     values["reshard_each_pass"] = False
     room = detect_machine().accelerators[0].memory_bytes / (1 + MARGIN) - 2**30
 

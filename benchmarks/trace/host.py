@@ -29,7 +29,7 @@ def _seconds(work: Callable[[], object]) -> float:
 def main() -> None:
     torch.set_num_threads(1)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
-    values = {**load_recipe().values, **_TINY, "seq_length": 16, "device": "cpu"}
+    values = {**load_recipe("gemma2-9b").values, **_TINY, "seq_length": 16, "device": "cpu"}
     values["reshard_each_pass"] = False
     run = Run("gemma2-9b", PretrainSettings(**values, torch_compile=True), prepared={"corpus": []})
     run = replace(run, prepared=rehearsal.stand_in(run, lambda _: None))
@@ -44,9 +44,9 @@ def main() -> None:
 
     ours = (_seconds(lambda: step(6)) - _seconds(lambda: step(2))) / 4
     # In the plain model, attention and a norm are one operation each, as on a GPU.
-    patch.object(CappedAttention, "over", lambda *_: rehearsal.FlexAttention.apply).start()
+    patch.object(CappedAttention, "over", lambda *_, **__: rehearsal.FlexAttention.apply).start()
     patch.object(torch.nn.functional, "rms_norm", lambda x, _, gain, eps: x * gain).start()
-    plain, ids = model.Gemma2(run.settings), torch.zeros(1, 16, dtype=torch.long)
+    plain, ids = model.Decoder(run.settings), torch.zeros(1, 16, dtype=torch.long)
     print(json.dumps([ours, _seconds(lambda: plain(ids, ids).backward())]))
 
 

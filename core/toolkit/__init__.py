@@ -8,7 +8,8 @@ from toolkit.api.jobs import Job, Plan, open_run, plan, start
 from toolkit.hookspecs import hookimpl
 from toolkit.machine.detection import Accelerator, Machine
 from toolkit.plugins.recipe import Recipe
-from toolkit.plugins.values import Description, Generation, Launch
+from toolkit.plugins.registry import installed_families
+from toolkit.plugins.values import Description, Family, Generation, Launch
 from toolkit.runs.checkpoints import Checkpoint
 from toolkit.runs.events import Metrics, Outcome
 from toolkit.runs.folder import RunFolder
@@ -32,6 +33,7 @@ __all__ = [
     "CompileSettings",
     "Description",
     "Export",
+    "Family",
     "Finding",
     "Generation",
     "Job",
@@ -54,6 +56,7 @@ __all__ = [
     "Worker",
     "atomic_file",
     "hookimpl",
+    "installed_families",
     "open_run",
     "plan",
     "read_versioned",

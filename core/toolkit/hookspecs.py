@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         Checkpoint,
         Description,
         Export,
+        Family,
         Finding,
         Generation,
         Launch,
@@ -63,6 +64,11 @@ def register_schedules() -> Mapping[str, Callable[[float], float]] | None:
     Each function maps the fraction of the decay completed, from 0 to 1, to the learning rate's
     position in its range: 1 is `--learning-rate`, and 0 is `--min-lr`.
     """
+
+
+@hookspec
+def register_families() -> list[Family] | None:
+    """More model families for `pretrain` and the recipes that extend it."""
 
 
 @hookspec

@@ -1,1 +1,1 @@
-"""Gemma2 pretraining. Only `engines` imports a framework."""
+"""Pretraining with Megatron's flags and layouts. Only `engines` imports a framework."""

@@ -8,6 +8,7 @@ from typing import Any
 from toolkit import (
     Description,
     Export,
+    Family,
     Finding,
     Generation,
     Launch,
@@ -19,14 +20,20 @@ from toolkit import (
     Worker,
     hookimpl,
 )
-from toolkit_megatron.settings import PretrainSettings, load_recipe
+from toolkit_megatron.families.built_in import FAMILIES
+from toolkit_megatron.settings import RECIPES, PretrainSettings, load_recipe
 
 TOOLKIT_API_VERSION = 1
 
 
 @hookimpl
 def register_recipes() -> list[Recipe]:
-    return [load_recipe()]
+    return [*map(load_recipe, RECIPES)]
+
+
+@hookimpl
+def register_families() -> list[Family]:
+    return FAMILIES
 
 
 @hookimpl
@@ -69,11 +76,7 @@ def build_launcher_environment(run: Run[PretrainSettings]) -> Generator[None, La
     # The MindSpeed launcher's setting. One queue of kernels suits tensor parallelism, but would
     # keep FSDP2's collectives, or a compiled layer's, from overlapping with computation.
     name, settings = "CUDA_DEVICE_MAX_CONNECTIONS", run.settings
-    if (
-        settings.device == "cuda"
-        and settings.data_parallel_size == 1
-        and not settings.torch_compile
-    ):
+    if settings.device == "cuda" and settings.fsdp_size == 1 and not settings.torch_compile:
         return replace(launch, env={name: os.environ.get(name, "1"), **launch.env})
     return launch
 

@@ -1,4 +1,4 @@
-"""The settings of a Gemma2 run. Their values are in `toolkit_recipes/gemma2-9b.yaml`."""
+"""The settings of a pretraining run. Their values are in the recipes' files."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from toolkit import CompileSettings, Recipe, Role, Settings
-from toolkit_megatron.weights.architecture import Architecture
+from toolkit_megatron.families.architecture import Architecture
 
 # With the two classes below, these let the MindSpeed launcher's command line be pasted as it is.
 ALIASES: dict[str, str | tuple[str, Any]] = {
@@ -18,6 +18,7 @@ ALIASES: dict[str, str | tuple[str, Any]] = {
     "--log-interval": "logging_steps",
     "--save-interval": "save_steps",
     "--eval-interval": "eval_steps",
+    "--sliding-window": "interleave_sliding_window",
     "--bf16": ("precision", "bf16"),
     "--fp16": ("precision", "fp16"),
     # msrun's flags.
@@ -43,6 +44,7 @@ ALIASES: dict[str, str | tuple[str, Any]] = {
     "PP": "pipeline_model_parallel_size",
 }
 MULTI_NODE_PORT = 6000
+RECIPES = ("pretrain", "llama3-8b", "qwen3-8b")
 
 
 class AlwaysSo(BaseModel):
@@ -51,12 +53,8 @@ class AlwaysSo(BaseModel):
     model_config = ConfigDict(defer_build=True)
     heading: ClassVar[str] = "MindSpeed flags with fixed values"
 
-    gelu_tanh: Literal[True] = Field(True, description="GeGLU with the tanh approximation.")
-    post_norm: Literal[True] = Field(True, description="A norm after attention and the MLP too.")
-    add_rmsnorm_offset: Literal[True] = Field(True, description="A norm's gain is 1 + w.")
-    input_embeds_norm: Literal[True] = Field(True, description="Embeddings scale with the width.")
     group_query_attention: Literal[True] = Field(True, description="See --num-query-groups.")
-    disable_bias_linear: Literal[True] = Field(True, description="Linear layers have no bias.")
+    disable_bias_linear: Literal[True] = Field(True, description="No bias but --add-qkv-bias.")
     attention_softmax_in_fp32: Literal[True] = Field(True, description="Softmax runs in fp32.")
     use_distributed_optimizer: Literal[True] = Field(True, description="Adam's state is sharded.")
     normalization: Literal["RMSNorm"] = Field("RMSNorm", description="The kind of norm.")
@@ -64,9 +62,8 @@ class AlwaysSo(BaseModel):
     tokenizer_type: Literal["PretrainedFromHF"] = Field(
         "PretrainedFromHF", description="A Hugging Face tokenizer."
     )
-    attention_dropout: float = Field(0.0, ge=0, le=0, description="Gemma2 has no dropout.")
-    hidden_dropout: float = Field(0.0, ge=0, le=0, description="Gemma2 has no dropout.")
-    make_vocab_size_divisible_by: int = Field(1, ge=1, description="Must divide --vocab-size.")
+    attention_dropout: float = Field(0.0, ge=0, le=0, description="There is no dropout.")
+    hidden_dropout: float = Field(0.0, ge=0, le=0, description="There is no dropout.")
     worker_num: int | None = Field(None, description="Must be --nproc × --nnodes.")
 
 
@@ -79,6 +76,9 @@ class NoEffectOnTorch(BaseModel):
     spec: tuple[str, ...] = Field(
         ("mindspeed_llm.tasks.models.spec.gemma2_spec", "layer_spec"),
         description="MindSpeed's layer specification.",
+    )
+    make_vocab_size_divisible_by: int = Field(
+        1, ge=1, description="MindSpeed's padding. The torch engine pads where it needs to."
     )
     ai_framework: str = Field("mindspore", description="MindSpeed's backend. See --engine.")
     distributed_backend: str = Field("nccl", description="It is NCCL on CUDA and gloo on the CPU.")
@@ -137,15 +137,22 @@ class _Job(_Engine):
     seq_length: Annotated[int, Role.SEQUENCE_LENGTH] = Field(
         ge=1, description="Tokens in one sample."
     )
+    reset_attention_mask: Annotated[bool, Role.ADDED] = Field(
+        False, description="No attention across documents."
+    )
     eval_iters: int = Field(ge=0, description="The most global batches in one evaluation.")
 
     load: str | None = Field(
         None, min_length=1, description="Weights to start from: a folder, a run or a hub name."
     )
     init_method_std: float = Field(gt=0, description="The spread of random initial weights.")
+    optimizer: Literal["adam", "muon"] = Field(
+        "adam", description="AdamW for all weights, or Muon for the layers' matrices."
+    )
 
     tensor_model_parallel_size: int = Field(ge=1, description="Workers that split each layer.")
     pipeline_model_parallel_size: int = Field(ge=1, description="Stages that split the layers.")
+    context_parallel_size: int = Field(1, ge=1, description="Workers that split each sequence.")
     sequence_parallel: bool = Field(description="Split the norms' work along the sequence too.")
     activation_checkpointing: Annotated[bool, Role.RECOMPUTATION] = Field(
         False, description="Recompute each layer in the backward pass. On if memory needs it."
@@ -169,13 +176,13 @@ class PretrainSettings(NoEffectOnTorch, AlwaysSo, Architecture, _Job):
     aliases = ALIASES
     main_settings = (
         *("data_path", "load", "tokenizer_name_or_path", "seq_length"),
-        *("tensor_model_parallel_size", "pipeline_model_parallel_size"),
+        *("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"),
     )
     free_on_resume = (
         *("engine_python", "mindspeed_dir", "load", "init_method_std", "eval_iters"),
         *("data_path", "json_key", "data_cache_path", "tokenizer_name_or_path", "train_tokenizer"),
         *("tensor_model_parallel_size", "pipeline_model_parallel_size", "sequence_parallel"),
-        *("reshard_each_pass", "activation_checkpointing"),
+        *("context_parallel_size", "reshard_each_pass", "activation_checkpointing"),
         *AlwaysSo.model_fields,
         *NoEffectOnTorch.model_fields,
     )
@@ -186,15 +193,21 @@ class PretrainSettings(NoEffectOnTorch, AlwaysSo, Architecture, _Job):
 
     @property
     def data_parallel_size(self) -> int:
-        return max(1, self.world_size // self.model_parallel_size)
+        return max(1, self.world_size // self.model_parallel_size // self.context_parallel_size)
+
+    @property
+    def fsdp_size(self) -> int:
+        """Workers that split a sequence hold the same layers, so FSDP2 shards over them too."""
+        return self.data_parallel_size * self.context_parallel_size
+
+    @property
+    def local_length(self) -> int:
+        """The tokens of one sample that a worker takes."""
+        return self.seq_length // self.context_parallel_size
 
     @property
     def micro_batches(self) -> int:
         return self.global_batch_size // (self.micro_batch_size * self.data_parallel_size)
-
-    @property
-    def parameter_count(self) -> int:
-        return sum(math.prod(shape) for shape in self.weight_shapes().values())
 
     @property
     def split_shares(self) -> tuple[float, float]:
@@ -207,8 +220,8 @@ class PretrainSettings(NoEffectOnTorch, AlwaysSo, Architecture, _Job):
         return range(*(math.ceil(self.num_layers * at / stages) for at in (stage, stage + 1)))
 
 
-def load_recipe() -> Recipe:
-    return Recipe.from_yaml(str(files("toolkit_recipes") / "gemma2-9b.yaml"), PretrainSettings)
+def load_recipe(name: str) -> Recipe:
+    return Recipe.from_yaml(str(files("toolkit_recipes") / f"{name}.yaml"), PretrainSettings)
 
 
 def _shares(split: str) -> tuple[float, float]:

@@ -1,8 +1,15 @@
 format_version: 1
 name: gemma2-9b
 summary: Pretrain Gemma2-9B with tensor, sequence, data and pipeline parallelism.
+extends: megatron:pretrain
 
 values:
+  family: gemma2
+  swiglu: false
+  gelu_tanh: true
+  add_rmsnorm_offset: true
+  post_norm: true
+  input_embeds_norm: true
   num_layers: 42
   hidden_size: 3584
   ffn_hidden_size: 14336

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from tests.megatron.reference import reference_model
 from toolkit_megatron.data.samples import IGNORED
-from toolkit_megatron.weights.architecture import Architecture, values_from_config
+from toolkit_megatron.families.config import read_config
 
 pytestmark = pytest.mark.slow
 # MindSpore sets variables. Other tests' commands would inherit them, and miss `tests/warm/`.
@@ -36,7 +36,7 @@ def _on_the_cpu():
 
 def largest_errors(theirs, dtype=ms.float32, recompute=False):
     """Of the mean loss and of its gradients, on a batch with a padded row."""
-    arch = Architecture(**values_from_config(theirs.config.to_dict()))
+    arch = read_config(theirs.config.to_dict())
     ours, state = Gemma2(arch, Stream(Group(), False), dtype, recompute), theirs.model.state_dict()
     weights.fill(ours, arch, lambda name, shape, part: state[name][part].numpy())
     batch = torch.randint(384, (2, LENGTH + 1), generator=torch.Generator().manual_seed(1))

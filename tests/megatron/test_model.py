@@ -8,15 +8,16 @@ from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import Gemma2Config, Gemma2ForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.megatron.reference import ours_like, reference_model
+from tests.megatron.reference import FAMILIES, LLAMA3, by_our_names, ours_like, reference_model
 from toolkit.plugins.registry import Registry
 from toolkit.training.torch.kernels import attention, loss
-from toolkit_megatron.engines.torch.model import Gemma2
+from toolkit_megatron.engines.torch.model import Decoder
 from toolkit_megatron.engines.torch.parallelize import build_mesh, parallelize
 from toolkit_megatron.engines.torch.task import build_on_meta
-from toolkit_megatron.weights.architecture import Architecture
+from toolkit_megatron.families.architecture import Architecture
+from toolkit_megatron.families.config import write_config
 
 EXACT = {"rtol": 0, "atol": 1e-5}
 
@@ -25,19 +26,33 @@ def tokens(*shape):
     return torch.randint(384, shape, generator=torch.Generator().manual_seed(1))
 
 
+LONG = 2 * attention.BLOCK + 30
+NO_CAPS = {"attn_logit_softcapping": None, "final_logit_softcapping": None}
+
+
 @pytest.mark.parametrize(
-    ("length", "changes"),
+    ("family", "length", "changes"),
     [
-        (24, {}),
-        (24, {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
-        (24, {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}),
-        (2 * attention.BLOCK + 30, {}),
-        (2 * attention.BLOCK + 30, {"sliding_window": attention.BLOCK + 5}),
+        *(
+            (family, 150, {"tie_word_embeddings": tied})
+            for family in FAMILIES
+            for tied in (False, True)
+        ),
+        ("llama", 24, {"rope_parameters": None, "num_key_value_heads": 4}),  # Llama 2.
+        ("llama", LONG, {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
+        ("mistral", LONG, {"rope_parameters": LLAMA3}),
+        ("mistral", 24, {"sliding_window": None}),
+        ("qwen2", 24, {"use_sliding_window": False}),
+        ("gemma2", 24, NO_CAPS),
+        ("gemma2", 24, {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}),
+        ("gemma2", 150, {"rope_parameters": LLAMA3}),
+        ("gemma2", LONG, {}),
+        ("gemma2", LONG, {"sliding_window": attention.BLOCK + 5}),
     ],
 )
-def test_logits_and_gradients_match_transformers(length, changes, monkeypatch):
+def test_logits_and_gradients_match_transformers(family, length, changes, monkeypatch):
     monkeypatch.setattr(loss, "CHUNK_LOGITS", 384 * 11)
-    theirs = reference_model(**changes)
+    theirs = reference_model(family, **changes)
     ours, batch = ours_like(theirs), tokens(2, length + 1)
     inputs, labels = batch[:, :-1], batch[:, 1:]
     logits = theirs(inputs).logits
@@ -47,22 +62,43 @@ def test_logits_and_gradients_match_transformers(length, changes, monkeypatch):
     actual = ours(inputs, labels) / labels.numel()
     assert_close(actual, expected, **EXACT)
     (expected + actual).backward()
-    gradients = [{n: p.grad for n, p in m.named_parameters()} for m in (ours, theirs.model)]
+    gradients = [{n: p.grad for n, p in by_our_names(m).items()} for m in (ours, theirs)]
     assert_close(*gradients, **EXACT)
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("family", "change"),
     [
-        {"attn_logit_softcapping": None},
-        {"final_logit_softcapping": None},
-        {"sliding_window": 8},
-        {"layer_types": ["full_attention", "sliding_attention", "full_attention"]},
+        ("gemma2", {"attn_logit_softcapping": None}),
+        ("gemma2", {"final_logit_softcapping": None}),
+        ("gemma2", {"sliding_window": 8}),
+        ("gemma2", {"layer_types": ["full_attention", "sliding_attention", "full_attention"]}),
+        ("gemma3_text", {"rope_scaling": None}),
+        ("gemma3_text", {"rope_local_base_freq": 1e6}),
+        ("llama", {"rope_parameters": {"rope_theta": 500.0}}),
+        ("llama", {"rope_parameters": {**LLAMA3, "high_freq_factor": 8.0}}),
+        ("mistral", {"sliding_window": 8}),
+        ("qwen2", {"max_window_layers": 2}),
+        ("qwen3", {"rope_parameters": {"rope_theta": 500.0}}),
     ],
 )
-def test_that_comparison_would_notice_a_lost_cap_or_a_wrong_window(change):
-    logits = [reference_model(**changes)(tokens(2, 24)).logits for changes in ({}, change)]
+def test_that_comparison_would_notice_a_lost_cap_window_or_scaling(family, change):
+    logits = [reference_model(family, **changes)(tokens(2, 150)).logits for changes in ({}, change)]
     assert (logits[0] - logits[1]).abs().max() > 0.05
+
+
+@pytest.mark.parametrize(("family", "length"), [("llama", 40), ("gemma3_text", LONG)])
+def test_masked_documents_give_the_logits_of_each_alone(family, length):
+    theirs, batch = reference_model(family), tokens(2, length)
+    rows = [[3, 1, length - 4], [length - 9, 9]]
+    starts = [[sum(row[:n]) for n, size in enumerate(row) for _ in range(size)] for row in rows]
+    alone = [
+        torch.cat([theirs(document[None]).logits[0] for document in ids.split(row)])
+        for ids, row in zip(batch, rows, strict=True)
+    ]
+    # Rotary angles are rounded by position, and transformers counts from each document's start.
+    found = ours_like(theirs)(batch, starts=torch.tensor(starts))
+    assert_close(found, torch.stack(alone), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -141,7 +177,7 @@ def test_at_full_length_neither_all_scores_nor_all_logits_are_held(vocabulary, m
         return tensor
 
     with torch.device("meta"):
-        model, batch = Gemma2(small.model_copy(update=sizes)), torch.zeros(1, 8192, dtype=int)
+        model, batch = Decoder(small.model_copy(update=sizes)), torch.zeros(1, 8192, dtype=int)
     with Allocations() as seen:
         with torch.autograd.graph.saved_tensors_hooks(store, lambda x: x):
             total = model(batch, batch)
@@ -150,13 +186,18 @@ def test_at_full_length_neither_all_scores_nor_all_logits_are_held(vocabulary, m
     assert sum(stored) < 8192 * 8192
 
 
-def test_the_full_model_has_the_weights_of_transformers_gemma2_9b():
-    arch = Architecture(**Registry.discover().find("gemma2-9b").values)
+@pytest.mark.parametrize(
+    ("recipe", "count"),
+    [("gemma2-9b", 9_241_705_984), ("llama3-8b", 8_030_261_248), ("qwen3-8b", 8_190_735_360)],
+)
+def test_each_full_model_has_the_weights_of_transformers(recipe, count):
+    arch = Architecture(**Registry.discover().find(recipe).values)
     with torch.device("meta"):
-        models = Gemma2(arch), Gemma2ForCausalLM(Gemma2Config(**arch.to_config())).model
-    ours, theirs = ([(n, tuple(p.shape)) for n, p in m.named_parameters()] for m in models)
+        config = AutoConfig.for_model(**write_config(arch))
+        models = Decoder(arch), AutoModelForCausalLM.from_config(config)
+    ours, theirs = ([(n, tuple(p.shape)) for n, p in by_our_names(m).items()] for m in models)
     assert ours == theirs == list(arch.weight_shapes().items())
-    assert sum(math.prod(shape) for _, shape in ours) == 9_241_705_984
+    assert sum(math.prod(shape) for _, shape in ours) == count
 
 
 def test_what_a_plugin_froze_stays_frozen_under_tensor_parallelism():

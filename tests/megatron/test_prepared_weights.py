@@ -11,7 +11,7 @@ from toolkit_megatron.weights.pretrained import prepare_weights, read_architectu
 
 def test_a_runs_own_converted_weights_load_into_it_under_another_layout_and_stay():
     reference_model().save_pretrained("model")
-    values = {**load_recipe().values, **read_architecture("model"), "output_dir": "run"}
+    values = {**load_recipe("gemma2-9b").values, **read_architecture("model"), "output_dir": "run"}
     load = "model"
     for layout in ((2, 1), (1, 3), None):
         run = Run("gemma2-9b", PretrainSettings(**{**values, "load": load}))

@@ -14,6 +14,7 @@ from toolkit.runs.changes import as_typed
 from toolkit.runs.run import Run
 from toolkit.settings.common import RunOptions, Settings, best_flags, is_fp16
 from toolkit.settings.compiling import compiles
+from toolkit.settings.schedule import describe_decay
 from toolkit.settings.spellings import as_flags, flag
 from toolkit.support import units
 
@@ -72,12 +73,10 @@ def _rows(plan: Plan, run: Run[Settings]) -> Iterator[tuple[str, str]]:
         f"{settings.global_batch_size} = micro-batch {settings.micro_batch_size} × "
         f"accumulation {passes:g} × data parallel {settings.data_parallel_size}",
     )
-    decay = f"{settings.lr_decay_style} to {settings.min_lr:g}"
     yield (
         "Schedule",
         f"{units.counted(settings.max_steps, 'step')}; learning rate {settings.learning_rate:g}, "
-        f"warm-up {settings.warmup_steps:g}, "
-        f"{'constant' if settings.lr_decay_style == 'constant' else decay}",
+        f"warm-up {settings.warmup_steps:g}, {describe_decay(settings)}",
     )
     every = f"every {units.counted(settings.save_steps, 'step')} and " * (settings.save_steps > 0)
     if best_flags(settings):

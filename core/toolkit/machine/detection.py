@@ -1,5 +1,6 @@
 """The machine that a run is planned for."""
 
+import math
 import os
 import re
 import shutil
@@ -74,10 +75,9 @@ def detect_machine() -> Machine:
             accelerators = tuple(Accelerator("npu", *npu, True) for npu in list_npus(npu_smi))
         except UserError as error:
             problem = str(error)
-    has_affinity = hasattr(os, "sched_getaffinity")
     return Machine(
-        cpu_count=len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1,
-        memory_bytes=_memory_bytes(),
+        cpu_count=_allowed_cores(),
+        memory_bytes=usable_memory(),
         cpu_bf16="bf16" in _read("/proc/cpuinfo"),
         accelerators=accelerators,
         accelerator_problem=problem,
@@ -99,7 +99,17 @@ def _compiling_needs(device: str) -> str:
     return " and ".join(name for name, found in there.items() if not found)
 
 
-def _memory_bytes() -> int:
+def usable_cores() -> int:
+    """The cores that this process can keep busy, given its affinity and its cgroup's quota."""
+    limits = cgroup_cpu_limits(_read("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
+    return min([_allowed_cores(), *limits])
+
+
+def _allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def usable_memory() -> int:
     import psutil  # Here, since `toolkit list` and --help do without it.
 
     limits = cgroup_memory_limits(_read("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
@@ -107,14 +117,28 @@ def _memory_bytes() -> int:
 
 
 def cgroup_memory_limits(membership: str, mount: Path) -> Iterator[int]:
-    """The limits of this process's group and of each above it. Slurm limits the job, not a task."""
+    for folder in _cgroups(membership, mount, "memory"):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        if limit.strip().isdigit():
+            yield int(limit)
+
+
+def cgroup_cpu_limits(membership: str, mount: Path) -> Iterator[int]:
+    """In cores, rounded up."""
+    for folder in _cgroups(membership, mount, "cpu"):
+        names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        limit = " ".join(_read(folder / name) for name in names)
+        if match := re.fullmatch(r"\s*(\d+)\s+(\d+)\s*", limit):  # With none, it is max or -1.
+            yield math.ceil(int(match[1]) / int(match[2]))
+
+
+def _cgroups(membership: str, mount: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's group and those above it. Slurm limits the job, not a task."""
     # Version 2 lists no controllers. In a container the group's folder may be the mount itself.
-    versions = (("", mount, "memory.max"), ("memory", mount / "memory", "memory.limit_in_bytes"))
     lines = re.findall(r"^\d+:([^:]*):/(.*)", membership, re.MULTILINE)
-    for controller, root, name in versions:
-        group = Path(next((path for names, path in lines if controller in names.split(",")), ""))
-        limits = (_read(root / folder / name).strip() for folder in (group, *group.parents))
-        yield from (int(text) for text in limits if text.isdigit())
+    for listed in ("", controller):
+        group = Path(next((path for names, path in lines if listed in names.split(",")), ""))
+        yield from (mount / listed / folder for folder in (group, *group.parents))
 
 
 def _read(name: str | Path) -> str:

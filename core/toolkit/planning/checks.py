@@ -16,8 +16,9 @@ from toolkit.runs.folder import FINAL, RUN_FILE
 from toolkit.runs.presence import is_beating
 from toolkit.runs.run import Run, missing_secrets
 from toolkit.runs.slurm_job import SCRIPT
-from toolkit.settings.common import RunOptions, Settings, best_flags, warmup_count
+from toolkit.settings.common import RunOptions, Settings, best_flags
 from toolkit.settings.compiling import CompileSettings
+from toolkit.settings.schedule import check_schedule
 from toolkit.settings.spellings import flag
 from toolkit.support import files, ownership, units
 from toolkit.support.files import local_path
@@ -31,6 +32,7 @@ def check_run(run: Run[Settings], machine: Machine) -> list[Finding]:
     return [
         *_devices(run.settings, machine),
         *_precision(run.settings, machine),
+        *check_schedule(run.settings, run.given),
         *_compiler(run.settings, machine),
         *_arithmetic(run.settings),
         *_nodes(run.settings),
@@ -144,12 +146,6 @@ def _arithmetic(settings: Settings) -> Iterator[Finding]:
         )
         nearest = max(1, round(settings.global_batch_size / unit)) * unit
         yield Finding("error", "batch", message, f"--global-batch-size {nearest} would divide.")
-    if settings.min_lr > settings.learning_rate:
-        message = f"--min-lr {settings.min_lr} is above --learning-rate {settings.learning_rate}."
-        yield Finding("error", "schedule", message, "Lower --min-lr.")
-    if (count := warmup_count(settings) or 0) >= settings.max_steps:
-        message = f"--warmup-steps {count} covers all {settings.max_steps:,} of the run's steps."
-        yield Finding("warning", "schedule", message, "Lower it, or the rate will only rise.")
 
 
 def _nodes(settings: Settings) -> Iterator[Finding]:

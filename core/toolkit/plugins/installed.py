@@ -10,6 +10,7 @@ from typing import Any, Literal
 from pydantic import create_model
 
 from toolkit.plugins.recipe import Recipe, RecipeFile
+from toolkit.plugins.values import Family
 from toolkit.settings import spellings
 from toolkit.settings.common import Settings
 from toolkit.settings.resolve import Value, from_recipe
@@ -26,6 +27,7 @@ class Plugin:
     recipes: tuple[Recipe, ...] = ()
     settings: type[Settings] | None = None
     schedules: Mapping[str, Callable[[float], float]] = field(default_factory=dict)
+    families: tuple[Family, ...] = ()
     trackers: tuple[str, ...] = ()
     export_formats: tuple[str, ...] = ()
     commands: Mapping[str, Callable[..., None]] = field(default_factory=dict)

@@ -6,6 +6,7 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from contextlib import redirect_stdout
 from dataclasses import replace
+from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from itertools import chain
 from pathlib import Path
@@ -15,6 +16,7 @@ from toolkit.hookspecs import API_VERSION
 from toolkit.plugins.hooks import Hooks
 from toolkit.plugins.installed import InstalledRecipe, Plugin
 from toolkit.plugins.recipe import COMMAND_FLAGS, FILE_SUFFIXES, Recipe, RecipeFile
+from toolkit.plugins.values import Family
 from toolkit.settings.common import Settings
 from toolkit.settings.spellings import by_key, flag
 from toolkit.support.files import local_path
@@ -142,6 +144,13 @@ class Registry:
         return None
 
 
+@cache
+def installed_families() -> Mapping[str, Family]:
+    """What `register_families` returned, by model type. An add-on's replaces a recipe plugin's."""
+    plugins = sorted(Registry.discover().usable, key=lambda plugin: not plugin.recipes)
+    return {family.model_type: family for plugin in plugins for family in plugin.families}
+
+
 def _spellings(qualified_name: str) -> tuple[str, str]:
     return qualified_name, qualified_name.rpartition(":")[2]
 
@@ -161,6 +170,7 @@ def load_plugin(plugin: Plugin, point: EntryPoint) -> Plugin:
                 plugin,
                 settings=next(iter(hooks.call.register_settings()), None),
                 schedules=dict(ChainMap(*hooks.call.register_schedules())),
+                families=tuple(chain(*hooks.call.register_families())),
                 trackers=tuple(chain(*hooks.call.register_trackers())),
                 export_formats=tuple(chain(*hooks.call.register_export_formats())),
                 commands=dict(ChainMap(*hooks.call.register_commands())),
@@ -174,6 +184,8 @@ def load_plugin(plugin: Plugin, point: EntryPoint) -> Plugin:
         return replace(plugin, broken=redact(summarize(error)))
     if not all(isinstance(recipe, Recipe) for recipe in recipes):
         return replace(plugin, broken="register_recipes must return a list of toolkit.Recipe")
+    if not all(isinstance(family, Family) for family in plugin.families):
+        return replace(plugin, broken="register_families must return a list of toolkit.Family")
     if len({recipe.name for recipe in recipes}) < len(recipes):
         return replace(plugin, broken="two of its recipes have the same name")
     if not names and not recipes:

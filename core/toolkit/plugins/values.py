@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,42 @@ class Description:
     hidden_state_bytes: int | None = None
     rehearsal_stand_ins: str | None = None
     rehearsal_ranks: Sequence[int] = (0,)
+
+
+@dataclass(frozen=True)
+class Family:
+    """A transformers model type that the pretraining recipes can train, as changes to Llama.
+
+    Attributes:
+        model_type: Its `model_type` in `config.json`, and the value of `--family`.
+        architecture: transformers' class, such as "LlamaForCausalLM".
+        defaults: The values that transformers gives to keys that a `config.json` omits, where they
+            are not Llama's. Listing a key also says that the family has that feature:
+            `sliding_window`, `use_sliding_window`, `layer_types`, `rope_local_base_freq`,
+            `query_pre_attn_scalar`, `attn_logit_softcapping` or `final_logit_softcapping`.
+        gelu: The MLP's gate is GELU with the tanh approximation, and not SiLU.
+        norm_offset: A norm's gain is 1 + w, so its weight starts at 0.
+        post_norms: Attention and the MLP each have a norm after them too.
+        qk_norms: Each head's queries and keys have a norm.
+        qkv_biases: The query, key and value projections have biases.
+        scales_embeddings: Embeddings are multiplied by the square root of the hidden size.
+        window_pattern: Which layers have the window if a config does not say. L is a layer with
+            it, G is one without, and the pattern repeats.
+        text_model_of: A multimodal `model_type` whose `text_config` is of this family.
+    """
+
+    model_type: str
+    architecture: str
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
+    gelu: bool = False
+    norm_offset: bool = False
+    post_norms: bool = False
+    qk_norms: bool = False
+    qkv_biases: bool = False
+    scales_embeddings: bool = False
+    window_pattern: str = "L"
+    text_model_of: str | None = None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from toolkit.runs.checkpoints import read_manifest
 from toolkit.runs.run import Run
-from toolkit.settings.common import Settings, redefines
+from toolkit.settings.common import DECAY_SETTINGS, Settings, redefines
 from toolkit.settings.roles import Role, with_role
 from toolkit.settings.spellings import flag
 from toolkit.support.findings import Finding
@@ -23,13 +23,18 @@ def free_settings(settings: type[Settings]) -> frozenset[str]:
 def changed_settings(run: Run[Settings], then: Mapping[str, Any]) -> Iterator[Finding]:
     kind, now = type(run.settings), run.settings.model_dump(mode="json")
     free = free_settings(kind)
-    if not redefines(run.settings, "lr_warmup_iters"):
-        then = {"lr_warmup_iters": None, **then}  # An older checkpoint had no count.
+    # A checkpoint from before one of these settings existed was trained with its default.
+    later = [n for n in ("lr_warmup_iters", *DECAY_SETTINGS) if not redefines(run.settings, n)]
+    later += with_role(kind, Role.ADDED)
+    then = {**{name: kind.model_fields[name].default for name in later}, **then}
     changed = [name for name in now if name not in free and now[name] != then.get(name, now[name])]
     # An explicit new length is allowed. A length that changed by omitting the flag is not.
     if "max_steps" in changed and run.given & {"max_steps", *with_role(kind, Role.EPOCHS)}:
         changed.remove("max_steps")
-        if run.settings.lr_decay_style != "constant" or run.settings.lr_warmup_fraction:
+        follows_length = (
+            run.settings.lr_decay_style != "constant" or run.settings.lr_warmup_fraction
+        )
+        if follows_length and not run.settings.lr_decay_iters:
             message = f"{_listed(['max_steps'], then, now)}, so the schedule differs."
             fix = "The learning rate goes on as if the run had always been this long."
             yield Finding("warning", _CODE, message, fix)

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 # Each worker lists a step's samples, and the driver keeps a record of each worker.
 _MAX_BATCH, _MAX_NPROC, _MAX_NODES = 2**22, 2**12, 2**17
 WARM_UPS = ("lr_warmup_iters", "lr_warmup_fraction")  # Two ways to give one thing.
+DECAY_SETTINGS = ("lr_decay_iters", "lr_wsd_decay_iters", "lr_wsd_decay_style")
 
 
 def _tracker_names(words: tuple[str, ...]) -> tuple[str, ...]:
@@ -163,11 +164,20 @@ class Settings(RunOptions):
 
     learning_rate: float = Field(1e-3, ge=0, description="The peak learning rate.")
     min_lr: float = Field(0.0, ge=0, description="The learning rate at the end of the decay.")
-    lr_decay_style: Literal["cosine", "linear", "constant"] = Field(
-        "cosine", description="The shape of the decay after warm-up."
+    lr_decay_style: Literal["cosine", "linear", "constant", "WSD"] = Field(
+        "cosine", description="The shape of the decay after warm-up. WSD is stable, then decays."
+    )
+    lr_decay_iters: int | None = Field(
+        None, ge=1, description="The step at which the decay reaches --min-lr. Default: the last."
+    )
+    lr_wsd_decay_iters: int | None = Field(
+        None, ge=1, description="The steps of WSD's decay. Default: a tenth of the schedule."
+    )
+    lr_wsd_decay_style: Literal["exponential", "linear", "cosine", "minus_sqrt"] = Field(
+        "exponential", description="The shape of WSD's decay."
     )
     lr_warmup_fraction: float = Field(
-        0.0, ge=0, lt=1, description="The share of the steps spent on linear warm-up."
+        0.0, ge=0, lt=1, description="The share of the schedule spent on linear warm-up."
     )
     lr_warmup_iters: int | None = Field(
         None, ge=0, description="The steps of linear warm-up, in place of --lr-warmup-fraction."
@@ -203,8 +213,10 @@ class Settings(RunOptions):
 
     @property
     def warmup_steps(self) -> float:
-        count = warmup_count(self)
-        return self.lr_warmup_fraction * self.max_steps if count is None else count
+        if (count := warmup_count(self)) is not None:
+            return count
+        has_end = self.lr_decay_iters and not redefines(self, "lr_decay_iters")
+        return self.lr_warmup_fraction * ((has_end and self.lr_decay_iters) or self.max_steps)
 
     @property
     def data_parallel_size(self) -> int:

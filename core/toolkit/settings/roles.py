@@ -21,6 +21,8 @@ class Role(Enum):
         PATH: Names a file or a folder on this machine, so the plan refuses a URL.
         BLEND: A string whose flag takes several values, such as `0.3 a 0.7 b`. One value is kept as
             it is, and several are joined with `shlex.join`.
+        ADDED: Older checkpoints do not record it, and were trained with its default. A resume
+            compares it with that.
     """
 
     DATA = auto()
@@ -33,6 +35,7 @@ class Role(Enum):
     RECOMPUTATION = auto()
     PATH = auto()
     BLEND = auto()
+    ADDED = auto()
 
 
 MEMORY_SAVERS = (Role.RESHARDING, Role.RECOMPUTATION)  # The cheapest first.

@@ -4,11 +4,17 @@ import codecs
 import gzip
 import io
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from toolkit.support.findings import Finding, UserError, unreadable
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 Notify = Callable[[Finding], None]
 
@@ -19,6 +25,7 @@ _ARCHIVES = {
     b"\xfd7zXZ": "xz",
     b"BZh91AY": "bzip2",
 }
+_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # pzstd starts with the second.
 _NOT_ASCII = re.compile(rb"[\x80-\xff]+")
 _CONVERT = "Save it as UTF-8, for example with: iconv -f ITS_ENCODING -t utf-8"
 
@@ -92,19 +99,20 @@ def _well_formed(block: bytes) -> int:
     return len(block.decode(errors="ignore")) - len(block.decode("ascii", "ignore"))
 
 
-def _unpacked(raw: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile:
-    if raw.peek(4).startswith(b"\x28\xb5\x2f\xfd"):
-        import pyarrow
-
-        return io.BufferedReader(pyarrow.input_stream(raw, compression="zstd"))
+def _unpacked(raw: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile | zstd.ZstdFile:
+    if _ZSTD.match(raw.peek(4)):
+        window = zstd.DecompressionParameter.window_log_max  # By default, --long=31 is refused.
+        return zstd.ZstdFile(raw, options={window: window.bounds()[1]})
     return gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
 
 
 def _read_bytes(path: Path) -> Iterator[bytes]:
     """Blocks of the file, unpacked if it is gzip or zstd, and then one empty block."""
+    packing, code = "gzip", "gzip"
     try:
         with path.open("rb") as raw:
-            stream = _unpacked(raw)
+            if isinstance(stream := _unpacked(raw), zstd.ZstdFile):
+                packing, code = "zstd", "format"
             head = stream.peek(8)
             if kind := next((k for magic, k in _ARCHIVES.items() if head.startswith(magic)), None):
                 fix = "Unpack it, or compress it with gzip."
@@ -114,14 +122,10 @@ def _read_bytes(path: Path) -> Iterator[bytes]:
                 for _ in range(8):
                     block += b"" if block[-2:].isascii() else stream.read(4)
                 yield block
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise UserError(
-            f"{path} is a damaged gzip file ({error}).", "Copy or download it again.", code="gzip"
-        ) from None
+    except (EOFError, zlib.error, gzip.BadGzipFile, zstd.ZstdError) as error:
+        message = f"{path} is a damaged {packing} file ({error})."
+        raise UserError(message, "Copy or download it again.", code=code) from None
     except OSError as error:
-        if not error.errno:  # From pyarrow.
-            message = f"{path} is a damaged zstd file ({error})."
-            raise UserError(message, "Copy or download it again.", code="format") from None
         error.filename = path
         raise unreadable(error) from None
     yield b""

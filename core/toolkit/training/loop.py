@@ -12,31 +12,12 @@ from toolkit.runs.control import Stop
 from toolkit.runs.events import Outcome, append_event
 from toolkit.runs.run import Run
 from toolkit.settings.common import Settings, best_flags
+from toolkit.settings.schedule import learning_rate
 from toolkit.support.findings import Finding, UserError
 from toolkit.support.redaction import redact
 from toolkit.training.saver import Saver
 from toolkit.training.selection import Selection, held_out_of, no_held_out_data
 from toolkit.training.task import MicroBatches, Tally, Task, Worker
-
-_DECAYS: dict[str, Callable[[float], float]] = {
-    "linear": lambda done: 1 - done,
-    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
-}
-
-
-def learning_rate(settings: Settings, step: int) -> float:
-    """The rate of step `step`, from 1."""
-    step, warmup = step - settings.schedule_lag, settings.warmup_steps
-    if warmup and step <= warmup:
-        return settings.learning_rate * step / warmup
-    if settings.lr_decay_style == "constant":
-        return settings.learning_rate
-    decay = {**_DECAYS, **settings._schedules}.get(settings.lr_decay_style, _DECAYS["cosine"])
-    remaining = decay((step - warmup) / (settings.max_steps - warmup))
-    if not 0 <= remaining < math.inf:
-        message = f"The schedule {settings.lr_decay_style} gives {remaining} at step {step}."
-        raise UserError(message, "It must give a finite number, at least 0.", code="schedule")
-    return settings.min_lr + remaining * (settings.learning_rate - settings.min_lr)
 
 
 def split_batch(

@@ -86,7 +86,8 @@ def prepare_source(source: DataSource, settings: BitSettings, say: Say) -> ByteF
 def _downloaded(dataset: HubDataset, split: str, settings: BitSettings) -> Sequence[File]:
     files = classify(dataset.download(split), settings)
     # Preflight could not see these files, and so gave no warning.
-    if not settings.raw_bytes and any(f.form == "raw" and f.path.suffix == ".zst" for f in files):
+    raw = {file.path.suffix for file in files if file.form == "raw"}
+    if not settings.raw_bytes and raw & {".zst", ".zstd"}:
         fix = "Unpack its files, and give their folder."
         raise UserError(f"{dataset.name} is plain text under zstd.", fix, code="format")
     if lacking := [file.path for file in files if file.lacks_text]:

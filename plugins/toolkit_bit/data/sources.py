@@ -86,7 +86,7 @@ def _classify(path: Path, settings: BitSettings) -> File:
         plain = File(path, "gzip" if stream.read(3) == b"\x1f\x8b\x08" else "raw")
     if name.endswith(".parquet"):
         return File(path, "records")
-    if not name.removesuffix(".gz").removesuffix(".zst").endswith(_JSON):
+    if not name.removesuffix(".gz").removesuffix(".zst").removesuffix(".zstd").endswith(_JSON):
         return plain
     # Any file is valid input, so JSON that holds no documents is bytes. Preflight says so.
     if _has_key(path, settings.json_key):

@@ -13,7 +13,7 @@ from toolkit_bit.settings import WIKITEXT, BitSettings
 
 _PLACEHOLDER_TOKEN = "your-token-here"
 _WEIGHT_SHAPES = ("num_layers", "d_model", "num_heads", "dim_feedforward")
-_COMPRESSED = (".zip", ".zst", ".xz", ".bz2", ".7z")
+_COMPRESSED = (".zip", ".zst", ".zstd", ".xz", ".bz2", ".7z")
 
 
 def check(run: Run[BitSettings]) -> list[Finding]:

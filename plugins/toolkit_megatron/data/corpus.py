@@ -75,6 +75,7 @@ def prepare_corpus(run: Run[PretrainSettings], say: Say) -> dict[str, Any]:
         "corpus": corpus,
         "keeps_corpus": bool(kept),
         "has_tokenizer": bool(tokenizer),
+        "end_token": tokenizer.special_id("eos") if tokenizer else None,
         "data_fingerprint": _fingerprint(corpus),
         "input_digests": digests,
     }

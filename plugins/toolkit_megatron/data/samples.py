@@ -19,7 +19,12 @@ _FEW_SEQUENCES = 100
 @dataclass(frozen=True)
 class _Part:
     name: str
-    tokens: NDArray[np.integer[Any]]
+    file: TokenFile
+    span: slice
+
+    @property
+    def tokens(self) -> NDArray[np.integer[Any]]:
+        return self.file.tokens[self.span]
 
 
 def split_points(file: TokenFile, train: float, held_out: float) -> tuple[int, int]:
@@ -60,8 +65,8 @@ class Samples:
             else:
                 middle, end = split_points(file, *settings.split_shares)
                 check_size(source["name"], file, settings)
-            self._train.append(_Part(source["name"], file.tokens[:middle]))
-            held_out.append(_Part(source["name"], file.tokens[middle:end]))
+            self._train.append(_Part(source["name"], file, slice(0, middle)))
+            held_out.append(_Part(source["name"], file, slice(middle, end)))
         self._counts = [(len(part.tokens) - 1) // length for part in self._train]
         weights = [s["weight"] or count for s, count in zip(corpus, self._counts, strict=True)]
         self._blend = Blend(weights)
@@ -75,7 +80,7 @@ class Samples:
         inputs = np.zeros((len(samples), length), np.int64)
         labels = np.full((len(samples), length), IGNORED, np.int64)
         for row, sample in enumerate(samples):
-            part, index = self._training_sample(sample) if training else self._held_out[sample]
+            part, index = self._locate(sample, training)
             tokens = part.tokens[index * length : (index + 1) * length + 1]
             # A sharded embedding would silently return zeros for an out-of-range id.
             if tokens.min() < 0 or tokens.max() >= self._settings.vocab_size:
@@ -84,8 +89,27 @@ class Samples:
             inputs[row, : len(tokens) - 1], labels[row, : len(tokens) - 1] = tokens[:-1], tokens[1:]
         return inputs, labels
 
-    def _training_sample(self, position: int) -> tuple[_Part, int]:
-        source, served = self._blend.locate(position)
+    def document_starts(
+        self, samples: Sequence[int], training: bool, end_token: int | None
+    ) -> NDArray[Any]:
+        """[samples, seq_length]: for each position, where in the sample its document starts.
+
+        One starts after each `end_token`, as in Megatron, and wherever the file's index says so.
+        """
+        length = self._settings.seq_length
+        starts = np.zeros((len(samples), length), np.int64)
+        for row, sample in zip(starts, samples, strict=True):
+            part, index = self._locate(sample, training)
+            first = part.span.start + index * length
+            indexed = part.file.document_starts(first, first + length) - first
+            ended = np.flatnonzero(part.file.tokens[first : first + length - 1] == end_token) + 1
+            row[indexed], row[ended] = indexed, ended
+        return np.maximum.accumulate(starts, axis=1)
+
+    def _locate(self, sample: int, training: bool) -> tuple[_Part, int]:
+        if not training:
+            return self._held_out[sample]
+        source, served = self._blend.locate(sample)
         seed = f"{self._settings.seed}/{source}"
         return self._train[source], shuffled(served, self._counts[source], seed)
 

@@ -1,5 +1,6 @@
-"""Preflight for Gemma2: the layout, the weights, the tokenizer and the data."""
+"""Preflight: the model, the layout, the weights, the tokenizer and the data."""
 
+import math
 import re
 from collections.abc import Iterator
 
@@ -8,20 +9,50 @@ from toolkit.data import Text, TokenFile, Tokenizer
 from toolkit_megatron.data.corpus import find_sources, first_release_corpus
 from toolkit_megatron.data.samples import check_size, out_of_vocabulary
 from toolkit_megatron.engines import driver_side
+from toolkit_megatron.families.architecture import SIZES, SWITCHES, Architecture
+from toolkit_megatron.families.config import (
+    SCALINGS,
+    closest_family,
+    family_named,
+    inexpressible,
+    title,
+)
 from toolkit_megatron.settings import NoEffectOnTorch, PretrainSettings
 from toolkit_megatron.weights import pretrained
-from toolkit_megatron.weights.architecture import SHAPE_KEYS
 
 _SMALLEST_GPU_HEAD = 16  # flex_attention's kernels need it.
+_FIRST_RELEASE = {name: Architecture.model_fields[name].default for name in SWITCHES}
+_PUBLISHED = {
+    "gemma2": "google/gemma-2-9b",
+    "llama": "meta-llama/Llama-3.1-8B",
+    "qwen3": "Qwen/Qwen3-8B-Base",
+}
 
 
 def check(run: Run[PretrainSettings], machine: Machine) -> list[Finding]:
-    rest = _shape, _layout, _weights, _tokenizer, _data, _evaluation, _no_effect
+    rest = (
+        _family,
+        _rotary,
+        _shape,
+        _layout,
+        _weights,
+        _optimizer,
+        _tokenizer,
+        _data,
+        _evaluation,
+        _no_effect,
+    )
     return Finding.gather(_placeholders(run), _engine(run, machine), *(each(run) for each in rest))
 
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _typed(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return _flag(name if value else f"no_{name}")
+    return f"{_flag(name)} {'unset' if value is None else value}"
 
 
 def _must_divide(settings: PretrainSettings, divisor: str, *names: str) -> Iterator[Finding]:
@@ -53,12 +84,45 @@ def _engine(run: Run[PretrainSettings], machine: Machine) -> Iterator[Finding]:
         yield Finding("error", "engine", "The torch engine does not run on NPUs.", fix)
 
 
+def _family(run: Run[PretrainSettings]) -> Iterator[Finding]:
+    settings = run.settings
+    if settings.family == "auto":
+        if "family" in run.given:  # Else --load cannot be read, which `_weights` reports.
+            yield Finding("error", "family", "--family auto is a recipe's value.", "Drop the flag.")
+        return
+    family = family_named(settings.family)
+    if not (lost := inexpressible(settings)):
+        return
+    ours = " ".join(_typed(name, getattr(settings, name)) for name in lost)
+    message = f"transformers' {title(family)} cannot have {ours}, so final/ would be another model."
+    other = closest_family({}, settings.model_dump(include={*run.given, *lost}))
+    is_better = other != family and not settings.load
+    fix = f"Pass --family {other.model_type}, or drop that." if is_better else "Drop that."
+    yield Finding("error", "family", message, fix)
+
+
+def _rotary(run: Run[PretrainSettings]) -> Iterator[Finding]:
+    settings, kind = run.settings, run.settings.rope_scaling_type
+    if idle := [n for n in SCALINGS["llama3"] if n in run.given and n not in SCALINGS[kind]]:
+        defaults = PretrainSettings.model_fields
+        if idle := [name for name in idle if getattr(settings, name) != defaults[name].default]:
+            message = f"--rope-scaling-type {kind} does not use {' or '.join(map(_flag, idle))}."
+            yield Finding("warning", "rotary", message, "Pass the type of scaling that you mean.")
+    for name in (name for name in SCALINGS[kind] if getattr(settings, name) is None):
+        message = f"--rope-scaling-type {kind} needs {_flag(name)}."
+        yield Finding("error", "rotary", message, "Give the length that the model was trained at.")
+    if kind == "llama3" and settings.low_freq_factor >= settings.high_freq_factor:
+        message = "--low-freq-factor must be below --high-freq-factor."
+        yield Finding("error", "rotary", message, "Llama 3.1 has 1 and 4.")
+    if kind == "yarn" and settings.rotary_base <= 1:
+        yield Finding("error", "rotary", "yarn needs a --rotary-base above 1.", "Raise it.")
+
+
 def _shape(run: Run[PretrainSettings]) -> Iterator[Finding]:
     settings = run.settings
     yield from _must_divide(settings, "num_query_groups", "num_attention_heads")
-    # transformers requires this, and final/ must load in transformers.
+    # Most of transformers' families require this, and final/ must load in transformers.
     yield from _must_divide(settings, "num_attention_heads", "hidden_size")
-    yield from _must_divide(settings, "make_vocab_size_divisible_by", "vocab_size")
     if settings.seq_length > settings.max_position_embeddings:
         message = (
             f"--seq-length {settings.seq_length} is above --max-position-embeddings "
@@ -72,14 +136,22 @@ def _shape(run: Run[PretrainSettings]) -> Iterator[Finding]:
 
 def _layout(run: Run[PretrainSettings]) -> Iterator[Finding]:
     settings, stages = run.settings, run.settings.pipeline_model_parallel_size
-    if settings.world_size % settings.model_parallel_size:
+    tensor, parts = settings.tensor_model_parallel_size, settings.context_parallel_size
+    if settings.world_size % (needed := settings.model_parallel_size * parts):
         message = (
-            f"Tensor parallel {settings.tensor_model_parallel_size} × pipeline {stages} needs a "
-            f"multiple of {settings.model_parallel_size} workers, not {settings.world_size}."
+            f"Tensor parallel {tensor}{f' × context {parts}' * (parts > 1)} × pipeline {stages} "
+            f"needs a multiple of {needed} workers, not {settings.world_size}."
         )
-        fix = "Change --nproc, --tensor-model-parallel-size or --pipeline-model-parallel-size."
-        yield Finding("error", "layout", message, fix)
-    split = ["num_attention_heads", "num_query_groups", "ffn_hidden_size", "vocab_size"]
+        yield Finding("error", "layout", message, "Change --nproc, or one of those sizes.")
+    if parts > 1 and settings.seq_length % (unit := parts * math.lcm(2, tensor)):
+        message = (
+            f"--context-parallel-size {parts} cannot split --seq-length {settings.seq_length}."
+        )
+        yield Finding("error", "divisibility", message, f"Make the length a multiple of {unit}.")
+    if (tensor - 1) * math.ceil(settings.vocab_size / tensor) >= settings.vocab_size:
+        message = f"--vocab-size {settings.vocab_size} is too small to split {tensor} ways."
+        yield Finding("error", "divisibility", message, "Lower --tensor-model-parallel-size.")
+    split = ["num_attention_heads", "num_query_groups", "ffn_hidden_size"]
     split += ["seq_length"] if settings.sequence_parallel else []
     yield from _must_divide(settings, "tensor_model_parallel_size", *split)
     if stages > settings.num_layers:
@@ -99,17 +171,20 @@ def _layout(run: Run[PretrainSettings]) -> Iterator[Finding]:
 def _weights(run: Run[PretrainSettings]) -> Iterator[Finding]:
     settings = run.settings
     if run.resume:
-        origin, theirs = "The checkpoint", run.resume.settings
+        origin, theirs = "The checkpoint", {**_FIRST_RELEASE, **run.resume.settings}
     elif settings.load:
         origin, theirs = f"--load {settings.load}", pretrained.read_architecture(settings.load)
     else:
         if run.profile is None and not settings.resume_from_checkpoint:
-            fix = "To go on from the published model, pass --load google/gemma-2-9b."
+            fix = f"To go on from a published model, pass --load {_published(settings)}."
             yield Finding("warning", "random-weights", "Training starts from random weights.", fix)
         return
     ours = settings.model_dump()
-    if differing := [name for name in SHAPE_KEYS if theirs.get(name, ours[name]) != ours[name]]:
-        sizes = ", ".join(f"{_flag(name)} {theirs[name]} (not {ours[name]})" for name in differing)
+    if differing := [n for n in (*SIZES, *SWITCHES) if theirs.get(n, ours[n]) != ours[n]]:
+        sizes = ", ".join(
+            _typed(name, theirs[name]) + f" (not {ours[name]})" * (name in SIZES)
+            for name in differing
+        )
         fix = "Give the profile and the flags that it was made with."
         yield Finding("error", "shape", f"{origin} has {sizes}.", fix)
     elif not run.resume and settings.load:
@@ -119,6 +194,19 @@ def _weights(run: Run[PretrainSettings]) -> Iterator[Finding]:
             yield Finding("error", "damaged", message, "Copy it again, or name another.")
         elif source and source.kind != "torch":
             source.open(settings)
+
+
+def _optimizer(run: Run[PretrainSettings]) -> Iterator[Finding]:
+    if run.resume is None:
+        return
+    if (theirs := run.resume.settings.get("optimizer", "adam")) != run.settings.optimizer:
+        message = f"The checkpoint has the state of --optimizer {theirs}."
+        fix = "Keep that optimizer. To take only the weights, give the checkpoint to --load."
+        yield Finding("error", "resume", message, fix)
+
+
+def _published(settings: PretrainSettings) -> str:
+    return _PUBLISHED.get(settings.family, "OWNER/MODEL")
 
 
 def _tokenizer(run: Run[PretrainSettings]) -> Iterator[Finding]:
@@ -132,7 +220,7 @@ def _tokenizer(run: Run[PretrainSettings]) -> Iterator[Finding]:
     if settings.load:
         pretrained.read_architecture(settings.load)  # If it can't be read, that is the problem.
     kinds = {type(source.data) for source in find_sources(settings)}
-    name_it = "Pass --tokenizer-name-or-path, such as google/gemma-2-9b."
+    name_it = f"Pass --tokenizer-name-or-path, such as {_published(settings)}."
     if Text not in kinds:
         yield Finding("warning", "tokenizer", "final/ will have no tokenizer.", name_it)
     elif not settings.train_tokenizer or TokenFile in kinds:

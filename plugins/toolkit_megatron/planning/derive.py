@@ -7,17 +7,27 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from toolkit import Machine, Run, UserError
+from toolkit import Checkpoint, Machine, Run, UserError
 from toolkit.data import TokenFile
 from toolkit_megatron.data.corpus import find_sources
 from toolkit_megatron.engines import driver_side
 from toolkit_megatron.engines.mindspeed import checkout
+from toolkit_megatron.families.architecture import Architecture
+from toolkit_megatron.families.config import (
+    closest_family,
+    family_named,
+    features,
+    inexpressible,
+    title,
+)
+from toolkit_megatron.planning.memory import peak_parts
 from toolkit_megatron.settings import MULTI_NODE_PORT, PretrainSettings
 from toolkit_megatron.weights import pretrained
 
 Derived = Iterator[tuple[str, Any, str]]
 
 _VOCABULARY_MULTIPLE = 128  # Any usual tensor-parallel size divides it.
+_USABLE_MEMORY = 0.85  # The rest is for the runtime, and for the estimate's error.
 
 
 def derive(run: Run[PretrainSettings], machine: Machine) -> dict[str, tuple[Any, str]]:
@@ -31,11 +41,14 @@ def derive(run: Run[PretrainSettings], machine: Machine) -> dict[str, tuple[Any,
     for rule in (
         partial(_engine, machine),
         _from_load,
+        partial(_from_checkpoint, run.resume),
+        _family,
         _vocabulary,
         _workers,
         _micro_batch,
         engine_rule,
         partial(_compiling, machine),
+        partial(_context, machine),
     ):
         with suppress(UserError):  # Preflight meets the same problem, and reports it.
             for name, value, reason in rule(settings, run.given):
@@ -58,17 +71,52 @@ def _engine(machine: Machine, settings: PretrainSettings, given: frozenset[str])
         yield "device", "npu", f"for --engine {engine}"
 
 
-def _from_load(settings: PretrainSettings, _given: frozenset[str]) -> Derived:
+def _from_load(settings: PretrainSettings, given: frozenset[str]) -> Derived:
     if settings.load is None:
         longest = max(settings.max_position_embeddings, settings.seq_length)
         yield "max_position_embeddings", longest, "to cover --seq-length"
         return
     values = pretrained.read_architecture(settings.load)
+    if not (values.get("interleave_sliding_window", True) or "interleave_sliding_window" in given):
+        values.pop("sliding_window_pattern", None)
     yield from ((name, value, "from --load") for name, value in values.items())
     longest = values.get("max_position_embeddings", settings.max_position_embeddings)
     yield "seq_length", min(settings.seq_length, longest), "from --load"
     if tokenizer := pretrained.find_tokenizer(settings.load):
         yield "tokenizer_name_or_path", tokenizer, "from --load"
+
+
+def _from_checkpoint(
+    resume: Checkpoint | None, settings: PretrainSettings, _given: frozenset[str]
+) -> Derived:
+    """A recipe that takes its model from --load can resume without it."""
+    if resume and settings.family == "auto":
+        names = (name for name in Architecture.model_fields if name in resume.settings)
+        yield from ((name, resume.settings[name], "from the checkpoint") for name in names)
+
+
+def _family(settings: PretrainSettings, given: frozenset[str]) -> Derived:
+    """With no model to load, a family and Megatron's switches each imply the other."""
+    is_open = settings.family == "auto"
+    if settings.load or not (is_open or "family" in given):
+        return
+    if is_open:
+        wanted = settings.model_dump(include={*given})
+        family = closest_family(settings.model_dump(), wanted)
+        yield "family", family.model_type, "as the model's settings describe"
+        heads = settings.num_attention_heads
+        if given & {"hidden_size", "num_attention_heads"}:
+            yield "kv_channels", settings.hidden_size // heads, "as in Megatron"
+        if "num_attention_heads" in given:
+            yield "num_query_groups", heads, "as in Megatron"
+    else:
+        family = family_named(settings.family)
+        if not inexpressible(settings):  # The recipe's model is of that family already.
+            return
+    usual = features(family)
+    if not (usual["interleave_sliding_window"] or "interleave_sliding_window" in given):
+        del usual["sliding_window_pattern"]
+    yield from ((name, value, f"as in {title(family)}") for name, value in usual.items())
 
 
 def _vocabulary(settings: PretrainSettings, _given: frozenset[str]) -> Derived:
@@ -90,6 +138,7 @@ def _workers(settings: PretrainSettings, given: frozenset[str]) -> Derived:
     if settings.nnodes > 1 and settings.master_port is None:
         yield "master_port", MULTI_NODE_PORT, "for several nodes"
     tensor, stages = settings.tensor_model_parallel_size, settings.pipeline_model_parallel_size
+    stages *= settings.context_parallel_size  # Both take workers from data parallelism.
     if "tensor_model_parallel_size" not in given:
         tensor = math.gcd(tensor, max(1, settings.world_size // stages), settings.num_query_groups)
         yield "tensor_model_parallel_size", tensor, "to fit the workers and the heads"
@@ -101,6 +150,26 @@ def _compiling(machine: Machine, settings: PretrainSettings, _given: frozenset[s
     if settings.engine == "torch" and settings.device != "npu":
         found = settings.derive_compiling(machine, settings.parameter_count, settings.seq_length)
         yield from ((name, *entry) for name, entry in found.items())
+
+
+def _context(machine: Machine, settings: PretrainSettings, _given: frozenset[str]) -> Derived:
+    """Splits sequences that are too long for one GPU, even with every other saving."""
+    memory = min((gpu.memory_bytes for gpu in machine.accelerators[: settings.nproc]), default=0)
+    if (
+        settings.engine != "torch"
+        or settings.device != "cuda"
+        or settings.context_parallel_size > 1
+    ):
+        return
+    frugal = {"micro_batch_size": 1, "activation_checkpointing": True, "reshard_each_pass": True}
+    sizes = (2**power for power in range(settings.data_parallel_size.bit_length()))
+    for parts in (size for size in sizes if settings.data_parallel_size % size == 0):
+        split = settings.model_copy(update={**frugal, "context_parallel_size": parts})
+        if parts > 1 and settings.seq_length % (2 * parts * settings.tensor_model_parallel_size):
+            return
+        if sum(peak_parts(split).values()) <= _USABLE_MEMORY * memory:
+            yield "context_parallel_size", parts, "to fit in memory"
+            return
 
 
 def _micro_batch(settings: PretrainSettings, _given: frozenset[str]) -> Derived:

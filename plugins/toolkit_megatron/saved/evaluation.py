@@ -20,6 +20,7 @@ _ONE_WORKER = {
     "engine": "torch",
     "tensor_model_parallel_size": 1,
     "pipeline_model_parallel_size": 1,
+    "context_parallel_size": 1,
     "sequence_parallel": False,
     "load": None,
 }

@@ -1,11 +1,12 @@
 """Writes the config and tokenizer files of `final/`, and implements `toolkit export`."""
 
+import json
 from pathlib import Path
 
 from toolkit import Export, Run, SavedModel, UserError
 from toolkit.data import Tokenizer
 from toolkit_megatron.settings import PretrainSettings, load_recipe
-from toolkit_megatron.weights.conversion import convert, copy_companions, write_config
+from toolkit_megatron.weights.conversion import convert, copy_companions, save_config
 from toolkit_megatron.weights.folder import TOKENIZER_FOLDER, WeightsFolder
 
 
@@ -13,7 +14,7 @@ def write_model_files(run: Run[PretrainSettings], folder: Path, dtype: str = "fl
     """`dtype` defaults to fp32, the master weights': bf16 would lose a short run's updates."""
     if run.prepared["has_tokenizer"]:
         Tokenizer.read(run.folder / TOKENIZER_FOLDER).save(folder)
-    write_config(run.settings, folder, initializer_range=run.settings.init_method_std, dtype=dtype)
+    save_config(run.settings, folder, initializer_range=run.settings.init_method_std, dtype=dtype)
 
 
 def pretrained_source(saved: SavedModel) -> WeightsFolder | None:
@@ -34,10 +35,12 @@ def export_weights(export: Export) -> bool | None:
         return None
     if export.format == "megatron" and export.dtype:
         raise UserError("--format megatron does not take --dtype.", "Drop the flag.")
-    model = source.model(load_recipe().values)
+    model = source.model(load_recipe("gemma2-9b").values)
     layout = (export.tensor_parallel, export.pipeline_parallel)
     convert(source, model, export.folder, layout if export.format == "megatron" else None)
     copy_companions(source, export.folder)
-    if not (export.folder / "config.json").exists():
-        write_config(model, export.folder)
+    # A multimodal model's config would promise weights that were left behind.
+    config = export.folder / "config.json"
+    if not config.exists() or json.loads(config.read_bytes())["model_type"] != model.family:
+        save_config(model, export.folder)
     return True

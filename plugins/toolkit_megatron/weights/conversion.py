@@ -6,7 +6,8 @@ from pathlib import Path
 
 from toolkit import run_probe
 from toolkit.data import Tokenizer
-from toolkit_megatron.weights.architecture import Architecture
+from toolkit_megatron.families.architecture import Architecture
+from toolkit_megatron.families.config import family_named, write_config
 from toolkit_megatron.weights.folder import WeightsFolder
 from toolkit_megatron.weights.hugging_face import write_safetensors
 from toolkit_megatron.weights.megatron import write_megatron
@@ -46,14 +47,15 @@ def copy_companions(source: WeightsFolder, folder: Path) -> None:
                 shutil.copyfile(path, folder / path.name)
 
 
-def write_config(model: Architecture, folder: Path, **more: object) -> None:
-    """Special token ids come from the tokenizer in `folder`, or else are Gemma's defaults."""
-    ids: dict[str, int | None] = {"pad": 0, "eos": 1, "bos": 2}
+def save_config(model: Architecture, folder: Path, **more: object) -> None:
+    """Special token ids come from the tokenizer in `folder`, or else are the family's defaults."""
+    usual = family_named(model.family).defaults
+    ids = {role: usual.get(f"{role}_token_id") for role in ("pad", "eos", "bos")}
     if (folder / "tokenizer.json").is_file() and (folder / "tokenizer_config.json").is_file():
         names = ("tokenizer.json", "tokenizer_config.json")
         tokenizer = Tokenizer({name: (folder / name).read_text("utf-8") for name in names})
         ids = {role: tokenizer.special_id(role) for role in ids}
     special = {f"{role}_token_id": token for role, token in ids.items()}
-    config = {**model.to_config(), **special, **more}
+    config = {**write_config(model), **special, **more}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     (folder / "generation_config.json").write_text(json.dumps(special, indent=2) + "\n")

@@ -1,17 +1,20 @@
 """A folder of weights, of whichever kind: what model it holds, and where its tokenizer is."""
 
 import json
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
-from toolkit import Checkpoint, RunFolder, UserError
-from toolkit_megatron.weights.architecture import Architecture, values_from_config
+from toolkit import Checkpoint, RunFolder, UserError, installed_families
+from toolkit_megatron.families.architecture import Architecture
+from toolkit_megatron.families.config import Unsupported, read_config, title
 from toolkit_megatron.weights.hugging_face import SafetensorsWeights, locate_weights
 from toolkit_megatron.weights.megatron import TRACKER, Iteration, MegatronWeights, is_megatron
+from toolkit_megatron.weights.megatron_arguments import Impossible, Incomplete, read_arguments
 from toolkit_megatron.weights.tensors import Weights
 
 TOKENIZER_FOLDER = RunFolder(Path()).prepared / "tokenizer"  # Inside a run folder.
@@ -59,22 +62,23 @@ class WeightsFolder:
             known = checkpoint.settings
             if "num_query_groups" not in known:
                 raise UserError(f"{self.folder} is another recipe's checkpoint.", code="load")
-        elif (self.home / "config.json").is_file():
-            return read_config(self.home / "config.json")
-        else:
-            known = Iteration.find(self.folder).arguments()
-            known = {
-                **known,
-                "vocab_size": known.get("vocab_size") or known.get("padded_vocab_size"),
-            }
-        values, kinds = {}, Architecture.__annotations__
-        for name in Architecture.model_fields:
-            if known.get(name) is not None:
-                try:
-                    values[name] = TypeAdapter(kinds[name]).validate_python(known[name])
-                except ValidationError:
-                    raise self._impossible(name) from None
-        return values
+            try:
+                return Architecture.model_validate(known).model_dump()
+            except ValidationError as error:
+                raise self._impossible(error.errors()[0]["loc"][0]) from None
+        if (self.home / "config.json").is_file():
+            return config_values(self.home / "config.json", str(self.home))
+        try:
+            return read_arguments(Iteration.find(self.folder).arguments())
+        except Impossible as error:
+            raise self._impossible(error.args[0]) from None
+        except Incomplete:
+            message = f"{self.folder} was converted by MindSpeed, which omits the rotary settings."
+            fix = "Put the model's Hugging Face config.json beside the tracker file."
+            raise UserError(message, fix, code="load") from None
+        except Unsupported as reason:
+            then = "Convert it with Megatron's tools. To train any transformers model on your text:"
+            raise _unsupported(str(self.folder), reason, then, "CONVERTED") from None
 
     def model(self, defaults: Mapping[str, Any]) -> Architecture:
         try:
@@ -93,10 +97,22 @@ class WeightsFolder:
         return SafetensorsWeights(locate_weights(self.folder, model))
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def config_values(path: Path, name: str) -> dict[str, Any]:
+    """`name` is the model's, as the user would give it."""
     try:
-        return values_from_config(json.loads(path.read_bytes()))
-    except (ValueError, OSError, AttributeError) as error:
-        reason = " ".join(str(error).split()[:30])
-        message = f"{path} is not that of a Gemma2 model we can train: {reason}."
-        raise UserError(message, "Give a Gemma2 model.", code="load") from None
+        return read_config(json.loads(path.read_bytes())).model_dump()
+    except Unsupported as reason:
+        then = "To train any transformers model on your text:"
+        raise _unsupported(name, reason, then, name) from None
+    except (ValueError, OSError, AttributeError, TypeError, KeyError, ArithmeticError) as error:
+        reason_text = " ".join(str(error).split()[:30])
+        message = f"{path} is not a model's config: {reason_text}."
+        raise UserError(message, "Restore the file that transformers saved.", code="load") from None
+
+
+def _unsupported(name: str, reason: Unsupported, then: str, model_name: str) -> UserError:
+    known = ", ".join(map(title, installed_families().values()))
+    other = ["toolkit", "recipe", "qwen-lora-sft", "--model-name", model_name, "--lora-r", "0"]
+    fix = f"It has these dense families: {known}. {then}\n{shlex.join(other)} --train-file TEXT"
+    message = f"The pretraining engine does not implement {name}: {reason}."
+    return UserError(message, fix, code="load")

@@ -1,6 +1,7 @@
 """Reads and writes Hugging Face's safetensors files, without the framework that bf16 needs."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from itertools import starmap
@@ -12,11 +13,12 @@ from safetensors import safe_open
 
 from toolkit import UserError
 from toolkit.data import StoredTensor, safetensors_files, write_shards
-from toolkit_megatron.weights.architecture import Architecture
+from toolkit_megatron.families.architecture import Architecture, transformers_name
 from toolkit_megatron.weights.tensors import NUMBERS, Array, Number, Weights
 
 INDEX = "model.safetensors.index.json"
 SHARD_BYTES = 4 * 10**9
+_PREFIX = re.compile(r"^(model\.|language_model\.)*")  # The second is in multimodal models.
 
 
 def locate_weights(folder: Path, architecture: Architecture) -> dict[str, tuple[str, str]]:
@@ -26,8 +28,8 @@ def locate_weights(folder: Path, architecture: Architecture) -> dict[str, tuple[
     for path in safetensors_files(folder, code="load"):
         with safe_open(path, framework="numpy") as file:
             for key in file.keys():  # noqa: SIM118 (not a dict)
-                found[key.removeprefix("model.")] = (str(path), key)
-                shapes[key.removeprefix("model.")] = tuple(file.get_slice(key).get_shape())
+                name = _PREFIX.sub("", key)
+                found[name], shapes[name] = (str(path), key), tuple(file.get_slice(key).get_shape())
     expected = architecture.weight_shapes()
     for name, shape in expected.items():
         if shapes.get(name) != shape:
@@ -64,7 +66,7 @@ def write_safetensors(weights: Weights, architecture: Architecture, folder: Path
     def stored(name: str, shape: Sequence[int]) -> StoredTensor:
         number, read = weights.number(name), partial(weights.read, name)
         width = np.dtype(number.held_as).itemsize
-        return StoredTensor(f"model.{name}", number.safetensors, shape, width, read)
+        return StoredTensor(transformers_name(name), number.safetensors, shape, width, read)
 
     write_shards(folder, starmap(stored, architecture.weight_shapes().items()), SHARD_BYTES)
 

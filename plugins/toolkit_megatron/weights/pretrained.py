@@ -10,7 +10,7 @@ from toolkit import Run, RunFolder, UserError
 from toolkit.data import ModelSource, Tokenizer, user_path
 from toolkit_megatron.settings import PretrainSettings
 from toolkit_megatron.weights.conversion import Layout, convert
-from toolkit_megatron.weights.folder import WeightsFolder, read_config
+from toolkit_megatron.weights.folder import WeightsFolder, config_values
 from toolkit_megatron.weights.hugging_face import INDEX
 from toolkit_megatron.weights.megatron import TRACKER, Iteration
 
@@ -59,7 +59,7 @@ def find_tokenizer(name: str) -> str | None:
 
 def read_architecture(name: str) -> dict[str, Any]:
     source = local_source(name)
-    return source.architecture() if source else read_config(_hub_config(name))
+    return source.architecture() if source else config_values(_hub_config(name), name)
 
 
 def fetch_source(name: str) -> WeightsFolder:

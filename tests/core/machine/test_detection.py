@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from toolkit.machine.detection import cgroup_memory_limits, list_npus
+from toolkit.machine.detection import cgroup_cpu_limits, cgroup_memory_limits, list_npus
 
 ASCEND_950 = """\
 | NPU ID | Name        | Health       | Power(W)    Temp(C)          Hugepages-Usage(page) |
@@ -62,3 +62,25 @@ def test_the_memory_limit_of_a_job_or_a_container_is_found(membership, files):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(f"{limit}\n")
     assert min(cgroup_memory_limits(membership, Path())) == 4096
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/pod/app\n", {"pod/app/cpu.max": "max 100000", "pod/cpu.max": "250000 100000"}),
+        (
+            "3:cpu,cpuacct:/job\n",
+            {
+                "cpu/cpu.cfs_quota_us": -1,
+                "cpu/cpu.cfs_period_us": 100000,
+                "cpu/job/cpu.cfs_quota_us": 150000,
+                "cpu/job/cpu.cfs_period_us": 50000,
+            },
+        ),
+    ],
+)
+def test_the_cpu_quota_of_a_container_is_found(membership, files):
+    for name, limit in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(f"{limit}\n")
+    assert [*cgroup_cpu_limits(membership, Path())] == [3]

@@ -7,7 +7,7 @@ import torch
 
 from tests.plugins import bigram
 from toolkit import Run, Worker
-from toolkit.training.loop import learning_rate
+from toolkit.settings.schedule import learning_rate
 from toolkit.training.torch.distributed import process_group
 
 ALONE = Worker(0, 1, 0, "cpu")

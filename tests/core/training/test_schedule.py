@@ -3,7 +3,7 @@ import torch
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from toolkit import Settings
-from toolkit.training.loop import learning_rate
+from toolkit.settings.schedule import learning_rate
 
 
 @pytest.mark.parametrize("style", ["cosine", "linear", "constant"])

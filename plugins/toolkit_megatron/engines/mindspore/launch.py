@@ -38,7 +38,8 @@ def derive(run: Run[PretrainSettings]) -> dict[str, tuple[Any, str]]:
 
 def check(run: Run[PretrainSettings], machine: Machine) -> list[Finding]:
     settings = run.settings
-    return [*(msrun.check_installed(settings) or _toolkit_there(settings)), *_target(settings)]
+    installed = msrun.check_installed(settings) or _toolkit_there(settings)
+    return [*installed, *_target(settings), *_model(settings)]
 
 
 def launch(run: Run[PretrainSettings], machine: Machine) -> Launch:
@@ -74,6 +75,27 @@ def _target(settings: PretrainSettings) -> Iterator[Finding]:
         message = f"--pipeline-model-parallel-size {stages}: the mindspore engine has one stage."
         other = "mindspeed" if settings.device == "npu" else "torch"
         yield Finding("error", "layout", message, f"Set it to 1, or pass --engine {other}.")
+
+
+def _model(s: PretrainSettings) -> Iterator[Finding]:
+    if s.family not in ("gemma2", "auto"):  # `auto` remains only if --load cannot be read.
+        message = f"The mindspore engine trains only Gemma2, and this model is a {s.family}."
+        other = "mindspeed" if s.device == "npu" else "torch"
+        yield Finding("error", "engine", message, f"Pass --engine {other}.")
+        return
+    lacking = {
+        "an untied head": not s.is_tied,
+        "rotary scaling": s.rope_scaling_type != "none",
+        "context parallelism": s.context_parallel_size > 1,
+        "--reset-attention-mask": s.reset_attention_mask,
+        "Muon": s.optimizer == "muon",
+        "padding for a vocabulary that the tensor size does not divide": (
+            s.vocab_size % s.tensor_model_parallel_size
+        ),
+    }
+    if wanted := [name for name, is_wanted in lacking.items() if is_wanted]:
+        message = f"The mindspore engine lacks {', and '.join(wanted)}."
+        yield Finding("error", "engine", message, "Do without, or pass --engine torch.")
 
 
 def _toolkit_there(settings: PretrainSettings) -> Iterator[Finding]:

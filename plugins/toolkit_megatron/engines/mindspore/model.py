@@ -14,7 +14,7 @@ from mindspore.common.initializer import initializer
 from toolkit_megatron.engines.mindspore.attention import BlockedAttention
 from toolkit_megatron.engines.mindspore.loss import VocabularyParallelLoss, locate
 from toolkit_megatron.engines.mindspore.parallel import Stream
-from toolkit_megatron.weights.architecture import Architecture
+from toolkit_megatron.families.architecture import Architecture
 
 
 def _weight(*shape: int) -> Parameter:
@@ -69,8 +69,8 @@ class Attention(nn.Cell):
         self.k_proj = Linear(arch.hidden_size, self.groups * arch.kv_channels)
         self.v_proj = Linear(arch.hidden_size, self.groups * arch.kv_channels)
         self.o_proj = Linear(queries, arch.hidden_size)
-        scale = arch.query_pre_attn_scalar**-0.5
-        self.attend = BlockedAttention(scale, arch.attn_logit_softcapping, arch.window(layer))
+        cap, window = arch.attn_logit_softcapping, arch.window(layer)
+        self.attend = BlockedAttention(arch.attention_scale, cap, window)
 
     def construct(self, x: Tensor, length: int) -> Tensor:
         tokens, size, base = x.shape[0], self.arch.kv_channels, self.arch.rotary_base

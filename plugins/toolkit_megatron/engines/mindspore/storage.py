@@ -10,7 +10,7 @@ from toolkit_megatron.engines.mindspore.collectives import Group
 from toolkit_megatron.engines.mindspore.mesh import Mesh
 from toolkit_megatron.engines.mindspore.parallel import split_axis
 from toolkit_megatron.engines.mindspore.weights import Values, stored_weights
-from toolkit_megatron.weights.architecture import Architecture
+from toolkit_megatron.families.architecture import Architecture
 from toolkit_megatron.weights.hugging_face import locate_weights, write_safetensors
 from toolkit_megatron.weights.tensors import NUMBERS, Array, Number
 

@@ -9,7 +9,7 @@ from mindspore import Tensor
 from toolkit_megatron.engines.mindspore.collectives import Group
 from toolkit_megatron.engines.mindspore.model import Gemma2
 from toolkit_megatron.engines.mindspore.parallel import Region, region
-from toolkit_megatron.weights.architecture import Architecture
+from toolkit_megatron.families.architecture import Architecture
 from toolkit_megatron.weights.hugging_face import SafetensorsWeights
 from toolkit_megatron.weights.tensors import Array
 

@@ -1,1 +1,1 @@
-"""Gemma2 on torch: a plain model, with parallelism applied from outside."""
+"""The torch engine: a plain model, with parallelism applied from outside."""

@@ -7,7 +7,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from toolkit import UserError
-from toolkit_megatron.weights.architecture import Architecture
+from toolkit_megatron.families.architecture import Architecture
 from toolkit_megatron.weights.conversion import Layout, write
 from toolkit_megatron.weights.tensors import NUMBERS, Array, Number
 

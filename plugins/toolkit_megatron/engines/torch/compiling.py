@@ -13,26 +13,29 @@ from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 
 from toolkit.training.torch import ChunkedLoss, Tuner
-from toolkit_megatron.engines.torch.model import Gemma2, Layer
+from toolkit_megatron.engines.torch.model import Decoder, Layer
 from toolkit_megatron.settings import PretrainSettings
 
 COMPILED = "compiled layers"
 _OVERLAPPED = "compiled layers that overlap their collectives"
 
 
-def can_compile(model: Gemma2, tuner: Tuner) -> bool:
-    """All layers share the graph checked on the first, so no plugin may have altered any."""
+def can_compile(model: Decoder, tuner: Tuner) -> bool:
+    """All layers share the code checked on the first, so no plugin may have altered any."""
     return tuner.unaltered(
         COMPILED, model.layers.named_modules(prefix="layers"), "toolkit_megatron."
     )
 
 
 def tune(
-    model: Gemma2, settings: PretrainSettings, mesh: DeviceMesh, tuner: Tuner, compiles: bool
+    model: Decoder, settings: PretrainSettings, mesh: DeviceMesh, tuner: Tuner, compiles: bool
 ) -> None:
     parts = settings.tensor_model_parallel_size
     heads = settings.num_attention_heads // parts, settings.num_query_groups // parts
-    model.attention.tune(tuner, *heads, settings.kv_channels)
+    windows = map(settings.window, range(settings.num_layers))
+    slides = any(window and window < settings.seq_length for window in windows)
+    is_cut = settings.context_parallel_size > 1 or settings.reset_attention_mask
+    model.attention.tune(tuner, *heads, settings.kv_channels, windows=slides, pieces=is_cut)
     if isinstance(model.loss, ChunkedLoss):
         model.loss.tune(tuner, settings.vocab_size // parts, bool(settings.torch_compile))
     compiled = _compile(model, settings, mesh["tp"], tuner) if compiles else None
@@ -44,13 +47,16 @@ def tune(
 
 
 def _compile(
-    model: Gemma2, settings: PretrainSettings, mesh: DeviceMesh, tuner: Tuner
+    model: Decoder, settings: PretrainSettings, mesh: DeviceMesh, tuner: Tuner
 ) -> Callable[..., Tensor] | None:
     """The check uses a real micro-batch's shape, so training reuses its graph."""
     name, layer = next(iter(model.layers.items()))
-    length = settings.seq_length // model.sequence_parts
+    length, starts = settings.local_length // model.sequence_parts, None
+    if settings.reset_attention_mask:
+        shape = settings.micro_batch_size, settings.local_length
+        starts = torch.zeros(shape, dtype=torch.int64, device=tuner.device)
     x = tuner.random(settings.micro_batch_size, length, settings.hidden_size)
-    inputs = layer, x, *model.positions(int(name), x)
+    inputs = layer, x, *model.positions(settings.window(int(name)), x, starts)
     if isinstance(layer, FSDPModule):
         layer.unshard()
     attempt = partial(tuner.compile, parameters=[*layer.parameters()])

@@ -1,4 +1,4 @@
-"""Pipeline stages on torch's 1F1B schedule, and the embedding that two of them share."""
+"""Pipeline stages on torch's 1F1B schedule, and the tied embedding that two of them share."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,14 +10,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor
 
-from toolkit_megatron.engines.torch.model import Gemma2
+from toolkit_megatron.engines.torch.model import Decoder
+from toolkit_megatron.families.architecture import EMBEDDING, HEAD
 from toolkit_megatron.settings import PretrainSettings
 
 
 class Pipeline:
     def __init__(
         self,
-        model: Gemma2,
+        model: Decoder,
         settings: PretrainSettings,
         mesh: DeviceMesh,
         device: torch.device,
@@ -30,7 +31,7 @@ class Pipeline:
         self.first, self.last = stage == 0, stage == stages - 1
 
         # Stating the shapes spares torch a trial pass through every stage to learn them.
-        batch, length = settings.micro_batch_size, settings.seq_length
+        batch, length = settings.micro_batch_size, settings.local_length
         tokens = torch.empty(batch, length, dtype=torch.int64, device="meta")
         if settings.sequence_parallel:
             length //= settings.tensor_model_parallel_size
@@ -54,14 +55,16 @@ class Pipeline:
         ends = [[ranks[0], ranks[-1]] for ranks in mesh.mesh.flatten(1).T.tolist()]
         self._ends, _ = dist.new_subgroups_by_enumeration(ends)
 
-    def run(self, inputs: Tensor, labels: Tensor, training: bool) -> float:
+    def run(self, inputs: Tensor, labels: Tensor, starts: Tensor | None, training: bool) -> float:
         """All of this worker's micro-batches, end to end. The last stage gets the summed loss."""
         losses: list[Tensor] = []
         args = (inputs,) if self.first else ()
         kwargs: dict[str, Any] = {"labels": labels, "target": labels} if self.last else {}
+        kwargs |= {} if starts is None else {"starts": starts}
         run = self._schedule.step if training else self._schedule.eval
         run(*args, **kwargs, losses=losses, return_outputs=False)
-        if training and (self.first or self.last) and self._model.embed_tokens.weight.requires_grad:
+        shares = self._settings.is_tied and (self.first or self.last)
+        if training and shares and self._model.embed_tokens.weight.requires_grad:
             # With the same gradient, the two copies of the embedding stay the same.
             gradient = self._model.embed_tokens.weight.grad
             assert isinstance(gradient, DTensor)
@@ -74,14 +77,14 @@ class Pipeline:
         leaders = self._mesh.mesh[:, 0, 0].tolist()
         if not self.first:
             for name, tensor in mine:
-                if dist.get_rank() in leaders and name != "embed_tokens.weight":
+                if dist.get_rank() in leaders and name != EMBEDDING:
                     dist.send(tensor.cpu(), dst=0)
             return
         yield from mine
         if dist.get_rank() == 0:
             stages = range(1, len(leaders))
             owner = {f"layers.{i}": s for s in stages for i in self._settings.stage_layers(s)}
-            owner["norm.weight"] = stages[-1]
+            owner |= dict.fromkeys(("norm.weight", HEAD), stages[-1])
             for name, shape in self._settings.weight_shapes().items():
                 if stage := owner.get(".".join(name.split(".")[:2])):
                     tensor = torch.empty(shape)

@@ -1,4 +1,4 @@
-"""`toolkit generate`, through transformers' Gemma2, which has a KV cache."""
+"""`toolkit generate`, through transformers' own model, which has a KV cache."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory

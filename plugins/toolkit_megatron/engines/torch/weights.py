@@ -29,13 +29,14 @@ def fill(model: nn.Module, source: Values) -> None:
             parameter.to_local().copy_(source(name, parameter.shape, region))
 
 
-def random_weights(seed: int, std: float) -> Values:
+def random_weights(seed: int, std: float, norm_offset: bool) -> Values:
     """Each block of rows has its own seed, so the values do not depend on the sharding."""
 
     def draw(name: str, shape: Sequence[int], region: Region) -> Tensor:
         rows = region[0]
-        if len(shape) == 1:
-            return torch.zeros(rows.stop - rows.start)  # A norm's gain is 1 + w.
+        if len(shape) == 1:  # A bias starts at 0, and a norm at a gain of 1.
+            is_gain = name.endswith("norm.weight") and not norm_offset
+            return torch.full((rows.stop - rows.start,), float(is_gain))
         blocks = []
         for block in range(rows.start // _BLOCK_ROWS, -(-rows.stop // _BLOCK_ROWS)):
             digest = hashlib.sha256(f"{seed}/{name}/{block}".encode()).digest()

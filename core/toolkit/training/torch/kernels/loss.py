@@ -36,6 +36,9 @@ class ChunkedLoss(nn.Module):
     With a `group`, `weight` is this rank's vocabulary shard, and `hidden`'s gradient a partial sum.
     """
 
+    words: range | None = None
+    """For a padded shard: the token ids of its first rows. The rest must be zeros."""
+
     def __init__(
         self, cap: float = 0.0, group: dist.ProcessGroup | None = None, scale: float = 1.0
     ) -> None:
@@ -239,16 +242,23 @@ def _even_slices(count: int, most: int) -> list[slice]:
     return [slice(count * at // pieces, count * (at + 1) // pieces) for at in range(pieces)]
 
 
-def _columns(labels: Tensor, vocabulary: int, group: dist.ProcessGroup | None) -> Tensor:
+def _unpadded(logits: Tensor, how: ChunkedLoss) -> Tensor:
+    """A view. The padding's logits stay 0, which is then also their gradient."""
+    return logits[:, : len(how.words)] if how.words else logits
+
+
+def _columns(labels: Tensor, vocabulary: int, how: ChunkedLoss) -> Tensor:
     """[rows, 1]: label indices in this rank's shard, out of range if elsewhere or ignored."""
-    return labels[:, None] - (group.rank() * vocabulary if group else 0)
+    if how.words:
+        return labels[:, None] - how.words.start
+    return labels[:, None] - (how.group.rank() * vocabulary if how.group else 0)
 
 
 def _score_fused(logits: Tensor, labels: Tensor, how: ChunkedLoss, boost: float | None) -> Tensor:
     """As `_score`, reading the logits twice and writing them once."""
     assert how._fused
-    statistics, to_gradient = how._fused
-    column, supervised = _columns(labels, logits.shape[1], how.group), (labels != IGNORED)[:, None]
+    (statistics, to_gradient), logits = how._fused, _unpadded(logits, how)
+    column, supervised = _columns(labels, logits.shape[1], how), (labels != IGNORED)[:, None]
     with torch.autocast(logits.device.type, enabled=False):  # Autocast would force a recompile.
         normalizer, target = statistics(*_any_rows(logits, column), how.scale, how.cap)
         if how.group:
@@ -297,7 +307,7 @@ def _score(logits: Tensor, labels: Tensor, how: ChunkedLoss, boost: float | None
     # the fp32 copies, and are large since each costs kernel launches or collectives.
     cached = type(logits) is Tensor and logits.is_cpu and not how.group
     most = (_CACHED_LOGITS if cached else WIDENED_LOGITS) // logits.shape[1]
-    losses = []
+    losses, logits = [], _unpadded(logits, how)
     for rows in _even_slices(len(logits), most):
         wide = logits[rows].float()
         if how.scale != 1:
@@ -328,7 +338,7 @@ def _cross_entropy(
         dist.all_reduce(peak, dist.ReduceOp.MAX, group)
     logits.sub_(peak)
 
-    column = _columns(labels, logits.shape[1], group)
+    column = _columns(labels, logits.shape[1], how)
     held = column.clamp(0, logits.shape[1] - 1)
     mine = column == held
     target = logits.gather(1, held) * mine

@@ -24,6 +24,7 @@ def run(device: str, precision: str) -> dict[str, str | None]:
     tuner.compile(name, _elementwise, x, weight, angles.cos(), angles.sin())
     ChunkedLoss(cap=30.0).tune(tuner, vocabulary=32_000, compiled=True)
     CappedAttention(scale=1 / 16, cap=50.0).tune(tuner, heads=2, groups=1, size=256)
+    CappedAttention(scale=0.09, cap=0).tune(tuner, heads=4, groups=1, size=128, windows=False)
     DeltaNet(key_heads=16, key_size=128, value_heads=16, value_size=128).tune(tuner, taps=4)
     return tuner.trials
 

@@ -1,0 +1,1 @@
+"""What model to build: the families, a model's settings, and its `config.json`."""
