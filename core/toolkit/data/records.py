@@ -42,7 +42,7 @@ def read_records(
 
 
 def data_suffix(path: Path | str) -> str:
-    return Path(Path(path).name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
+    return Path(re.sub(r"(\.zstd?)?(\.gz)?$", "", Path(path).name.lower())).suffix
 
 
 def parquet_rows(path: Path, only: Callable[[str], bool] | None = None) -> Iterator[Record]:

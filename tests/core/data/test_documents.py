@@ -35,6 +35,34 @@ def test_json_gives_the_same_documents_however_it_was_saved(name, data):
     assert read(name) == DOCUMENTS
 
 
+def zstd(text):
+    return pyarrow.compress(text.encode(), "zstd", asbytes=True)
+
+
+SKIPPABLE = b"\x50\x2a\x4d\x18\x04\0\0\0size"  # pzstd writes one before each frame.
+# A frame that declares the 2 GiB window of `zstd --long=31`, and has one uncompressed block.
+LONG_WINDOW = b"\x28\xb5\x2f\xfd\0\xa8" + (8 * len(JSONL.encode()) + 1).to_bytes(3, "little")
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.jsonl.zst", zstd(JSONL[:9]) + zstd("") + zstd(JSONL[9:])),
+        ("a.jsonl.zst", SKIPPABLE + zstd(JSONL[:9]) + SKIPPABLE + zstd(JSONL[9:])),
+        ("a.jsonl.zst", LONG_WINDOW + JSONL.encode()),
+        ("a.jsonl.zstd", zstd(JSONL)),
+    ],
+    ids=["frames", "pzstd", "long window", "zstd suffix"],
+)
+def test_zstd_shards_are_read_as_corpora_have_them_and_refused_if_cut_short(name, data):
+    Path("data/chunk1").mkdir(parents=True)
+    Path("data/chunk1", name).write_bytes(data)
+    assert read("data") == DOCUMENTS
+    Path("data/chunk1", name).write_bytes(data[:-3])
+    with pytest.raises(UserError, match=f"{name} is a damaged zstd file"):
+        read("data")
+
+
 def test_parquet_gives_the_named_column_and_names_a_bad_row():
     table = pyarrow.table({"body": DOCUMENTS, "text": ["fine", None]})
     pyarrow.parquet.write_table(table, "a.parquet")

@@ -10,7 +10,7 @@ from pyarrow import parquet
 
 from tests.support import TINY, codes, errors, plan, toolkit
 from toolkit import UserError
-from toolkit.data import HubDataset, hub_client
+from toolkit.data import HubDataset, Text, Tokenizer, hub_client
 
 SHARDS = [f"en/train-0000{n}-of-00002.parquet" for n in range(2)]
 CONFIGS = {
@@ -62,6 +62,7 @@ ONE = "-00000-of-00001.parquet"
         (["a.jsonl", "x/b.jsonl", "c.csv"], {"train": "**/*.jsonl", "test": ["c.csv"]}),
         ([f"data/train_sft{ONE}", f"data/train_gen{ONE}", f"data/test_sft{ONE}"], None),
         (["train.jsonl.zst", "test.jsonl.zst"], None),
+        (["train/chunk1/a.jsonl.zstd", "test/chunk1/a.jsonl.zstd"], None),
         (["train/part.jsonl", "test/train_like.jsonl"], None),
         (["my-train.csv", "my-dev.csv", "stats.json"], None),
     ],
@@ -145,3 +146,21 @@ def test_a_plan_reads_only_the_start_of_a_large_dataset_and_a_run_reads_it_all(h
     hub.add("acme/small", {"train.jsonl.zst": pyarrow.compress(lines[:101_300], "zstd", True)})
     text = "from toolkit.data import Text; print(len([*Text.find('acme/small', 'body').pieces(0)]))"
     assert toolkit("-c", text, command=[sys.executable]).stdout == "100\n"
+
+
+@pytest.mark.thorough
+def test_preprocess_gives_the_same_files_for_zstd_shards_on_the_hub_as_for_their_text(hub):
+    Tokenizer.train([Text.find("builtin:python-reference")], 300).save(Path("tokenizer"))
+    lines = [json.dumps({"text": f"Statement {n}."}).encode() + b"\n" for n in range(4)]
+    frames = [pyarrow.compress(line, "zstd", asbytes=True) for line in lines]
+    Path("plain.jsonl").write_bytes(b"".join(lines[:3]))
+    shards = {
+        "train/chunk1/a.jsonl.zst": frames[0] + frames[1],
+        "train/chunk2/a.jsonl.zstd": frames[2],
+        "validation/chunk1/a.jsonl.zst": frames[3],
+    }
+    hub.add("acme/web", shards)
+    for name, prefix in (("plain.jsonl", "a"), ("acme/web", "b")):
+        toolkit("data", "preprocess", name, "--tokenizer", "tokenizer", "--output-prefix", prefix)
+    for end in ("_text_document.bin", "_text_document.idx"):
+        assert Path(f"a{end}").read_bytes() == Path(f"b{end}").read_bytes()
