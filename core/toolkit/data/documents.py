@@ -18,6 +18,7 @@ from toolkit.support.files import local_path
 from toolkit.support.findings import Finding, UserError
 
 PIECE_CHARS = 1 << 18
+CHUNK_CHARS, _CHUNK_PIECES = 1 << 20, 1 << 14
 MOST_PROBLEMS = 20
 _PLAIN = (".txt", ".text", ".md", ".rst")
 _MAX_RECORD_CHARS = 1 << 27
@@ -33,6 +34,20 @@ class Piece(NamedTuple):
     text: str
     first: bool
     last: bool
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Whole lines of a JSONL file, not parsed yet, so that another process can do that."""
+
+    path: Path
+    key: str
+    before: int  # The number of earlier lines in the file.
+    text: str
+
+
+Chunk = Lines | list[Piece | Finding]
+"""About a megabyte of one file. The same file always gives the same chunks."""
 
 
 @dataclass(frozen=True)
@@ -123,11 +138,11 @@ class Text:
         any_text = False
         for path in files:
             read = 0
-            for item in _read_file(path, self.key, notify):
+            for item in _parsed(_read_file(path, self.key, notify)):
                 if isinstance(item, Finding):
                     problems.append(item)
                     if len(problems) == MOST_PROBLEMS:
-                        raise UserError.of(_alike_merged(problems, "at least "))
+                        raise refusal(problems)
                     continue
                 any_text, read = True, read + len(item.text)
                 if not problems:
@@ -135,9 +150,44 @@ class Text:
                 if chars and read > chars:
                     break
         if problems:
-            raise UserError.of(_alike_merged(problems, ""))
+            raise refusal(problems)
         if not any_text and files == self.files:
-            raise UserError(f"{self.name} holds no text.", "Check the file.", code="data")
+            raise no_text(self)
+
+
+def chunks(text: Text, path: Path | None, notify: Notify) -> Iterator[Chunk]:
+    """One of the text's files, or with None, a text that has no files."""
+    held, chars = list[Piece | Finding](), 0
+    for item in _read_file(path, text.key, notify) if path else text.pieces(notify):
+        if isinstance(item, Lines):  # Such a file gives nothing else, except for a last error.
+            yield item
+            continue
+        held.append(item)
+        chars += len(item.text) if isinstance(item, Piece) else 0
+        if chars >= CHUNK_CHARS or len(held) == _CHUNK_PIECES:
+            yield held
+            held, chars = [], 0
+    if held:
+        yield held
+
+
+def contents(chunk: Chunk) -> Iterator[Piece | Finding]:
+    return _parsed([chunk] if isinstance(chunk, Lines) else chunk)
+
+
+def char_count(chunk: Chunk) -> int:
+    if isinstance(chunk, Lines):
+        return len(chunk.text)
+    return sum(len(item.text if isinstance(item, Piece) else item.message) for item in chunk)
+
+
+def refusal(problems: list[Finding]) -> UserError:
+    at_least = "at least " * (len(problems) >= MOST_PROBLEMS)
+    return UserError.of(_alike_merged(problems[:MOST_PROBLEMS], at_least))
+
+
+def no_text(text: Text) -> UserError:
+    return UserError(f"{text.name} holds no text.", "Check the file.", code="data")
 
 
 def _alike_merged(problems: list[Finding], at_least: str) -> list[Finding]:
@@ -151,21 +201,28 @@ def _alike_merged(problems: list[Finding], at_least: str) -> list[Finding]:
     return [Finding("error", first.code, message, first.fix)]
 
 
-def _read_file(path: Path, key: str, notify: Notify) -> Iterator[Piece | Finding]:
+def _read_file(path: Path, key: str, notify: Notify) -> Iterator[Piece | Finding | Lines]:
     try:
-        for document in _documents(path, key, notify):
-            if isinstance(document, Finding):
-                yield document
-            else:
-                yield from _cut(document)
+        yield from _items(path, key, notify)
     except UserError as error:
         yield from error.findings
 
 
-def _documents(path: Path, key: str, notify: Notify) -> Iterable[Finding | Iterable[str]]:
+def _parsed(items: Iterable[Piece | Finding | Lines]) -> Iterator[Piece | Finding]:
+    for item in items:
+        if isinstance(item, Lines):
+            records = json_records.read_lines(
+                item.path, item.before, [item.text], _MAX_RECORD_CHARS
+            )
+            yield from _pieces(records, item.key)
+        else:
+            yield item
+
+
+def _items(path: Path, key: str, notify: Notify) -> Iterable[Piece | Finding | Lines]:
     suffix = data_suffix(path)
     if suffix == ".parquet":
-        return _texts(parquet_rows(path, lambda name: Record.key(name) == Record.key(key)), key)
+        return _pieces(parquet_rows(path, lambda name: Record.key(name) == Record.key(key)), key)
     if suffix in _TABLES:
         raise UserError(f"{path} is a {suffix} table.", f"Convert it to {_FORMATS}.", code="format")
     blocks = read_blocks(path, notify)
@@ -173,11 +230,31 @@ def _documents(path: Path, key: str, notify: Notify) -> Iterable[Finding | Itera
     blocks = chain([head], blocks)
     looks_like_json = re.match(r'\s*\{\s*"[^\n]*\}\s*?(\n|$)', head)
     if suffix in JSON_SUFFIXES or (looks_like_json and suffix not in _PLAIN):
-        return _texts(json_records.read(path, head, blocks, _MAX_RECORD_CHARS), key)
+        if json_records.has_a_record_on_each_line(head):
+            return _lines(path, key, blocks)
+        return _pieces(json_records.read(path, head, blocks, _MAX_RECORD_CHARS), key)
     if looks_like_json:
         message = f"{path} looks like JSONL, but is read as plain text because of its name."
         notify(Finding("warning", "format", message, "Rename it to .jsonl to read its records."))
-    return [blocks]
+    return _cut(blocks)
+
+
+def _lines(path: Path, key: str, blocks: Iterable[str]) -> Iterator[Lines]:
+    before, held, chars = 0, list[str](), 0
+    for block in blocks:
+        if end := block.rfind("\n") + 1:
+            yield Lines(path, key, before, "".join([*held, block[:end]]))
+            before, held, chars = before + block.count("\n"), [], 0
+        if chars <= _MAX_RECORD_CHARS:  # Enough of a longer line is kept for it to be refused.
+            held.append(block[end:])
+            chars += len(block) - end
+    if chars:
+        yield Lines(path, key, before, "".join(held))
+
+
+def _pieces(records: Iterable[Record], key: str) -> Iterator[Piece | Finding]:
+    for document in _texts(records, key):
+        yield from [document] if isinstance(document, Finding) else _cut(document)
 
 
 def _texts(records: Iterable[Record], key: str) -> Iterator[Finding | list[str]]:

@@ -4,18 +4,18 @@ The index is a header, each sequence's length (int32), each sequence's byte offs
 the number of the sequence at which each document starts, with one past the last (int64).
 """
 
+import filecmp
 import hashlib
-import os
 import struct
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from toolkit.support import files
 from toolkit.support.findings import UserError
@@ -26,7 +26,7 @@ _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type code, sequences, docu
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _UINT16, _INT32 = 8, 4
 _UINT16_VOCABULARY = 65500  # Megatron's own threshold.
-_BLOCK = 1 << 20  # Sequences that are checked at a time.
+_BLOCK = 1 << 20  # Sequences that are checked or written at a time.
 _REMAKE = "Copy both files again, or remake them with `toolkit data preprocess`."
 
 
@@ -127,59 +127,74 @@ class TokenFile:
         return UserError(f"{path} {problem}.", _REMAKE, code="token-file")
 
 
+def token_type(vocab_size: int) -> np.dtype[Any]:
+    return np.dtype(_TYPES[_type_code(vocab_size)])
+
+
+def _type_code(vocab_size: int) -> int:
+    return _UINT16 if vocab_size < _UINT16_VOCABULARY else _INT32
+
+
+def index_blocks(vocab_size: int, lengths: ArrayLike, boundaries: ArrayLike) -> Iterator[bytes]:
+    """The content of an .idx file, a part at a time."""
+    counts, starts = np.asarray(lengths, "<i4"), np.asarray(boundaries, "<i8")
+    yield _HEADER.pack(_MAGIC, 1, _type_code(vocab_size), len(counts), len(starts))
+    yield counts.tobytes()
+    offset = 0
+    for start in range(0, len(counts), _BLOCK):
+        sizes = counts[start : start + _BLOCK].astype("<i8") * token_type(vocab_size).itemsize
+        yield (offset + np.cumsum(sizes) - sizes).astype("<i8").tobytes()
+        offset += int(sizes.sum())
+    yield starts.tobytes()
+
+
+@contextmanager
+def replacing_index(prefix: Path, content: Iterable[bytes]) -> Iterator[None]:
+    """The block renames the new .bin into place, and the new .idx then follows it."""
+    index = _part(prefix, ".idx")
+    with files.atomic_file(index) as stream:
+        stream.writelines(content)
+        stream.flush()
+        files.sync(Path(stream.name))  # A full disk must show before the old pair is touched.
+        # A crash between the renames must not leave new tokens beside another index.
+        if index.exists() and not filecmp.cmp(index, stream.name, shallow=False):
+            index.unlink(missing_ok=True)
+        yield
+
+
+@contextmanager
+def writing(prefix: Path) -> Iterator[None]:
+    """Reports a failure to write the pair as a `UserError`."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {_part(prefix, '.bin')}: {error.strerror}.",
+            "Free some space, or choose another place for the tokens.",
+            code="unwritable",
+        ) from None
+
+
 class TokenWriter:
     def __init__(self, data: IO[bytes], vocab_size: int) -> None:
-        self._data = data
-        self._code = _UINT16 if vocab_size < _UINT16_VOCABULARY else _INT32
-        self._lengths, self._boundaries = array("i"), array("q", [0])
-        self.token_count = 0
-
-    @property
-    def document_count(self) -> int:
-        return len(self._boundaries) - 1
+        self._data, self._type = data, token_type(vocab_size)
+        self.lengths, self.boundaries = array("i"), array("q", [0])
 
     def add(self, ids: Sequence[int], ends_document: bool) -> None:
         if ids:
-            self._data.write(np.asarray(ids, _TYPES[self._code]).tobytes())
-            self._lengths.append(len(ids))
-            self.token_count += len(ids)
-        if ends_document and len(self._lengths) > self._boundaries[-1]:
-            self._boundaries.append(len(self._lengths))
-
-    def index(self) -> bytes:
-        return encode_index(self._code, self._lengths, self._boundaries)
-
-
-def encode_index(code: int, lengths: Sequence[int], boundaries: Sequence[int]) -> bytes:
-    sizes = np.asarray(lengths, "<i8") * np.dtype(_TYPES[code]).itemsize
-    columns = (
-        np.asarray(lengths, "<i4"),
-        (np.cumsum(sizes) - sizes).astype("<i8"),
-        np.asarray(boundaries, "<i8"),
-    )
-    header = _HEADER.pack(_MAGIC, 1, code, len(lengths), len(boundaries))
-    return header + b"".join(column.tobytes() for column in columns)
+            self._data.write(np.asarray(ids, self._type).tobytes())
+            self.lengths.append(len(ids))
+        if ends_document and len(self.lengths) > self.boundaries[-1]:
+            self.boundaries.append(len(self.lengths))
 
 
 @contextmanager
 def write_tokens(prefix: Path, vocab_size: int) -> Iterator[TokenWriter]:
-    """Writes atomically: the files are renamed into place on success, the index last."""
-    tokens, listing = _part(prefix, ".bin"), _part(prefix, ".idx")
-    try:
+    """Writes a pair from token ids, atomically. Text goes through `tokenizing.py` instead."""
+    with writing(prefix), ExitStack() as last:
         prefix.parent.mkdir(parents=True, exist_ok=True)
-        with files.atomic_file(listing) as index, files.atomic_file(tokens) as data:
-            writer = TokenWriter(data, vocab_size)
-            yield writer
-            index.write(content := writer.index())
-            for stream in (data, index):  # A full disk must show before the old pair is touched.
-                stream.flush()
-                os.fsync(stream.fileno())
-            # A crash between the renames must not leave new tokens beside another index.
-            if listing.exists() and listing.read_bytes() != content:
-                listing.unlink()
-    except OSError as error:
-        raise UserError(
-            f"Cannot write {tokens}: {error.strerror}.",
-            "Free some space, or choose another place for the tokens.",
-            code="unwritable",
-        ) from None
+        with files.atomic_file(_part(prefix, ".bin")) as data:
+            yield (writer := TokenWriter(data, vocab_size))
+            data.flush()
+            index = index_blocks(vocab_size, writer.lengths, writer.boundaries)
+            last.enter_context(replacing_index(prefix, index))

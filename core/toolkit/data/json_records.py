@@ -52,17 +52,21 @@ _SCANNER = json.JSONDecoder(strict=False, parse_int=str)  # Only finds where a v
 
 def read(path: Path, head: str, blocks: Iterable[str], max_chars: int) -> Iterator[Record]:
     """`head` is the first of `blocks`."""
-    if not _has_a_record_on_each_line(head):
-        yield from _Stream(path, iter(blocks), max_chars).records()
-        return
+    if has_a_record_on_each_line(head):
+        return read_lines(path, 0, blocks, max_chars)
+    return _Stream(path, iter(blocks), max_chars).records()
+
+
+def read_lines(path: Path, before: int, blocks: Iterable[str], max_chars: int) -> Iterator[Record]:
+    """A record from each line of `blocks`, which start after `before` lines of the file."""
     for number, line in split_lines(blocks, max_chars):
         if line is None:
-            yield _too_long(path, number, max_chars)
+            yield _too_long(path, before + number, max_chars)
         elif _NOT_SPACE.search(line):
-            yield _decode(path, number, line.removeprefix("\ufeff").strip())
+            yield _decode(path, before + number, line.removeprefix("\ufeff").strip())
 
 
-def _has_a_record_on_each_line(head: str) -> bool:
+def has_a_record_on_each_line(head: str) -> bool:
     first, _, rest = head.lstrip().partition("\n")
     if first.startswith("["):  # An array, unless it is complete and more lines follow.
         return bool(rest.strip()) and _is_json(first)

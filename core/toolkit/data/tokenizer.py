@@ -37,6 +37,9 @@ class Tokenizer:
         self.prefix: list[int] = marked.ids[: content[0]] if content else marked.ids
         self.suffix: list[int] = marked.ids[content[-1] + 1 :] if content else []
 
+    def __reduce__(self) -> tuple[type[Self], tuple[dict[str, str]]]:
+        return type(self), (self._saved,)
+
     @classmethod
     def load(cls, name: str) -> Self:
         """From a folder or a hub name, in any format that transformers reads."""

@@ -124,13 +124,13 @@ def test_a_crash_between_the_renames_leaves_no_mismatched_pair(monkeypatch):
     assert TokenFile.find(Path("p")) == Path("p")
 
 
-def test_a_bad_record_beyond_preflights_reach_is_named_and_caches_nothing(tokenizer):
+def test_a_bad_record_beyond_preflights_reach_is_named_and_makes_no_entry(tokenizer):
     Path("a.jsonl").write_text((json.dumps({"text": "word " * 1000}) + "\n") * 900 + "oops\n")
     text = Text.find("a.jsonl")
     assert text.check() == []
     with pytest.raises(UserError, match="line 901"):
         cached_tokens(text, tokenizer, print, Path("cache"))
-    assert [path for path in Path("cache").rglob("*") if path.is_file()] == []
+    assert [path for path in Path("cache").rglob("[!.]*") if path.is_file()] == []
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatase
 
 from toolkit import UserError
 from toolkit.data import TokenFile
-from toolkit.data.indexed import encode_index, write_tokens
+from toolkit.data.indexed import index_blocks, write_tokens
 
 
 def write(prefix, documents, vocab_size=100):
@@ -60,7 +60,7 @@ def test_documents_start_where_the_document_index_says():
 @pytest.mark.parametrize("boundaries", [[], [0] * 4, [2, 1, 0, 3], [-1, 2**62, 1, -(2**63)]])
 def test_a_damaged_document_index_gives_only_sorted_starts_of_sequences(boundaries):
     write("p", [[[1, 2]], [[3, 4]], [[5, 6]]])
-    Path("p.idx").write_bytes(encode_index(8, [2, 2, 2], boundaries))
+    Path("p.idx").write_bytes(b"".join(index_blocks(100, [2, 2, 2], boundaries)))
     for start, stop in [(0, 6), (1, 4), (3, 99)]:
         found = TokenFile(Path("p")).document_starts(start, stop).tolist()
         assert found == [at for at in (0, 2, 4) if start <= at < stop and at in found]
@@ -68,7 +68,7 @@ def test_a_damaged_document_index_gives_only_sorted_starts_of_sequences(boundari
 
 def test_offsets_past_32_bits_are_exact():
     lengths = [2**30, 2**30, 2**30, 2]  # 12 GiB of int32, in a sparse file.
-    Path("huge.idx").write_bytes(encode_index(4, lengths, range(5)))
+    Path("huge.idx").write_bytes(b"".join(index_blocks(256_000, lengths, range(5))))
     with Path("huge.bin").open("wb") as data:
         data.seek(3 * 2**32)
         data.write(np.array([255_999, 7], np.int32).tobytes())
