@@ -2,6 +2,7 @@
 
 import argparse
 import enum
+import json
 import os
 import pickle
 import random
@@ -19,9 +20,9 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.megatron.reference import reference_model
+from tests.megatron.reference import FAMILIES, reference_model
 from tests.support import LOCAL, ROOT, errors, plan, toolkit
-from toolkit import Export
+from toolkit import Export, UserError
 from toolkit_megatron.saved.export import export_weights
 from toolkit_megatron.weights import hugging_face
 
@@ -31,6 +32,11 @@ pytestmark = pytest.mark.slow
 def export(source, kind, output, tensor=1, pipeline=1, expect=0):
     sizes = ["--tensor-model-parallel-size", tensor, "--pipeline-model-parallel-size", pipeline]
     return toolkit("export", source, "--format", kind, "--output", output, *sizes, expect=expect)
+
+
+def export_here(source, kind, output, tensor=1, pipeline=1):
+    sizes = {"tensor_parallel": tensor, "pipeline_parallel": pipeline}
+    export_weights(Export(Path(source), kind, Path(output), **sizes))
 
 
 def assert_identical(folder, other):
@@ -58,10 +64,26 @@ def test_the_round_trip_is_bit_identical(model, pipeline, dtype):
     assert Path("back/config.json").read_text() == Path("hf/config.json").read_text()
 
 
-def test_megatron_s_own_arithmetic_on_the_shards_gives_the_model_s_logits(model):
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("tied", "pipeline"), [(True, 3), (False, 3), (False, 1)])
+def test_each_family_comes_back_bit_identical_and_unpadded(family, tied, pipeline):
+    reference_model(family, vocab_size=383, tie_word_embeddings=tied).save_pretrained("hf")
+    export_here("hf", "megatron", "megatron", 2, pipeline)
+    export_here("megatron", "hf", "back")
+    assert_identical("hf", "back")
+
+
+@pytest.mark.parametrize("family", ["gemma2", "qwen2", "qwen3"])
+def test_megatron_s_own_arithmetic_on_the_shards_gives_the_model_s_logits(family):
     """Each rank computes its heads and its part of the MLP, and the ranks' results are summed."""
-    export("hf", "megatron", "megatron", 2, 2)
-    ids, config = torch.arange(0, 360, 30), model.config
+    is_gemma = family == "gemma2"
+    shape = {"num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 4}
+    plain = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}, "vocab_size": 383}
+    model = reference_model(family, **shape, **plain)
+    assert model.config.tie_word_embeddings == is_gemma
+    model.save_pretrained("hf")
+    export_here("hf", "megatron", "megatron", 2, 2)
+    ids, config = torch.arange(52, 383, 30), model.config
     angles = torch.arange(len(ids))[:, None] * 10000 ** -(torch.arange(0, 16, 2) / 16)
     distance = torch.arange(len(ids))[:, None] - torch.arange(len(ids))
 
@@ -71,40 +93,92 @@ def test_megatron_s_own_arithmetic_on_the_shards_gives_the_model_s_logits(model)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
     def norm(x, weight):
-        return F.rms_norm(x, (32,), 1 + weight, config.rms_norm_eps)
+        if weight is None:
+            return x
+        return F.rms_norm(x, weight.shape, is_gemma + weight, config.rms_norm_eps)
 
-    def attention(x, weights, window):
+    def attention(x, w, window):
+        fused = F.linear(x, w["self_attention.linear_qkv"], w.get("self_attention.linear_qkv.bias"))
         heads = []
-        for *queries, key, value in (x @ weights["self_attention.linear_qkv"].T).T.view(
-            2, 4, 16, -1
-        ):
+        for *queries, key, value in fused.view(-1, 2, 4, 16).permute(1, 2, 0, 3):
+            keys = rotate(norm(key, w.get("self_attention.k_layernorm")))
             for query in queries:
-                scores = 2 * torch.tanh(rotate(query.T) @ rotate(key.T).T / 3 / 2)
+                scores = rotate(norm(query, w.get("self_attention.q_layernorm"))) @ keys.T
+                scores = 2 * torch.tanh(scores / 3 / 2) if is_gemma else scores / 4
                 scores[(distance < 0) | (distance >= window)] = -torch.inf
-                heads.append(scores.softmax(dim=-1) @ value.T)
-        return torch.cat(heads, dim=-1) @ weights["self_attention.linear_proj"].T
+                heads.append(scores.softmax(dim=-1) @ value)
+        return torch.cat(heads, dim=-1) @ w["self_attention.linear_proj"].T
 
-    def mlp(x, weights):
-        gate, up = (x @ weights["mlp.linear_fc1"].T).chunk(2, dim=-1)
-        return (F.gelu(gate, approximate="tanh") * up) @ weights["mlp.linear_fc2"].T
+    def mlp(x, w):
+        gate, up = (x @ w["mlp.linear_fc1"].T).chunk(2, dim=-1)
+        gate = F.gelu(gate, approximate="tanh") if is_gemma else F.silu(gate)
+        return (gate * up) @ w["mlp.linear_fc2"].T
 
     first, last = stages = [
         [torch.load(rank_file(r, stage), weights_only=True, mmap=True)["model"] for r in range(2)]
         for stage in range(2)
     ]
-    x = torch.cat([rank["embedding.word_embeddings.weight"] for rank in first])[ids] * 32**0.5
-    for stage in stages:
-        for layer, window in enumerate([7, 99]):
-            prefix = f"decoder.layers.{layer}."
-            ranks = [{k.removeprefix(prefix)[:-7]: v for k, v in rank.items()} for rank in stage]
-            h = norm(x, ranks[0]["input_layernorm"])
-            x = x + norm(sum(attention(h, w, window) for w in ranks), ranks[1]["post_attn_norm"])
-            h = norm(x, ranks[0]["pre_mlp_layernorm"])
-            x = x + norm(sum(mlp(h, w) for w in ranks), ranks[1]["post_mlp_layernorm"])
+    x = torch.cat([rank["embedding.word_embeddings.weight"] for rank in first])[ids]
+    x *= 32**0.5 if is_gemma else 1
+    for layer, kind in enumerate(config.layer_types):
+        prefix, window = f"decoder.layers.{layer % 2}.", 7 if kind == "sliding_attention" else 99
+        ranks = [
+            {k.removeprefix(prefix).removesuffix(".weight"): v for k, v in rank.items()}
+            for rank in stages[layer // 2]
+        ]
+        h = norm(x, ranks[0]["input_layernorm"])
+        x = x + norm(sum(attention(h, w, window) for w in ranks), ranks[1].get("post_attn_norm"))
+        h = norm(x, ranks[0]["pre_mlp_layernorm"])
+        x = x + norm(sum(mlp(h, w) for w in ranks), ranks[1].get("post_mlp_layernorm"))
     x = norm(x, last[0]["decoder.final_layernorm.weight"])
     logits = torch.cat([x @ rank["output_layer.weight"].T for rank in last], dim=-1)
-    assert_close(3 * torch.tanh(logits / 3), model(ids[None]).logits[0], atol=1e-5, rtol=0)
+    logits = 3 * torch.tanh(logits / 3) if is_gemma else logits
+    assert_close(logits, F.pad(model(ids[None]).logits[0], (0, 1)), atol=1e-5, rtol=0)
     assert zipfile.ZipFile(rank_file(0, 0)).testzip() is None
+
+
+@pytest.mark.parametrize(
+    ("family", "pipeline", "changes", "named"),
+    [
+        ("qwen2", 1, {}, "linear_qkv.bias, which the model would drop"),
+        ("qwen3", 1, {}, "q_layernorm.weight, which the model would drop"),
+        ("gemma2", 1, {"tie_word_embeddings": True}, "post_attn_norm.weight, which the model"),
+        ("llama", 1, {"tie_word_embeddings": True}, "an output layer of its own"),
+        ("llama", 3, {"tie_word_embeddings": True}, "an output layer of its own"),
+    ],
+)
+def test_weights_that_the_model_would_drop_are_refused(family, pipeline, changes, named):
+    reference_model(family).save_pretrained("hf")
+    export_here("hf", "megatron", "megatron", 2, pipeline)
+    reference_model("llama", **changes).config.save_pretrained("megatron")
+    with pytest.raises(UserError, match=named):
+        export_here("megatron", "hf", "back")
+
+
+def test_transformer_engine_s_names_for_the_norms_are_read():
+    reference_model("qwen3").save_pretrained("hf")
+    export_here("hf", "megatron", "megatron")
+    saved = torch.load(rank_file(0))
+    saved["model"] = {
+        key.replace("input_layernorm.", "self_attention.linear_qkv.layer_norm_").replace(
+            "pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"
+        ): tensor
+        for key, tensor in saved["model"].items()
+    } | {"decoder.layers.0.mlp.linear_fc1._extra_state": torch.zeros(3, dtype=torch.uint8)}
+    torch.save(saved, rank_file(0))
+    export_here("megatron", "hf", "back")
+    assert_identical("hf", "back")
+
+
+def test_a_multimodal_model_s_text_weights_get_the_text_model_s_config():
+    model = reference_model("gemma3_text")
+    model.save_pretrained("hf")
+    whole = {"model_type": "gemma3", "text_config": model.config.to_dict()}
+    Path("hf/config.json").write_text(json.dumps(whole))
+    export_here("hf", "megatron", "megatron")
+    export_here("megatron", "hf", "back")
+    ids, again = torch.arange(12)[None], AutoModelForCausalLM.from_pretrained("back")
+    assert_close(again(ids).logits, model(ids).logits, atol=1e-5, rtol=0)
 
 
 class ModelType(enum.Enum):

@@ -14,13 +14,29 @@ from toolkit_megatron.weights.folder import WeightsFolder
 
 # What Megatron's parser holds for a small Llama, with the defaults that a reader could mistake.
 PARSED = {
-    **{"num_layers": 3, "hidden_size": 32, "ffn_hidden_size": 48, "num_attention_heads": 4},
-    **{"group_query_attention": True, "num_query_groups": 2, "kv_channels": 16},
-    **{"vocab_size": None, "padded_vocab_size": 384, "max_position_embeddings": 256},
-    **{"normalization": "RMSNorm", "norm_epsilon": 1e-6, "swiglu": True, "add_bias_linear": False},
-    **{"position_embedding_type": "rope", "rotary_base": 10000, "rotary_percent": 1.0},
-    **{"use_rope_scaling": False, "rope_scaling_type": None, "rope_scaling_factor": 8.0},
-    **{"untie_embeddings_and_output_weights": True, "num_experts": None, "train_iters": 9},
+    "num_layers": 3,
+    "hidden_size": 32,
+    "ffn_hidden_size": 48,
+    "num_attention_heads": 4,
+    "group_query_attention": True,
+    "num_query_groups": 2,
+    "kv_channels": 16,
+    "vocab_size": None,
+    "padded_vocab_size": 384,
+    "max_position_embeddings": 256,
+    "normalization": "RMSNorm",
+    "norm_epsilon": 1e-6,
+    "swiglu": True,
+    "add_bias_linear": False,
+    "position_embedding_type": "rope",
+    "rotary_base": 10000,
+    "rotary_percent": 1.0,
+    "use_rope_scaling": False,
+    "rope_scaling_type": None,
+    "rope_scaling_factor": 8.0,
+    "untie_embeddings_and_output_weights": True,
+    "num_experts": None,
+    "train_iters": 9,
 }
 STRETCHED = {"rope_scaling_factor": 4.0, "rotary_base": 500}
 LLAMA3 = {"rope_scaling_type": "llama3", "original_max_position_embeddings": 64.0, **STRETCHED}
@@ -95,9 +111,9 @@ def test_arguments_that_give_no_model_of_ours_are_refused_by_name(arguments, nam
         save(PARSED | arguments).architecture()
 
 
-def test_no_arguments_or_a_converter_s_leave_gemma2_s_settings_to_the_recipe():
+def test_no_arguments_leave_the_model_to_the_recipe_and_a_converter_s_can_give_gemma2():
     assert save({}).architecture() == {}
     converted = save({"model_type": "gemma2", "swiglu": True, "num_key_value_heads": 16})
     values = converted.architecture()
     assert (values["family"], values["swiglu"], values["num_query_groups"]) == ("gemma2", False, 16)
-    assert "interleave_sliding_window" not in values
+    assert (values["interleave_sliding_window"], values["output_logit_softcapping"]) == (4096, 30)

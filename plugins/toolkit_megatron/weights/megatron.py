@@ -3,31 +3,47 @@
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from toolkit import UserError
-from toolkit_megatron.weights.architecture import Architecture
+from toolkit_megatron.families.architecture import EMBEDDING, HEAD, Architecture
 from toolkit_megatron.weights.tensors import Array, Number, Weights
 from toolkit_megatron.weights.torch_files import Stored, Writer, read_file
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RANK_FILE = "model_optim_rng.pt"
 _EMBEDDING, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
-# For each Megatron tensor in a layer: our weights that it fuses, and its tensor-parallel axis.
+_QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+# For each Megatron module in a layer: our modules that it fuses, and its tensor-parallel axis.
 _LAYER: dict[str, tuple[tuple[str, ...], int | None]] = {
     "input_layernorm": (("input_layernorm",), None),
-    "self_attention.linear_qkv": (("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), 0),
+    "self_attention.linear_qkv": (_QKV, 0),
+    "self_attention.q_layernorm": (("self_attn.q_norm",), None),
+    "self_attention.k_layernorm": (("self_attn.k_norm",), None),
     "self_attention.linear_proj": (("self_attn.o_proj",), 1),
-    "post_attn_norm": (("post_attention_layernorm",), None),
-    "pre_mlp_layernorm": (("pre_feedforward_layernorm",), None),
     "mlp.linear_fc1": (("mlp.gate_proj", "mlp.up_proj"), 0),
     "mlp.linear_fc2": (("mlp.down_proj",), 1),
-    "post_mlp_layernorm": (("post_feedforward_layernorm",), None),
 }
+# The other norms, by `post_norm`.
+_NORMS = {
+    False: {"pre_mlp_layernorm": "post_attention_layernorm"},
+    True: {
+        "post_attn_norm": "post_attention_layernorm",
+        "pre_mlp_layernorm": "pre_feedforward_layernorm",
+        "post_mlp_layernorm": "post_feedforward_layernorm",
+    },
+}
+# Transformer Engine's layers keep a norm in the projection that follows it.
+_FUSED_NORMS = {
+    "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
+    "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
+}
+_NOT_WEIGHTS = ("_extra_state", "inv_freq")
+_COMPARED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -66,6 +82,11 @@ class Iteration:
         found = getattr(saved, "attributes", saved)
         return found if isinstance(found, dict) else {}
 
+    def embedding_rows(self) -> int | None:
+        """The vocabulary with its padding."""
+        shard = self.load(0, 0)["model"].get(_EMBEDDING)
+        return shard.shape[0] * self.tensor if isinstance(shard, Stored) and shard.shape else None
+
     def load(self, rank: int, stage: int) -> dict[str, Any]:
         path = self.file(rank, stage)
         if not path.is_file():
@@ -85,6 +106,10 @@ def is_megatron(path: Path) -> bool:
     return (path / TRACKER).is_file() or any(path.glob("mp_rank_*"))
 
 
+def padded(vocab_size: int, multiple: int) -> int:
+    return -(-vocab_size // multiple) * multiple
+
+
 @dataclass(frozen=True)
 class _Part:
     """One Megatron tensor. It interleaves the rows of the weights `ours`, in `groups` groups."""
@@ -94,41 +119,67 @@ class _Part:
     axis: int | None = None
     groups: int = 1
 
+    @property
+    def is_padded(self) -> bool:
+        return self.key in (_EMBEDDING, _HEAD)
+
 
 def _parts(model: Architecture, layers: range, tensor: int) -> Iterator[_Part]:
     if layers.start == 0:
-        yield _Part(_EMBEDDING, ("embed_tokens.weight",), 0)
+        yield _Part(_EMBEDDING, (EMBEDDING,), 0)
+    modules = _LAYER | {key: ((ours,), None) for key, ours in _NORMS[model.post_norm].items()}
+    has = model.layer_shapes()
     for local, layer in enumerate(layers):
-        for key, (ours, axis) in _LAYER.items():
+        for key, (ours, axis) in modules.items():
             # QKV rows are grouped by key head (queries, key, value); fc1 rows by rank (gate, up).
             groups = {3: model.num_query_groups, 2: tensor}.get(len(ours), 1)
-            names = tuple(f"layers.{layer}.{name}.weight" for name in ours)
-            yield _Part(f"decoder.layers.{local}.{key}.weight", names, axis, groups)
+            for kind in ("weight", "bias"):
+                if f"{ours[0]}.{kind}" in has:
+                    names = tuple(f"layers.{layer}.{name}.{kind}" for name in ours)
+                    yield _Part(f"decoder.layers.{local}.{key}.{kind}", names, axis, groups)
     if layers.stop == model.num_layers:
         yield _Part("decoder.final_layernorm.weight", ("norm.weight",))
+        if not model.is_tied:
+            yield _Part(_HEAD, (HEAD,), 0)
 
 
 class MegatronWeights:
-    """Every shape is checked here, before any tensor is read."""
+    """Every name and shape is checked here, before any whole tensor is read."""
 
     def __init__(self, saved: Iteration, model: Architecture) -> None:
-        self._shapes = model.weight_shapes()
+        self._shapes, self._folder = model.weight_shapes(), saved.folder
         self._parts: dict[str, tuple[_Part, list[Stored]]] = {}
-        start = 0
+        self.has_fused_norms = self.has_uneven_stages = False
+        start, spare = 0, list[tuple[str, list[Any]]]()
         for stage in range(saved.pipeline):
             ranks = [saved.load(rank, stage)["model"] for rank in range(saved.tensor)]
-            count = sum(key.endswith("linear_qkv.weight") for key in ranks[0] if type(key) is str)
+            keys = [key for key in ranks[0] if type(key) is str]
+            count = sum(key.endswith("linear_qkv.weight") for key in keys)
             if start + count > model.num_layers:
                 raise _mismatch(saved.folder, f"has more than {model.num_layers} layers")
-            for part in _parts(model, range(start, start + count), saved.tensor):
-                shards = [state.get(part.key) for state in ranks]
-                self._check(saved.folder, part, shards)
-                self._parts |= dict.fromkeys(part.ours, (part, shards))
+            self.has_uneven_stages |= count * saved.pipeline != model.num_layers
+            taken = {
+                self._take(part, ranks)
+                for part in _parts(model, range(start, start + count), saved.tensor)
+            }
+            spare += [
+                (key, [state.get(key) for state in ranks])
+                for key in keys
+                if key not in taken
+                and isinstance(ranks[0][key], Stored)
+                and not key.endswith(_NOT_WEIGHTS)
+            ]
             start += count
         if start < model.num_layers:
             raise _mismatch(saved.folder, f"has {start} layers, not {model.num_layers}")
-        if saved.arguments().get("untie_embeddings_and_output_weights"):
-            raise _mismatch(saved.folder, "has an output layer of its own")
+        untied = saved.arguments().get("untie_embeddings_and_output_weights")
+        for key, shards in spare:
+            if key != _HEAD:
+                raise _mismatch(saved.folder, f"has {key[:200]}, which the model would drop")
+            if untied is None:
+                untied = not self._copies_the_embedding(shards)
+        if untied and model.is_tied:
+            raise _mismatch(saved.folder, "has an output layer of its own, and the model's is tied")
 
     def number(self, name: str) -> Number:
         number = self._parts[name][1][0].number
@@ -143,15 +194,37 @@ class MegatronWeights:
         if len(part.ours) == 1:
             return whole[: self._shapes[name][0]]  # Megatron may pad the vocabulary.
         ends = np.cumsum([self._shapes[ours][0] // part.groups for ours in part.ours])
-        pieces = np.split(whole.reshape(part.groups, -1, whole.shape[1]), ends[:-1], axis=1)
+        pieces = np.split(whole.reshape(part.groups, -1, *whole.shape[1:]), ends[:-1], axis=1)
         return pieces[part.ours.index(name)].reshape(self._shapes[name])
+
+    def _take(self, part: _Part, ranks: list[dict[str, Any]]) -> str:
+        """Finds the part's shards, and returns the key that they have."""
+        key = part.key
+        for plain, fused in _FUSED_NORMS.items():
+            if key.endswith(plain) and key not in ranks[0]:
+                key, self.has_fused_norms = key.removesuffix(plain) + fused, True
+        shards: list[Any] = [state.get(key) for state in ranks]
+        self._check(self._folder, part, shards)
+        self._parts |= dict.fromkeys(part.ours, (part, shards))
+        return key
+
+    def _copies_the_embedding(self, heads: list[Any]) -> bool:
+        """A last stage has its own copy of a tied weight. A few rows tell it from another."""
+        for head, table in zip(heads, self._parts[EMBEDDING][1], strict=True):
+            if not isinstance(head, Stored) or head.shape != table.shape or not head.number:
+                return False
+            rows = (min(_COMPARED_ROWS, table.shape[0]), *table.shape[1:])
+            first, second = (replace(each, shape=rows).read() for each in (head, table))
+            if not np.array_equal(first, second):
+                return False
+        return True
 
     def _check(self, folder: Path, part: _Part, shards: list[Any]) -> None:
         if not all(isinstance(shard, Stored) and shard.number and shard.shape for shard in shards):
             raise _mismatch(folder, f"has no {part.key} in fp32, bf16 or fp16")
         needed = [sum(self._shapes[n][0] for n in part.ours), *self._shapes[part.ours[0]][1:]]
         found = [n * len(shards) if at == part.axis else n for at, n in enumerate(shards[0].shape)]
-        if part.key == _EMBEDDING:
+        if part.is_padded:
             found[0] = min(found[0], needed[0])
         if found != needed or len({(shard.shape, shard.number) for shard in shards}) > 1:
             raise _mismatch(folder, f"has {part.key} of shape {found}; the model needs {needed}")
@@ -161,7 +234,7 @@ def write_megatron(
     weights: Weights, model: Architecture, folder: Path, tensor: int, pipeline: int
 ) -> None:
     """As MindSpeed's converters do: the tracker says 1, and training starts after iteration 0."""
-    sizes = {"num_query_groups": tensor, "ffn_hidden_size": tensor, "vocab_size": tensor}
+    sizes = {"num_query_groups": tensor, "ffn_hidden_size": tensor}
     for name, divisor in {**sizes, "num_layers": pipeline}.items():
         if getattr(model, name) % divisor:
             flag = f"--{'pipeline' if name == 'num_layers' else 'tensor'}-model-parallel-size"
@@ -175,8 +248,8 @@ def write_megatron(
     )
     for stage in range(pipeline):
         parts = list(_parts(model, range(stage * each, (stage + 1) * each), tensor))
-        if stage and stage == pipeline - 1:  # The last stage has its own copy of the tied weight.
-            parts.append(_Part(_HEAD, ("embed_tokens.weight",), 0))
+        if model.is_tied and 0 < stage == pipeline - 1:  # The last stage has its own copy.
+            parts.append(_Part(_HEAD, (EMBEDDING,), 0))
         with ExitStack() as stack:
             paths = (saved.file(rank, stage) for rank in range(tensor))
             files = [
@@ -184,6 +257,8 @@ def write_megatron(
             ]
             for part in parts:
                 whole = _fused(weights, part)
+                if part.is_padded and len(whole) % tensor:
+                    whole = np.pad(whole, ((0, padded(len(whole), tensor) - len(whole)), (0, 0)))
                 shards = (
                     [whole] * tensor if part.axis is None else np.split(whole, tensor, part.axis)
                 )
@@ -198,11 +273,11 @@ def _fused(weights: Weights, part: _Part) -> Array:
     if len(set(map(weights.number, part.ours))) > 1:
         raise UserError(f"{' and '.join(part.ours)} differ in type.", "Save them in one.")
     tensors = [weights.read(name) for name in part.ours]
-    width = tensors[0].shape[1]
-    grouped = [tensor.reshape(part.groups, -1, width) for tensor in tensors]
-    return np.concatenate(grouped, axis=1).reshape(-1, width)
+    width = tensors[0].shape[1:]  # A bias has none.
+    grouped = [tensor.reshape(part.groups, -1, *width) for tensor in tensors]
+    return np.concatenate(grouped, axis=1).reshape(-1, *width)
 
 
 def _mismatch(folder: Path, problem: str) -> UserError:
-    fix = "If it is a Gemma2 model, put its Hugging Face config.json beside the tracker file."
+    fix = "Put the model's own Hugging Face config.json beside the tracker file."
     return UserError(f"{folder} {problem}.", fix, code="load")
