@@ -19,6 +19,9 @@ for flag in ("--load", "--save"):
     parser.add_argument(flag, type=Path)
 for flag in ("--exit-signal-handler", "--no-load-optim", "--override-opt_param-scheduler"):
     parser.add_argument(flag, action="store_true")
+for flag in ("--add-qkv-bias", "--untie-embeddings-and-output-weights"):
+    parser.add_argument(flag, action="store_true")
+parser.add_argument("--spec", nargs=2, default=[""])
 args, _ = parser.parse_known_args()
 rank, ranks = int(os.environ["RANK_ID"]), int(os.environ["RANK_SIZE"])
 pretend = os.environ.get("PRETEND", "")
@@ -62,6 +65,13 @@ def train():
     loaded = int((args.load / TRACKER).read_text())
     folder = args.load / f"iter_{loaded:07}/mp_rank_{rank:02}"
     state = (folder / "model_optim_rng.pt").read_bytes()
+    built = {  # Megatron loads strictly: the file must have the weights that the flags build.
+        b"linear_qkv.bias": args.add_qkv_bias,
+        b"output_layer.weight": args.untie_embeddings_and_output_weights,
+        b"q_layernorm": args.spec[0].endswith("qwen3_spec"),
+        b"post_attn_norm": args.spec[0].endswith("gemma2_spec"),
+    }
+    assert built == {key: key in state for key in built}
     if not args.no_load_optim:
         assert (folder / "distrib_optim.pt").read_bytes() == state
         assert args.override_opt_param_scheduler, "The checkpoint's schedule may be another."

@@ -174,6 +174,21 @@ def test_ctrl_c_saves_and_the_resume_loads_the_optimizer_and_completes(small, st
     assert AutoModelForCausalLM.from_pretrained("run/final")(ids).logits.isfinite().all()
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+def test_another_family_stops_resumes_and_ends_with_its_weights_unpadded(family):
+    model = reference_model(family, vocab_size=383, use_sliding_window=False)
+    model.save_pretrained("model")
+    flags = ["recipe", "pretrain", *SMALL[2:], "--master-port", free_port(), "--max-steps", 2]
+    flags += ["--tensor-model-parallel-size", 2]
+    toolkit(*flags, "--stop-at-step", 1)
+    toolkit(*flags, *LATEST, env={"PRETEND_LAUNCH": "1"})
+    assert saved() == [1, 2]
+    final = AutoModelForCausalLM.from_pretrained("run/final", attn_implementation="eager")
+    ids = torch.arange(32)[None]
+    torch.testing.assert_close(final(ids).logits, model(ids).logits, atol=0, rtol=0)
+
+
 def test_a_failure_gives_its_own_error_at_once_and_a_half_written_save_is_not_taken(small):
     env = {"PRETEND": "die-while-saving", "HF_TOKEN": "hf_secret_value"}
     said = toolkit(*small, "--save-steps", 2, expect=1, env=env).output

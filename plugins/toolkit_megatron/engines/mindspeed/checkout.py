@@ -11,6 +11,7 @@ from toolkit_megatron.settings import PretrainSettings
 SCRIPT = "pretrain_gpt.py"
 # Many releases report version 0.0.1, so this bundled launch script identifies the release.
 _EXAMPLE = "examples/mindspore/gemma2/pretrain_gemma2_9b_ms.sh"
+_ATTENTION = "mindspeed_llm/core/transformer/custom_dot_product_attention.py"
 _CANN_VARIABLES = ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME")
 
 
@@ -24,8 +25,17 @@ def is_there(settings: PretrainSettings) -> bool:
 
 def names_its_format(settings: PretrainSettings) -> bool:
     """From v26.1.0 the launcher adds `--ckpt-format torch`, which is no longer the default."""
-    example = folder(settings) / _EXAMPLE
-    return example.is_file() and b"--ckpt-format" in example.read_bytes()
+    return _has(settings, _EXAMPLE, b"--ckpt-format")
+
+
+def is_v2_2(settings: PretrainSettings) -> bool:
+    """Only v2.2.0 keeps documents apart by their position ids, and its script reads that flag."""
+    return _has(settings, SCRIPT, b"not args.reset_position_ids")
+
+
+def interleaves_samples(settings: PretrainSettings) -> bool:
+    """Before v26.0.0, attention within documents flattens a micro-batch position by position."""
+    return _has(settings, _ATTENTION, b"(s b) h d")
 
 
 def check(settings: PretrainSettings) -> Iterator[Finding]:
@@ -43,3 +53,10 @@ def check(settings: PretrainSettings) -> Iterator[Finding]:
         message = f"CANN is not set up in this shell: {_CANN_VARIABLES[0]} names no folder."
         fix = "Source its set_env.sh, usually in /usr/local/Ascend/ascend-toolkit."
         yield Finding("error", "cann", message, fix)
+
+
+def _has(settings: PretrainSettings, name: str, text: bytes) -> bool:
+    try:
+        return text in (folder(settings) / name).read_bytes()
+    except OSError:
+        return False

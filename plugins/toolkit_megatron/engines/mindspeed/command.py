@@ -1,16 +1,17 @@
 """Builds the arguments of `pretrain_gpt.py` from our settings, matching MindSpeed's launcher."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from toolkit import Run, UserError
 from toolkit.data import TokenFile, user_path
 from toolkit_megatron.data.corpus import find_sources
-from toolkit_megatron.engines.mindspeed import checkout
+from toolkit_megatron.engines.mindspeed import checkout, model
 from toolkit_megatron.engines.mindspeed.saves import INDEX_FOLDER, save_folder
 from toolkit_megatron.settings import AlwaysSo, NoEffectOnTorch, PretrainSettings
 from toolkit_megatron.weights import pretrained
 from toolkit_megatron.weights.folder import TOKENIZER_FOLDER
-from toolkit_megatron.weights.megatron import Iteration
+from toolkit_megatron.weights.megatron import Iteration, padded
 
 _OF_MSRUN = {"worker_num", "log_dir", "join", "cluster_time_out", "bind_core"}
 _FIRST_START_ONLY = {"no_load_optim", "no_load_rng"}
@@ -21,7 +22,7 @@ _SAME = (
     *("kv_channels", "vocab_size", "max_position_embeddings", "interleave_sliding_window"),
     *("query_pre_attn_scalar", "norm_epsilon", "init_method_std", "seq_length", "split"),
     *("micro_batch_size", "global_batch_size", "min_lr", "lr_decay_style", "lr_warmup_fraction"),
-    *("weight_decay", "clip_grad", "adam_beta1", "adam_beta2", "eval_iters"),
+    *("weight_decay", "clip_grad", "adam_beta1", "adam_beta2", "eval_iters", "lr_decay_iters"),
     *(n for n in (*AlwaysSo.model_fields, *NoEffectOnTorch.model_fields) if n not in _OF_MSRUN),
 )
 # The launcher leaves these at Megatron's defaults, so they are passed only if they differ.
@@ -33,8 +34,8 @@ def arguments(run: Run[PretrainSettings]) -> list[str]:
     values = {name: getattr(settings, name) for name in _SAME}
     values |= {n: getattr(settings, n) for n in _DEFAULTS if getattr(settings, n) != _DEFAULTS[n]}
     values |= {
-        "output_logit_softcapping": settings.output_logit_softcapping or None,
-        "padded_vocab_size": None if _tokenizer_fills_the_table(settings) else settings.vocab_size,
+        **model.flags(settings),
+        "padded_vocab_size": _padded_vocab_size(run),
         "bf16": True,
         "lr": settings.learning_rate,
         "train_iters": settings.max_steps,
@@ -52,6 +53,10 @@ def arguments(run: Run[PretrainSettings]) -> list[str]:
     }
     if settings.lr_warmup_iters is not None:  # Megatron refuses a count beside any fraction.
         values |= {"lr_warmup_iters": settings.lr_warmup_iters, "lr_warmup_fraction": None}
+    if settings.lr_decay_style == "WSD":
+        tenth = max(1, round(0.1 * (settings.lr_decay_iters or settings.max_steps)))
+        values["lr_wsd_decay_iters"] = settings.lr_wsd_decay_iters or tenth
+        values["lr_wsd_decay_style"] = settings.lr_wsd_decay_style
     if not (checkout.names_its_format(settings) or "ckpt_format" in run.given):
         del values["ckpt_format"]
     if "rotary_base" in values and settings.rotary_base.is_integer():
@@ -73,6 +78,27 @@ def layout(settings: PretrainSettings) -> tuple[int, int]:
     return settings.tensor_model_parallel_size, settings.pipeline_model_parallel_size
 
 
+def loaded_as_it_is(run: Run[PretrainSettings]) -> Iteration | None:
+    """The checkpoint that MindSpeed reads with no conversion, if there is one."""
+    with suppress(UserError):  # Preflight reports it.
+        if run.resume:
+            return Iteration.find(run.resume.path)
+        source = pretrained.local_source(run.settings.load) if run.settings.load else None
+        if source and pretrained.is_in_layout(source, layout(run.settings)):
+            return Iteration.find(source.folder)
+    return None
+
+
+def embedding_rows(run: Run[PretrainSettings]) -> int:
+    """The vocabulary with its padding. Weights that MindSpeed loads must have exactly this many."""
+    settings = run.settings
+    with suppress(UserError):
+        if (saved := loaded_as_it_is(run)) and (rows := saved.embedding_rows()):
+            return rows
+    multiple = 1 if settings.load else settings.make_vocab_size_divisible_by
+    return padded(settings.vocab_size, multiple * settings.tensor_model_parallel_size)
+
+
 def _first_load(run: Run[PretrainSettings], name: str) -> dict[str, object]:
     try:
         source = pretrained.local_source(name)
@@ -83,6 +109,14 @@ def _first_load(run: Run[PretrainSettings], name: str) -> dict[str, object]:
         return {"load": source.folder, "finetune": trained}
     except UserError:  # Preflight reports it, and the plan still shows the command.
         return {"load": name}
+
+
+def _padded_vocab_size(run: Run[PretrainSettings]) -> int | None:
+    """None where MindSpeed arrives at the same number by itself."""
+    settings, rows = run.settings, embedding_rows(run)
+    multiple = settings.make_vocab_size_divisible_by * settings.tensor_model_parallel_size
+    agrees = rows == padded(settings.vocab_size, multiple) and _tokenizer_fills_the_table(settings)
+    return None if agrees else rows
 
 
 def _tokenizer_fills_the_table(settings: PretrainSettings) -> bool:
