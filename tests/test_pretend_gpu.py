@@ -15,7 +15,7 @@ import json, torch
 from benchmarks.trace.step import trace
 from toolkit_megatron.engines.torch import model
 
-model._rotary = lambda arch, length, like: (torch.ones(length, 1, 128, dtype=like.dtype),) * 2
+model.rotary_tables = lambda _, __, at, dtype: (torch.ones(len(at), 1, 128, dtype=dtype),) * 2
 try:
     print(json.dumps(trace("gemma2", count=False, num_layers=1, torch_compile=False)))
 except RuntimeError as error:

@@ -52,6 +52,19 @@ def small_gemma2() -> Any:
     )
 
 
+def small_llama3() -> Any:
+    """Llama 3.2 1B at a quarter of its width and depth."""
+    return transformers.LlamaConfig(
+        vocab_size=128_256,
+        hidden_size=512,
+        intermediate_size=2048,
+        num_hidden_layers=4,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+    )
+
+
 def write_model(config: Any, folder: Path) -> Path:
     """Random weights, in bf16 as models are published."""
     if not folder.exists():

@@ -5,8 +5,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from toolkit import RunFolder
 from toolkit_megatron.data.samples import Samples
 from toolkit_megatron.settings import PretrainSettings
@@ -66,7 +64,8 @@ def _pretraining(stored: Job) -> Job:
         {"input_ids": ids, "labels": ids, "shift_labels": following}
         for ids, following in zip(inputs.tolist(), labels.tolist(), strict=True)
     ]
-    weights = sum(torch.Size(shape).numel() for shape in settings.weight_shapes().values())
+    looked_up = (not settings.is_tied) * settings.vocab_size * settings.hidden_size
+    weights = settings.parameter_count - looked_up
     per_key = _attention(settings.num_attention_heads * settings.kv_channels, settings.num_layers)
     return {"rows": rows, "flops_per_token": 6 * weights + per_key * settings.seq_length}
 

@@ -67,8 +67,9 @@ def _arguments(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def _trainer(_: str, job: dict[str, Any], folder: Path) -> Any:
     # Eager is transformers' only attention that soft-caps and has a backward pass on every device.
+    kernel = "eager" if job["settings"]["attn_logit_softcapping"] else "sdpa"
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        job["settings"]["load"], dtype=torch.float32, attn_implementation="eager"
+        job["settings"]["load"], dtype=torch.float32, attn_implementation=kernel
     )
     arguments = _arguments(job["settings"], folder)
     arguments["remove_unused_columns"] = False

@@ -101,6 +101,18 @@ def _gemma2(folder: Path) -> list[str]:
     ]
 
 
+def _llama(folder: Path) -> list[str]:
+    return _pretrain(inputs.write_model(inputs.small_llama3(), folder / "llama"))
+
+
+def _pretrain(model: object) -> list[str]:
+    return [
+        *("pretrain", f"--load={model}", "--data-path=builtin:python-reference", "--nproc=1"),
+        *("--seq-length=2048", "--global-batch-size=1", "--split=100,0,0", "--eval-iters=0"),
+        *("--learning-rate=1e-4", "--lr-decay-style=constant", "--lr-warmup-fraction=0"),
+    ]
+
+
 def _full_qwen(folder: Path) -> list[str]:
     model = inputs.write_model(inputs.qwen3_5(layers=24), folder / "qwen-2b")
     prompts, answers = inputs.long_logs(400), inputs.long_answers()
@@ -149,6 +161,8 @@ WORKS = {
     "unrelated": Work("SmolLM2-135M, nothing to share", ("unshared",), 4, _unrelated),
     "qwen": Work("Qwen3.5's widths, 4 layers", ("fastest",), 3, _qwen),
     "gemma2": Work("Gemma2, vocabulary 256,000", ("trainer",), 3, _gemma2),
+    "llama": Work("Llama 3, vocabulary 128,256", ("trainer",), 3, _llama),
+    "smol": Work("SmolLM2-135M, pretraining", ("trainer",), 3, lambda _: _pretrain(inputs.SMOL)),
     "driver": Work("Gemma2's local profile, one worker", ("bare",), 40, _small_steps),
     "qwen-2b": Work("Qwen3.5-2B, 4,096 tokens", ("fastest",), 1, _full_qwen, needs_gpu=True),
     "gemma2-9b": Work("Gemma2-9B's widths", (), 1, _gemma2_widths, needs_gpu=True),

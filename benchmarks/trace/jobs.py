@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from importlib.resources import files
+from functools import partial
 from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
@@ -17,15 +17,16 @@ from transformers.initialization import no_init_weights
 
 from benchmarks.speed.inputs import qwen3_5
 from benchmarks.trace.device import NAME
-from toolkit import CompileSettings, Recipe, Run, Worker
+from toolkit import CompileSettings, Run, Worker
+from toolkit.plugins.registry import Registry
 from toolkit.settings.roles import MEMORY_SAVERS, with_role
 from toolkit.training.torch import ChunkedLoss, Loss, TorchTask
 from toolkit.training.torch.kernels import delta
 from toolkit_bit.engine import task as bit_task
 from toolkit_bit.engine.model import BitTransformer
 from toolkit_bit.settings import BitSettings
-from toolkit_megatron.engines.torch import rehearsal as gemma2_rehearsal
-from toolkit_megatron.engines.torch import task as gemma2_task
+from toolkit_megatron.engines.torch import rehearsal as pretrain_rehearsal
+from toolkit_megatron.engines.torch import task as pretrain_task
 from toolkit_megatron.settings import PretrainSettings
 from toolkit_sft.engine import rehearsal as sft_rehearsal
 from toolkit_sft.engine.model import make_trainable
@@ -38,17 +39,19 @@ Job = tuple[Run[Any], Callable[[Worker], TorchTask]]
 
 
 def _run(recipe: str, kind: type[CompileSettings], changes: dict[str, Any]) -> Run[Any]:
-    values = Recipe.from_yaml(str(files("toolkit_recipes") / f"{recipe}.yaml"), kind).values
+    values = Registry.discover().find(recipe).values
     savers = dict.fromkeys(with_role(kind, *MEMORY_SAVERS), False)  # As planned for H100s.
     planned = {"torch_compile": True, **savers}
     settings = kind(**{**values, **planned, **changes})
     return Run(recipe, settings.model_copy(update={"device": NAME}), prepared={"corpus": []})
 
 
-def gemma2(**changes: Any) -> Job:
-    run = _run("gemma2-9b", PretrainSettings, changes)
-    run = replace(run, prepared=gemma2_rehearsal.stand_in(run, lambda _: None))
-    return run, lambda w: gemma2_task.PretrainTask(run, w, gemma2_task.build_on_meta(run.settings))
+def pretraining(recipe: str, **changes: Any) -> Job:
+    run = _run(recipe, PretrainSettings, changes)
+    run = replace(run, prepared=pretrain_rehearsal.stand_in(run, lambda _: None))
+    return run, lambda w: pretrain_task.PretrainTask(
+        run, w, pretrain_task.build_on_meta(run.settings)
+    )
 
 
 def bit(**changes: Any) -> Job:
@@ -120,4 +123,11 @@ def loss(**changes: Any) -> Job:
     return run, lambda worker: _Head(run, worker)
 
 
-JOBS: dict[str, Callable[..., Job]] = {"gemma2": gemma2, "qwen": qwen, "bit": bit, "loss": loss}
+JOBS: dict[str, Callable[..., Job]] = {
+    "gemma2": partial(pretraining, "gemma2-9b"),
+    "llama3": partial(pretraining, "llama3-8b", reshard_each_pass=True),
+    "qwen3": partial(pretraining, "qwen3-8b", reshard_each_pass=True),
+    "qwen": qwen,
+    "bit": bit,
+    "loss": loss,
+}
