@@ -19,6 +19,7 @@ ALIASES: dict[str, str | tuple[str, Any]] = {
     "--save-interval": "save_steps",
     "--eval-interval": "eval_steps",
     "--sliding-window": "interleave_sliding_window",
+    "--padded-vocab-size": "vocab_size",
     "--bf16": ("precision", "bf16"),
     "--fp16": ("precision", "fp16"),
     # msrun's flags.
@@ -86,6 +87,13 @@ class NoEffectOnTorch(BaseModel):
     use_flash_attn: Literal[True] = Field(True, description="A kernel choice.")
     use_fused_rmsnorm: Literal[True] = Field(True, description="A kernel choice.")
     use_fused_rotary_pos_emb: Literal[True] = Field(True, description="A kernel choice.")
+    use_fused_swiglu: bool = Field(False, description="A kernel choice.")
+    use_rotary_position_embeddings: bool = Field(False, description="Positions are always rotary.")
+    transformer_impl: Literal["local"] | None = Field(None, description="Megatron's own layers.")
+    overlap_grad_reduce: bool = Field(False, description="FSDP2 always overlaps it.")
+    overlap_param_gather: bool = Field(False, description="FSDP2 always overlaps it.")
+    reuse_fp32_param: bool = Field(False, description="A way to save memory on NPUs.")
+    log_throughput: bool = Field(False, description="Tokens per second are always logged.")
     no_masked_softmax_fusion: Literal[True] = Field(True, description="A kernel choice.")
     no_gradient_accumulation_fusion: Literal[True] = Field(True, description="A kernel choice.")
     no_load_optim: Literal[True] = Field(True, description="--load reads weights alone.")

@@ -87,8 +87,7 @@ def _engine(run: Run[PretrainSettings], machine: Machine) -> Iterator[Finding]:
 def _family(run: Run[PretrainSettings]) -> Iterator[Finding]:
     settings = run.settings
     if settings.family == "auto":
-        if "family" in run.given:  # Else --load cannot be read, which `_weights` reports.
-            yield Finding("error", "family", "--family auto is a recipe's value.", "Drop the flag.")
+        yield Finding("error", "family", "--family auto is a recipe's value.", "Drop the flag.")
         return
     family = family_named(settings.family)
     if not (lost := inexpressible(settings)):

@@ -98,6 +98,12 @@ def _from_checkpoint(
 def _family(settings: PretrainSettings, given: frozenset[str]) -> Derived:
     """With no model to load, a family and Megatron's switches each imply the other."""
     is_open = settings.family == "auto"
+    if settings.load and is_open:  # A Megatron checkpoint that records no arguments.
+        yield (
+            "family",
+            closest_family({}, settings.model_dump()).model_type,
+            "as the flags describe",
+        )
     if settings.load or not (is_open or "family" in given):
         return
     if is_open:

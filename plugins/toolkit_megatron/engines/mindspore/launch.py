@@ -78,7 +78,7 @@ def _target(settings: PretrainSettings) -> Iterator[Finding]:
 
 
 def _model(s: PretrainSettings) -> Iterator[Finding]:
-    if s.family not in ("gemma2", "auto"):  # `auto` remains only if --load cannot be read.
+    if s.family != "gemma2":
         message = f"The mindspore engine trains only Gemma2, and this model is a {s.family}."
         other = "mindspeed" if s.device == "npu" else "torch"
         yield Finding("error", "engine", message, f"Pass --engine {other}.")
