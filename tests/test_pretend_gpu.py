@@ -1,4 +1,4 @@
-"""The three recipes at full width, down the GPU's branches, on a device that is not the CPU."""
+"""The recipes at full width, down the GPU's branches, on a device that is not the CPU."""
 
 import json
 
@@ -6,10 +6,12 @@ import pytest
 
 from toolkit.plugins.registry import Registry
 from toolkit_bit.planning import memory as bit_memory
-from toolkit_megatron.planning import memory as gemma2_memory
+from toolkit_megatron.planning import memory as megatron_memory
 
 pytestmark = pytest.mark.slow
 
+LONG = {"seq_length": 131_072, "context_parallel_size": 2, "activation_checkpointing": True}
+ODD_VOCABULARY = {"vocab_size": 151_669, "tensor_model_parallel_size": 2}
 PLANTED = """
 import json, torch
 from benchmarks.trace.step import trace
@@ -35,8 +37,8 @@ def traced(with_triton):
 
 def estimate(memory, name, **changes):
     recipe = Registry.discover().find(name)
-    values = {**recipe.values, "data_path": ["zeros"], "torch_compile": True, **changes}
-    values["reshard_each_pass"] = False
+    values = {**recipe.values, "data_path": ["zeros"], "torch_compile": True}
+    values |= {"reshard_each_pass": False, **changes}
     return sum(memory.peak_parts(recipe.settings(**values)).values())
 
 
@@ -46,8 +48,32 @@ def test_gemma2_has_only_its_layers_collectives_in_a_micro_batch_and_never_waits
     # Two gathers and two scatters in each layer, each way. The embedding and the loss have five.
     assert found["micro_batch"]["collectives"] == 4 * 8 + 5
     assert "waits" not in found["micro_batch"]
-    expected = estimate(gemma2_memory, "gemma2-9b", num_layers=4)
+    expected = estimate(megatron_memory, "gemma2-9b", num_layers=4)
     assert expected == pytest.approx(found["peak_bytes"], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "changes", "attention"),
+    [
+        ("llama3-8b", {}, "flash attention"),
+        *(
+            pytest.param(*case, marks=pytest.mark.thorough)
+            for case in (
+                ("llama3-8b", LONG, "flex attention"),
+                ("qwen3-8b", {"optimizer": "muon", "reset_attention_mask": True}, "flex attention"),
+                ("qwen3-8b", {**LONG, **ODD_VOCABULARY}, "flex attention"),
+            )
+        ),
+    ],
+)
+def test_llama_and_qwen3_never_wait_and_peak_as_estimated(traced, recipe, changes, attention):
+    changes = {"num_layers": 4, "reshard_each_pass": True, **changes}
+    found = traced(recipe.removesuffix("-8b"), **changes)
+    assert [name for name in found["trials"] if "attention" in name] == [attention]
+    assert "waits" not in found["micro_batch"]
+    assert estimate(megatron_memory, recipe, **changes) == pytest.approx(
+        found["peak_bytes"], rel=0.1
+    )
 
 
 def test_the_bit_transformer_communicates_and_waits_once_a_step(traced):

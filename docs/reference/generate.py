@@ -67,11 +67,16 @@ def _settings() -> Iterator[str]:
         ],
     )
     built_in = [p for p in Registry.discover().plugins if p.distribution == "training-toolkit"]
-    for recipe in Registry(built_in).recipes:
+    registry = Registry(built_in)
+    for recipe in sorted(registry.recipes, key=lambda r: (r.plugins[-1].name, len(r.lineage))):
         yield from (f"## {recipe.name}", recipe.summary)
+        base = registry.find(extended) if (extended := recipe.lineage[0].extends) else None
+        inherited = [_row(base, name) for name in base.settings.model_fields] if base else []
+        if base:
+            yield f"It has the settings of [`{base.name}`](#{base.name}), with these differences."
         for heading, names in spellings.by_heading(recipe.settings).items():
             profiles = [f"`--profile {profile}`" for profile in recipe.profiles]
-            rows = [row for name in names if (row := _row(recipe, name))]
+            rows = [row for name in names if (row := _row(recipe, name)) and row not in inherited]
             if rows:
                 common = heading == Settings.heading
                 yield f"### {'Changes to the common ones' if common else heading}"

@@ -144,6 +144,18 @@ def test_gemma2_s_widths_at_8192_tokens(train, on_gpu):
     train("gemma2-9b", flags, 1, ["flex attention", "the fused loss", "compiled layers"])
 
 
+@pytest.mark.parametrize(
+    ("recipe", "more", "attention"),
+    [
+        ("llama3-8b", "", "flash attention"),
+        ("qwen3-8b", "--reset-attention-mask --optimizer muon", "flex attention"),
+    ],
+)
+def test_llama3_s_and_qwen3_s_widths(train, on_gpu, recipe, more, attention):
+    flags = f"{GEMMA2} --vocab-size 32000" if on_gpu else SMALL_GEMMA2.rpartition(" --inter")[0]
+    train(recipe, f"{flags} {more}", 1, [attention, "the fused loss", "compiled layers"])
+
+
 @pytest.mark.parametrize("recipe", ["gemma2-9b", "bit-transformer", "qwen-lora-sft"])
 def test_a_deterministic_run_stops_and_resumes_bit_for_bit(recipe, device, small_qwen):
     flags = {

@@ -30,9 +30,9 @@ def test_load_gives_the_model_its_shape_and_a_conflicting_flag_is_refused(model)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "llama"}, "its model_type is 'llama'"),
-        ({"tie_word_embeddings": False}, "tie_word_embeddings"),
-        ({"layer_types": ["full_attention"] * 3}, "layer_types"),
+        ({"model_type": "llama"}, "which a llama model would drop"),
+        ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
+        ({"layer_types": ["linear_attention"] * 3}, "layer_types"),
         ({"intermediate_size": 64}, "has shape [48, 32]; the model needs [64, 32]"),
     ],
 )

@@ -3,10 +3,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from megatron.core.datasets.blended_megatron_dataset_config import (
     convert_split_vector_to_split_matrix,
     parse_and_normalize_split,
 )
+from megatron.core.datasets.gpt_dataset import _get_ltor_masks_and_position_ids
 from megatron.core.datasets.helpers import build_blending_indices
 
 from toolkit import UserError
@@ -86,3 +88,18 @@ def test_blends_are_read_in_each_spelling_and_a_file_may_be_named_like_a_weight(
     for name in ("2024", "2024 notes"):
         Path(name).touch()
     assert parse_blend(data_path) == parsed
+
+
+@pytest.mark.parametrize(("end_token", "sequences"), [(1, 1), (None, 40)])
+@pytest.mark.parametrize("training", [True, False])
+def test_documents_start_where_megatron_resets_its_mask(end_token, sequences, training):
+    """By the end tokens of one long sequence, and by the index with no tokenizer."""
+    documents = [[*range(2, 2 + n * n % 13), 1] for n in range(40)]
+    stored = documents if sequences > 1 else [[token for each in documents for token in each]]
+    samples = Samples([source("a", stored)], settings(seq_length=16, split="70,30", eval_iters=1))
+    inputs, _ = samples.batch(range(3), training)
+    found = samples.document_starts(range(3), training, end_token)
+    for ids, starts in zip(torch.tensor(inputs), found, strict=True):
+        hidden, _, _ = _get_ltor_masks_and_position_ids(ids, 1, False, True, False, True)
+        assert starts.any()
+        assert starts.tolist() == (~hidden[0]).int().argmax(dim=1).tolist()

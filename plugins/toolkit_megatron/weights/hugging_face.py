@@ -36,6 +36,11 @@ def locate_weights(folder: Path, architecture: Architecture) -> dict[str, tuple[
             actual = f"has shape {list(shapes[name])}" if name in shapes else "is missing"
             message = f"In {folder}, {name} {actual}; the model needs {list(shape)}."
             raise UserError(message, "The weights must match their config.json.", code="load")
+    layers = tuple(f"layers.{index}." for index in range(architecture.num_layers))
+    unused = (n for n in found if n.startswith(layers) and n not in expected and "rotary" not in n)
+    if name := next(unused, ""):
+        message = f"{folder} has {name}, which a {architecture.family} model would drop."
+        raise UserError(message, "The weights must match their config.json.", code="load")
     return {name: found[name] for name in expected}
 
 

@@ -25,8 +25,8 @@ from toolkit_sft.data.layouts import CONVERSATIONS
 
 Notify = Callable[[Finding], None]
 
-_PROSE = re.compile(r".*\.(txt|text|md|rst)(\.gz|\.zst)?", re.I)
-_RECORDS = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet)(\.gz|\.zst)?", re.I)
+_PROSE = re.compile(r".*\.(txt|text|md|rst)(\.gz|\.zstd?)?", re.I)
+_RECORDS = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet)(\.gz|\.zstd?)?", re.I)
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_(infos?|dict))(\.\w+)?", re.I)
 _SPLIT_WORDS = {
     "train": {"train", "training"},

@@ -13,7 +13,7 @@ from tests.support import LOCAL, codes, errors, toolkit
 from toolkit.planning.fake_tensors import Ledger
 from toolkit.training.torch import task
 from toolkit.training.torch.kernels import attention, loss
-from toolkit_megatron.planning import memory as gemma2_memory
+from toolkit_megatron.planning import memory as megatron_memory
 from toolkit_sft.planning import memory as sft_memory
 
 # A forward pass whose shapes depend on values, and an update whose shapes do not agree.
@@ -49,10 +49,10 @@ def test_the_ledger_counts_a_storage_once_and_until_it_is_freed():
 
 
 def test_the_estimates_have_the_engines_constants():
-    assert gemma2_memory.BLOCK == attention.BLOCK
+    assert megatron_memory.BLOCK == attention.BLOCK
     for name in ("CHUNK_LOGITS", "GPU_CHUNK_LOGITS", "WIDENED_LOGITS"):
-        assert getattr(gemma2_memory, name) == getattr(sft_memory, name) == getattr(loss, name)
-    assert gemma2_memory.UNSHARDED_GRADIENTS == task._UNSHARDED_GRADIENTS
+        assert getattr(megatron_memory, name) == getattr(sft_memory, name) == getattr(loss, name)
+    assert megatron_memory.UNSHARDED_GRADIENTS == task._UNSHARDED_GRADIENTS
 
 
 @pytest.mark.slow

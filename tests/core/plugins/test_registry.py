@@ -18,7 +18,7 @@ BROKEN = {
     "circle": (OWNS.format("Recipe('a', extends='b'), Recipe('b', extends='a')"), "extends it"),
 }
 
-FINE_TUNES = ("qwen-lora-sft", "lora-dpo", "lora-kto")
+OTHERS = ("qwen-lora-sft", "lora-dpo", "lora-kto", "pretrain", "llama3-8b", "qwen3-8b")
 
 
 def listed(**options):
@@ -31,7 +31,7 @@ def test_broken_plugins_are_named_with_their_reasons_and_break_nothing_else(plug
     for name, (source, _) in BROKEN.items():
         plugin(name, source)
 
-    assert set(listed()) == {"counter", "bit-transformer", "gemma2-9b", *FINE_TUNES}
+    assert set(listed()) == {"counter", "bit-transformer", "gemma2-9b", *OTHERS}
     findings = plan("recipe", "counter")["findings"]
     report = toolkit("plugins").stdout
     for name, (_, reason) in BROKEN.items():
@@ -55,7 +55,7 @@ def test_list_json_has_the_contracts_fields(plugin):
 def test_a_disabled_plugin_is_not_even_imported(plugin):
     plugin("loud", "open('imported', 'w').close()")
     off = {"TOOLKIT_DISABLE_PLUGINS": "loud, gemma2"}
-    assert set(listed(env=off)) == {"bit-transformer", *FINE_TUNES}
+    assert set(listed(env=off)) == {"bit-transformer", *OTHERS}
     assert "gemma2, loud" in toolkit("recipe", "gemma2-9b", env=off, expect=2).output
     assert not Path("imported").exists()
 
