@@ -85,14 +85,15 @@ def build_launcher_environment(run: Run[PretrainSettings]) -> Generator[None, La
 def prepare(run: Run[PretrainSettings], say: Callable[[str], None]) -> dict[str, Any]:
     from toolkit_megatron.data.corpus import prepare_corpus
     from toolkit_megatron.weights.hugging_face import locate_weights
-    from toolkit_megatron.weights.pretrained import hub_commit, prepare_weights
+    from toolkit_megatron.weights.pretrained import hub_commit, prepare_weights, stop_tokens
 
     settings, prepared = run.settings, prepare_corpus(run, say)
     if loads := settings.load and not run.resume:
         say(f"Reading the weights of {settings.load}")
         prepared["model_revision"] = hub_commit(settings.load)
+        prepared["stop_tokens"] = stop_tokens(settings.load)
     elif run.resume:
-        prepared["model_revision"] = run.resume.prepared.get("model_revision")
+        prepared |= {key: run.resume.prepared.get(key) for key in ("model_revision", "stop_tokens")}
     if settings.engine == "mindspeed":
         from toolkit_megatron.engines.mindspeed.launch import prepare_folders
 

@@ -65,6 +65,7 @@ class AlwaysSo(BaseModel):
     )
     attention_dropout: float = Field(0.0, ge=0, le=0, description="There is no dropout.")
     hidden_dropout: float = Field(0.0, ge=0, le=0, description="There is no dropout.")
+    num_experts: int | None = Field(None, description="Must be unset: every family is dense.")
     worker_num: int | None = Field(None, description="Must be --nproc × --nnodes.")
 
 
@@ -148,6 +149,9 @@ class _Job(_Engine):
     reset_attention_mask: Annotated[bool, Role.ADDED] = Field(
         False, description="No attention across documents."
     )
+    reset_position_ids: bool = Field(
+        False, description="No effect: under --reset-attention-mask, rotary positions need none."
+    )
     eval_iters: int = Field(ge=0, description="The most global batches in one evaluation.")
 
     load: str | None = Field(
@@ -188,6 +192,7 @@ class PretrainSettings(NoEffectOnTorch, AlwaysSo, Architecture, _Job):
     )
     free_on_resume = (
         *("engine_python", "mindspeed_dir", "load", "init_method_std", "eval_iters"),
+        "reset_position_ids",
         *("data_path", "json_key", "data_cache_path", "tokenizer_name_or_path", "train_tokenizer"),
         *("tensor_model_parallel_size", "pipeline_model_parallel_size", "sequence_parallel"),
         *("context_parallel_size", "reshard_each_pass", "activation_checkpointing"),
@@ -202,6 +207,12 @@ class PretrainSettings(NoEffectOnTorch, AlwaysSo, Architecture, _Job):
     @property
     def data_parallel_size(self) -> int:
         return max(1, self.world_size // self.model_parallel_size // self.context_parallel_size)
+
+    @property
+    def uses_muon(self) -> bool:
+        """A plugin's recipe may have had an `optimizer` of its own before this class did."""
+        mine, ours = (kind.model_fields["optimizer"] for kind in (type(self), PretrainSettings))
+        return self.optimizer == "muon" and mine.description == ours.description
 
     @property
     def fsdp_size(self) -> int:

@@ -2,20 +2,29 @@
 
 import json
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+)
 
 import toolkit as api
 from tests.megatron.reference import FAMILIES, SHAPE, by_our_names, reference_model
 from tests.support import errors, plan, series, toolkit
+from toolkit.data import Text, Tokenizer
 from toolkit.data.indexed import write_tokens
 from toolkit_megatron.families.config import read_config, write_config
+from toolkit_megatron.settings import PretrainSettings, load_recipe
 from toolkit_megatron.weights.folder import config_values
 from toolkit_megatron.weights.hugging_face import locate_weights
 
@@ -120,7 +129,9 @@ def planned(recipe, **settings):
         ("pretrain", {"interleave_sliding_window": 9}, {"family": "mistral"}),
         ("pretrain", {"post_norm": True}, {"family": "gemma2", "output_logit_softcapping": 30}),
         ("pretrain", {"num_attention_heads": 8}, {"kv_channels": 16, "num_query_groups": 8}),
-        ("pretrain", {"family": "gemma3_text"}, {"qk_layernorm": True, "swiglu": False}),
+        ("pretrain", {"family": "gemma3_text"}, {"qk_layernorm": True, "rotary_base": 1e6}),
+        ("pretrain", {"family": "llama", "num_attention_heads": 8}, {"num_query_groups": 8}),
+        ("qwen3-8b", {"family": "mistral"}, {"interleave_sliding_window": None}),
         ("gemma2-9b", {"family": "gemma2"}, {"interleave_sliding_window": 64}),
         ("gemma2-9b", {"family": "qwen3"}, {"attn_logit_softcapping": 0, "post_norm": False}),
         ("llama3-8b", {"context_parallel_size": 2}, {"tensor_model_parallel_size": 1, "nproc": 2}),
@@ -138,6 +149,8 @@ def test_a_family_and_megatron_s_flags_imply_each_other(recipe, flags, expected)
         ("gemma2-9b", {"post_norm": False}, "Gemma2 cannot have --no-post-norm"),
         ("pretrain", {"qk_layernorm": True, "add_qkv_bias": True}, "cannot have"),
         ("qwen3-8b", {"attn_logit_softcapping": 5}, "cannot have --attn-logit-softcapping"),
+        ("qwen3-8b", {"num_experts": 8}, "a mixture of experts"),
+        ("llama3-8b", {"reset_position_ids": True}, "only with --reset-attention-mask"),
         ("pretrain", {"family": "falcon"}, "Give one of llama, mistral"),
         ("pretrain", {"rope_scaling_type": "yarn"}, "needs --original-max-position-embeddings"),
         ("llama3-8b", {"context_parallel_size": 2, "seq_length": 126}, "a multiple of 4"),
@@ -159,6 +172,41 @@ def test_load_brings_the_family_and_the_shape_to_any_recipe(family):
             writer.add([5] * 9000, ends_document=True)
         settings, problems = planned(recipe, load="model", data_path=["tokens"])
         assert (write_config(type(expected)(**settings)), problems) == (write_config(expected), [])
+
+
+@pytest.mark.slow
+def test_a_run_keeps_its_model_s_stop_tokens_and_resumes_once_that_model_is_gone():
+    """As with Gemma3 1B, the tokenizer has one token more than the model."""
+    shape = {"vocab_size": 383, "max_position_embeddings": 32, "eos_token_id": [1, 7]}
+    reference_model("gemma3_text", **shape).save_pretrained("model")
+    Tokenizer.train([Text.find("builtin:python-reference")], 384).save(Path("model"))
+    Path("text.txt").write_text(" ".join(map(str, range(900))))
+    run = shlex.split(
+        "recipe pretrain --profile local --no-train-tokenizer --nproc 1 --max-steps 2"
+    )
+    run += ["--load", "model", "--data-path", "text.txt", "--output-dir", "run"]
+    assert "has 384 tokens, and the model 383" in toolkit(*run, "--stop-at-step", 1).output
+
+    Path("last.txt").write_text(
+        tokenizers.Tokenizer.from_file("model/tokenizer.json").decode([383])
+    )
+    other = ["--data-path", "last.txt", "--output-dir", "other"]
+    assert "holds token id 383" in toolkit(*run, *other, expect=2).output
+
+    vocabulary = Path("model/tokenizer.json").read_text()
+    shutil.rmtree("model")
+    toolkit("resume", "run")
+    assert GenerationConfig.from_pretrained("run/final").eos_token_id == [1, 7]
+    assert Path("run/final/tokenizer.json").read_text() == vocabulary
+
+
+def test_an_extension_s_own_optimizer_setting_does_not_choose_ours():
+    class Own(PretrainSettings):
+        optimizer: str = "muon"
+
+    values = load_recipe("gemma2-9b").values
+    assert PretrainSettings(**values, optimizer="muon").uses_muon
+    assert not Own(**values).uses_muon
 
 
 GEMMA = """

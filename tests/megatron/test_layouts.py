@@ -19,9 +19,9 @@ from toolkit_megatron.engines.torch.muon import MuonWithAdamW
 from toolkit_megatron.engines.torch.positions import Context
 from toolkit_megatron.families.architecture import Architecture
 
-# A vocabulary that no layout divides, and documents of a few tokens.
+# A vocabulary that no layout divides, matrices that TP2 × FSDP2 cuts unevenly, and short documents.
 SMALL = shlex.split(
-    "--profile local --num-layers 3 --hidden-size 32 --ffn-hidden-size 64 --kv-channels 8 "
+    "--profile local --num-layers 3 --hidden-size 32 --ffn-hidden-size 66 --kv-channels 8 "
     "--vocab-size 383 --seq-length 32 --global-batch-size 8 --micro-batch-size 2 --eval-iters 2 "
     "--precision fp32 --max-steps 6 --clip-grad 0.5 --split 97,3,0 --eval-steps 3 --save-steps 3"
 )

@@ -64,6 +64,11 @@ def check_schedule(settings: Settings, given: frozenset[str]) -> Iterator[Findin
     elif _cores(settings, "lr_decay_iters") and end <= settings.warmup_steps:
         message = f"--lr-decay-iters {end} ends the decay before the warm-up has ended."
         yield Finding("error", "schedule", message, "It counts from step 0: raise it.")
+    elif _is_wsd(settings) and start >= settings.max_steps:
+        message = f"The run ends at step {settings.max_steps:,}, before its decay has begun."
+        yield Finding(
+            "warning", "schedule", message, "To decay in this run, lower --lr-decay-iters."
+        )
     used = () if settings.lr_decay_style == "constant" else DECAY_SETTINGS[:1]
     for name in DECAY_SETTINGS[len(used) :] if not _is_wsd(settings) else ():
         if name in given and _cores(settings, name) != Settings.model_fields[name].default:

@@ -20,7 +20,7 @@ from toolkit.data import (
     find_blend,
     user_path,
 )
-from toolkit_megatron.data.samples import Samples
+from toolkit_megatron.data.samples import Samples, out_of_vocabulary
 from toolkit_megatron.settings import PretrainSettings
 from toolkit_megatron.weights.folder import TOKENIZER_FOLDER
 from toolkit_megatron.weights.pretrained import load_tokenizer
@@ -111,21 +111,31 @@ def _tokenized(
     if isinstance(tokens, Text):
         assert tokenizer, "preflight refuses text with no tokenizer"
         tokens = cached_tokens(tokens, tokenizer, say, settings.data_cache_path)
+        may_exceed = tokenizer.vocab_size > settings.vocab_size
+        if may_exceed and (largest := int(tokens.tokens.max())) >= settings.vocab_size:
+            raise out_of_vocabulary(source.name, largest, settings.vocab_size)
     return {"name": source.name, "weight": source.weight, "prefix": str(tokens.prefix.absolute())}
 
 
+def own_tokenizer(run: Run[PretrainSettings]) -> Path | None:
+    """The run's copy, which a resume reuses even if the original has changed or is gone."""
+    if not (run.resume and (stored := run.resume.path.parent.parent / TOKENIZER_FOLDER).is_dir()):
+        return None
+    name = run.settings.tokenizer_name_or_path
+    is_same = run.resume.settings.get("tokenizer_name_or_path") == name
+    return stored if not name or (is_same and not run.options.resume_with_changes) else None
+
+
 def _tokenizer(run: Run[PretrainSettings], texts: list[Text], say: Say) -> Tokenizer | None:
-    name, own = run.settings.tokenizer_name_or_path, None
-    if run.resume and (stored := run.resume.path.parent.parent / TOKENIZER_FOLDER).is_dir():
+    name = run.settings.tokenizer_name_or_path
+    if stored := own_tokenizer(run):
         own = Tokenizer.read(stored)
-    # A resume reuses the run's copy, even if the text or the published tokenizer has changed.
-    is_same = run.resume and run.resume.settings.get("tokenizer_name_or_path") == name
-    if name and (not (own and is_same) or run.options.resume_with_changes):
-        return load_tokenizer(name)
-    if own:
-        if name and load_tokenizer(name).fingerprint() != own.fingerprint():
-            say(f"The tokenizer {name} differs from the run's own copy, which is used.")
+        with suppress(UserError):
+            if name and load_tokenizer(name).fingerprint() != own.fingerprint():
+                say(f"The tokenizer {name} differs from the run's own copy, which is used.")
         return own
+    if name:
+        return load_tokenizer(name)
     if not texts:
         return None
     say("Training a tokenizer")

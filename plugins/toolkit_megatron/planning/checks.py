@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from toolkit import Finding, Machine, Run
 from toolkit.data import Text, TokenFile, Tokenizer
-from toolkit_megatron.data.corpus import find_sources, first_release_corpus
+from toolkit_megatron.data.corpus import find_sources, first_release_corpus, own_tokenizer
 from toolkit_megatron.data.samples import check_size, out_of_vocabulary
 from toolkit_megatron.engines import driver_side
 from toolkit_megatron.families.architecture import SIZES, SWITCHES, Architecture
@@ -90,7 +90,15 @@ def _family(run: Run[PretrainSettings]) -> Iterator[Finding]:
         yield Finding("error", "family", "--family auto is a recipe's value.", "Drop the flag.")
         return
     family = family_named(settings.family)
+    if settings.num_experts:
+        message = "--num-experts makes a mixture of experts, which this engine does not implement."
+        fix = "`toolkit recipe qwen-lora-sft --lora-r 0` trains one that transformers has."
+        yield Finding("error", "family", message, fix)
     if not (lost := inexpressible(settings)):
+        return
+    if settings.load and "family" in run.given and not run.given & {*lost}:
+        message = f"--load {settings.load} is not a {title(family)}."
+        yield Finding("error", "family", message, "Drop --family: it follows the model.")
         return
     ours = " ".join(_typed(name, getattr(settings, name)) for name in lost)
     message = f"transformers' {title(family)} cannot have {ours}, so final/ would be another model."
@@ -110,6 +118,12 @@ def _rotary(run: Run[PretrainSettings]) -> Iterator[Finding]:
     for name in (name for name in SCALINGS[kind] if getattr(settings, name) is None):
         message = f"--rope-scaling-type {kind} needs {_flag(name)}."
         yield Finding("error", "rotary", message, "Give the length that the model was trained at.")
+    if kind != "none" and settings.rope_scaling_factor == 1 and "rope_scaling_type" in run.given:
+        message = f"--rope-scaling-type {kind} does nothing at a factor of 1."
+        yield Finding("warning", "rotary", message, "Pass --rope-scaling-factor.")
+    if settings.reset_position_ids and not settings.reset_attention_mask:
+        message = "--reset-position-ids is implemented only with --reset-attention-mask."
+        yield Finding("error", "rotary", message, "Pass that too, or neither.")
     if kind == "llama3" and settings.low_freq_factor >= settings.high_freq_factor:
         message = "--low-freq-factor must be below --high-freq-factor."
         yield Finding("error", "rotary", message, "Llama 3.1 has 1 and 4.")
@@ -198,7 +212,8 @@ def _weights(run: Run[PretrainSettings]) -> Iterator[Finding]:
 def _optimizer(run: Run[PretrainSettings]) -> Iterator[Finding]:
     if run.resume is None:
         return
-    if (theirs := run.resume.settings.get("optimizer", "adam")) != run.settings.optimizer:
+    theirs = run.resume.settings.get("optimizer", "adam")
+    if theirs != run.settings.optimizer and "muon" in (theirs, run.settings.optimizer):
         message = f"The checkpoint has the state of --optimizer {theirs}."
         fix = "Keep that optimizer. To take only the weights, give the checkpoint to --load."
         yield Finding("error", "resume", message, fix)
@@ -210,10 +225,15 @@ def _published(settings: PretrainSettings) -> str:
 
 def _tokenizer(run: Run[PretrainSettings]) -> Iterator[Finding]:
     settings = run.settings
+    if own_tokenizer(run):
+        return
     if name := settings.tokenizer_name_or_path:
         needed = pretrained.load_tokenizer(name).vocab_size
-        if needed > settings.vocab_size:
-            message = f"The tokenizer has {needed:,} tokens, and the model {settings.vocab_size:,}."
+        message = f"The tokenizer has {needed:,} tokens, and the model {settings.vocab_size:,}."
+        # Gemma3's smaller models share the tokenizer, and lack its token for images.
+        if needed > settings.vocab_size and "tokenizer_name_or_path" not in run.given:
+            yield Finding("warning", "vocabulary", message, "Text with the others will be refused.")
+        elif needed > settings.vocab_size:
             yield Finding("error", "vocabulary", message, "Use its own, or raise --vocab-size.")
         return
     if settings.load:

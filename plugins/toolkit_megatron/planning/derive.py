@@ -89,39 +89,42 @@ def _from_load(settings: PretrainSettings, given: frozenset[str]) -> Derived:
 def _from_checkpoint(
     resume: Checkpoint | None, settings: PretrainSettings, _given: frozenset[str]
 ) -> Derived:
-    """A recipe that takes its model from --load can resume without it."""
-    if resume and settings.family == "auto":
-        names = (name for name in Architecture.model_fields if name in resume.settings)
-        yield from ((name, resume.settings[name], "from the checkpoint") for name in names)
+    """What --load gave to a run, which can therefore resume without it."""
+    if not (
+        resume and resume.settings.get("load") and (settings.load or settings.family == "auto")
+    ):
+        return
+    with suppress(UserError):
+        if settings.load and pretrained.read_architecture(settings.load):
+            return
+    names = (name for name in (*Architecture.model_fields, "seq_length") if name in resume.settings)
+    yield from ((name, resume.settings[name], "from the checkpoint") for name in names)
 
 
 def _family(settings: PretrainSettings, given: frozenset[str]) -> Derived:
     """With no model to load, a family and Megatron's switches each imply the other."""
     is_open = settings.family == "auto"
-    if settings.load and is_open:  # A Megatron checkpoint that records no arguments.
-        yield (
-            "family",
-            closest_family({}, settings.model_dump()).model_type,
-            "as the flags describe",
-        )
+    if is_open:
+        family = closest_family(settings.model_dump(), settings.model_dump(include={*given}))
+        yield "family", family.model_type, "as the model's settings describe"
     if settings.load or not (is_open or "family" in given):
         return
-    if is_open:
-        wanted = settings.model_dump(include={*given})
-        family = closest_family(settings.model_dump(), wanted)
-        yield "family", family.model_type, "as the model's settings describe"
-        heads = settings.num_attention_heads
-        if given & {"hidden_size", "num_attention_heads"}:
-            yield "kv_channels", settings.hidden_size // heads, "as in Megatron"
-        if "num_attention_heads" in given:
-            yield "num_query_groups", heads, "as in Megatron"
-    else:
+    heads = settings.num_attention_heads
+    if given & {"hidden_size", "num_attention_heads"}:
+        yield "kv_channels", settings.hidden_size // heads, "Megatron's default"
+    if "num_attention_heads" in given:
+        yield "num_query_groups", heads, "Megatron's default"
+    if not is_open:
         family = family_named(settings.family)
         if not inexpressible(settings):  # The recipe's model is of that family already.
             return
     usual = features(family)
+    if "layer_types" not in family.defaults:  # Only the first Mistral had its default window.
+        usual["interleave_sliding_window"] = None
     if not (usual["interleave_sliding_window"] or "interleave_sliding_window" in given):
         del usual["sliding_window_pattern"]
+    if base := family.defaults.get("rope_theta"):
+        usual["rotary_base"] = base
     yield from ((name, value, f"as in {title(family)}") for name, value in usual.items())
 
 
@@ -158,7 +161,7 @@ def _compiling(machine: Machine, settings: PretrainSettings, _given: frozenset[s
         yield from ((name, *entry) for name, entry in found.items())
 
 
-def _context(machine: Machine, settings: PretrainSettings, _given: frozenset[str]) -> Derived:
+def _context(machine: Machine, settings: PretrainSettings, given: frozenset[str]) -> Derived:
     """Splits sequences that are too long for one GPU, even with every other saving."""
     memory = min((gpu.memory_bytes for gpu in machine.accelerators[: settings.nproc]), default=0)
     if (
@@ -168,6 +171,7 @@ def _context(machine: Machine, settings: PretrainSettings, _given: frozenset[str
     ):
         return
     frugal = {"micro_batch_size": 1, "activation_checkpointing": True, "reshard_each_pass": True}
+    frugal = {n: value for n, value in frugal.items() if n == "micro_batch_size" or n not in given}
     sizes = (2**power for power in range(settings.data_parallel_size.bit_length()))
     for parts in (size for size in sizes if settings.data_parallel_size % size == 0):
         split = settings.model_copy(update={**frugal, "context_parallel_size": parts})

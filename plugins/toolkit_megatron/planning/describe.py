@@ -23,7 +23,7 @@ def describe_run(run: Run[PretrainSettings]) -> Description:
     tokenizer = settings.tokenizer_name_or_path or ("trained on the text" if trains_one else None)
     rows = {"Data": _data(settings, sources), "Tokenizer": tokenizer or "none"}
     rows["Layout"] = _layout(settings)
-    if settings.optimizer == "muon":
+    if settings.uses_muon:
         rows["Optimizer"] = "Muon for the layers' matrices, and AdamW for the rest"
     try:
         if settings.load and not run.resume:

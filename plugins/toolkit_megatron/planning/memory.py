@@ -24,7 +24,7 @@ def hidden_state_bytes(s: PretrainSettings) -> int:
 def optimizer_elements(s: PretrainSettings) -> int:
     """Of the whole model. AdamW keeps two moments of a weight, and Muon one."""
     matrices = sum(math.prod(shape) for shape in s.layer_shapes().values() if len(shape) == 2)
-    return 2 * s.parameter_count - (s.optimizer == "muon") * s.num_layers * matrices
+    return 2 * s.parameter_count - s.uses_muon * s.num_layers * matrices
 
 
 class _Stage:
@@ -58,7 +58,7 @@ class _Stage:
     def moments(self) -> list[dict[str, float]]:
         """Candidate peaks: the loss; backward of last layer, first layer, embedding; reduction."""
         shard, (early, late) = _FP32 * self.total / self.dp, self._gradients()
-        single = (self.s.optimizer == "muon") * _FP32 * self.layers * self.layer / self.dp
+        single = self.s.uses_muon * _FP32 * self.layers * self.layer / self.dp
         before = {"weights": shard, "gradients": early, "optimizer": 2 * shard - single}
         after = {**before, "gradients": late}
         one, kept, head = self._kept_by_a_layer(), self._kept(), self.width * self.embedding

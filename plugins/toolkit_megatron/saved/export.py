@@ -14,7 +14,8 @@ def write_model_files(run: Run[PretrainSettings], folder: Path, dtype: str = "fl
     """`dtype` defaults to fp32, the master weights': bf16 would lose a short run's updates."""
     if run.prepared["has_tokenizer"]:
         Tokenizer.read(run.folder / TOKENIZER_FOLDER).save(folder)
-    save_config(run.settings, folder, initializer_range=run.settings.init_method_std, dtype=dtype)
+    stops, std = run.prepared.get("stop_tokens") or (), run.settings.init_method_std
+    save_config(run.settings, folder, stops, initializer_range=std, dtype=dtype)
 
 
 def pretrained_source(saved: SavedModel) -> WeightsFolder | None:

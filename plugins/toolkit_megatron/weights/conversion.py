@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from toolkit import run_probe
@@ -47,7 +48,9 @@ def copy_companions(source: WeightsFolder, folder: Path) -> None:
                 shutil.copyfile(path, folder / path.name)
 
 
-def save_config(model: Architecture, folder: Path, **more: object) -> None:
+def save_config(
+    model: Architecture, folder: Path, stops: Sequence[int] = (), **more: object
+) -> None:
     """Special token ids come from the tokenizer in `folder`, or else are the family's defaults."""
     usual = family_named(model.family).defaults
     ids = {role: usual.get(f"{role}_token_id") for role in ("pad", "eos", "bos")}
@@ -55,6 +58,8 @@ def save_config(model: Architecture, folder: Path, **more: object) -> None:
         names = ("tokenizer.json", "tokenizer_config.json")
         tokenizer = Tokenizer({name: (folder / name).read_text("utf-8") for name in names})
         ids = {role: tokenizer.special_id(role) for role in ids}
+    if ids["eos"] in stops:  # Else the run had another tokenizer than the model that it loaded.
+        ids["eos"] = stops
     special = {f"{role}_token_id": token for role, token in ids.items()}
     config = {**write_config(model), **special, **more}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")

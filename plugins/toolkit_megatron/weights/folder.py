@@ -106,6 +106,8 @@ def config_values(path: Path, name: str) -> dict[str, Any]:
         raise _unsupported(name, reason, then, name) from None
     except (ValueError, OSError, AttributeError, TypeError, KeyError, ArithmeticError) as error:
         reason_text = " ".join(str(error).split()[:30])
+        if isinstance(error, ValidationError):
+            reason_text = f"it gives no valid {error.errors()[0]['loc'][0]}"
         message = f"{path} is not a model's config: {reason_text}."
         raise UserError(message, "Restore the file that transformers saved.", code="load") from None
 

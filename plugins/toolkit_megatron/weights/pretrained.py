@@ -1,5 +1,6 @@
 """What `--load` and `--tokenizer-name-or-path` name: folders of weights, and hub repositories."""
 
+import json
 import shutil
 from collections.abc import Callable
 from functools import cache
@@ -60,6 +61,14 @@ def find_tokenizer(name: str) -> str | None:
 def read_architecture(name: str) -> dict[str, Any]:
     source = local_source(name)
     return source.architecture() if source else config_values(_hub_config(name), name)
+
+
+def stop_tokens(name: str) -> list[int]:
+    """An instruction-tuned model ends its text with more tokens than its tokenizer's EOS."""
+    source = local_source(name)
+    config = source.home / "config.json" if source else _hub_config(name)
+    ids = json.loads(config.read_bytes()).get("eos_token_id") if config.is_file() else None
+    return ids if isinstance(ids, list) else []
 
 
 def fetch_source(name: str) -> WeightsFolder:

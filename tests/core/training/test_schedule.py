@@ -57,6 +57,7 @@ def test_so_it_does_where_the_decay_ends_before_or_after_the_run(shape, end):
     [
         ({"lr_decay_iters": 10}, "error"),
         ({"lr_decay_style": "WSD", "lr_wsd_decay_iters": 91}, "error"),
+        ({"lr_decay_style": "WSD", "lr_decay_iters": 200}, "warning"),
         ({"lr_wsd_decay_iters": 5}, "warning"),
         ({"lr_decay_style": "constant", "lr_decay_iters": 50}, "warning"),
     ],

@@ -38,7 +38,7 @@ def _job(s: PretrainSettings) -> list[Limit]:
     return [
         (s.device != "npu", f"runs only on NPUs, not on --device {s.device}", _on_other_devices(s)),
         (s.precision != "bf16", "needs bf16 for its flash attention", "--precision bf16"),
-        (s.optimizer != "adam", f"does not have torch's --optimizer {s.optimizer}", _TORCH),
+        (s.uses_muon, "does not have torch's --optimizer muon", _TORCH),
         (
             s.num_layers % stages,
             f"cannot share {s.num_layers} layers among {stages} stages",

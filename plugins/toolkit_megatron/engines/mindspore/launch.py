@@ -88,7 +88,7 @@ def _model(s: PretrainSettings) -> Iterator[Finding]:
         "rotary scaling": s.rope_scaling_type != "none",
         "context parallelism": s.context_parallel_size > 1,
         "--reset-attention-mask": s.reset_attention_mask,
-        "Muon": s.optimizer == "muon",
+        "Muon": s.uses_muon,
         "padding for a vocabulary that the tensor size does not divide": (
             s.vocab_size % s.tensor_model_parallel_size
         ),

@@ -86,7 +86,7 @@ class PretrainTask(TorchTask):
 
     def build_optimizer(self) -> torch.optim.Optimizer:
         adamw = super().build_optimizer()
-        if self.settings.optimizer == "adam":
+        if not self.settings.uses_muon:
             return adamw
         matrices = [p for p in self.model.layers.parameters() if p.ndim == 2 and p.requires_grad]
         return MuonWithAdamW(adamw, matrices, self.mesh)
