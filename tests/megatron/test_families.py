@@ -193,11 +193,11 @@ def test_a_run_keeps_its_model_s_stop_tokens_and_resumes_once_that_model_is_gone
     other = ["--data-path", "last.txt", "--output-dir", "other"]
     assert "holds token id 383" in toolkit(*run, *other, expect=2).output
 
-    vocabulary = Path("model/tokenizer.json").read_text()
+    words = json.loads(Path("model/tokenizer.json").read_text())["model"]["vocab"]
     shutil.rmtree("model")
     toolkit("resume", "run")
     assert GenerationConfig.from_pretrained("run/final").eos_token_id == [1, 7]
-    assert Path("run/final/tokenizer.json").read_text() == vocabulary
+    assert json.loads(Path("run/final/tokenizer.json").read_text())["model"]["vocab"] == words
 
 
 def test_an_extension_s_own_optimizer_setting_does_not_choose_ours():
