@@ -8,13 +8,9 @@ import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from toolkit.support.findings import Finding, UserError, unreadable
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 Notify = Callable[[Finding], None]
 
@@ -99,20 +95,25 @@ def _well_formed(block: bytes) -> int:
     return len(block.decode(errors="ignore")) - len(block.decode("ascii", "ignore"))
 
 
-def _unpacked(raw: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile | zstd.ZstdFile:
-    if _ZSTD.match(raw.peek(4)):
-        window = zstd.DecompressionParameter.window_log_max  # By default, --long=31 is refused.
-        return zstd.ZstdFile(raw, options={window: window.bounds()[1]})
-    return gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+def _open_zstd(raw: io.BufferedReader) -> tuple[Any, type[Exception]]:
+    """The stream, and the error that it raises. A MindSpore worker's Python may lack the module."""
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    window = zstd.DecompressionParameter.window_log_max  # By default, --long=31 is refused.
+    return zstd.ZstdFile(raw, options={window: window.bounds()[1]}), zstd.ZstdError
 
 
 def _read_bytes(path: Path) -> Iterator[bytes]:
     """Blocks of the file, unpacked if it is gzip or zstd, and then one empty block."""
     packing, code = "gzip", "gzip"
+    damage: type[Exception] = gzip.BadGzipFile
     try:
         with path.open("rb") as raw:
-            if isinstance(stream := _unpacked(raw), zstd.ZstdFile):
-                packing, code = "zstd", "format"
+            stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            if _ZSTD.match(raw.peek(4)):
+                (stream, damage), packing, code = _open_zstd(raw), "zstd", "format"
             head = stream.peek(8)
             if kind := next((k for magic, k in _ARCHIVES.items() if head.startswith(magic)), None):
                 fix = "Unpack it, or compress it with gzip."
@@ -122,7 +123,7 @@ def _read_bytes(path: Path) -> Iterator[bytes]:
                 for _ in range(8):
                     block += b"" if block[-2:].isascii() else stream.read(4)
                 yield block
-    except (EOFError, zlib.error, gzip.BadGzipFile, zstd.ZstdError) as error:
+    except (EOFError, zlib.error, damage) as error:
         message = f"{path} is a damaged {packing} file ({error})."
         raise UserError(message, "Copy or download it again.", code=code) from None
     except OSError as error:

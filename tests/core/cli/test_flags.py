@@ -18,10 +18,10 @@ def test_flags_take_underscores_and_switches_take_values():
 
 
 def test_a_switch_s_value_is_never_ignored():
-    words = ["--bf16", "False", "--post-norm", "false", "--sequence-parallel=maybe"]
+    words = ["--bf16", "False", "--use-flash-attn", "false", "--sequence-parallel=maybe"]
     assert {error["message"] for error in errors(plan(*LOCAL, *words))} == {
         "--bf16 is false, but nothing says what to use instead.",
-        "--post-norm can only be true.",
+        "--use-flash-attn can only be true.",
         "--sequence-parallel is a switch, and was given 'maybe'.",
     }
 
