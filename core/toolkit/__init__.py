@@ -16,6 +16,7 @@ from toolkit.runs.folder import RunFolder
 from toolkit.runs.run import Run
 from toolkit.runs.status import Status
 from toolkit.saved.model import Export, SavedModel
+from toolkit.settings.blanks import blank
 from toolkit.settings.common import Settings
 from toolkit.settings.compiling import CompileSettings
 from toolkit.settings.roles import Role
@@ -55,6 +56,7 @@ __all__ = [
     "UserError",
     "Worker",
     "atomic_file",
+    "blank",
     "hookimpl",
     "installed_families",
     "open_run",

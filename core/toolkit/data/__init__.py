@@ -18,6 +18,7 @@ from toolkit.data.safetensors_writer import StoredTensor, write_shards
 from toolkit.data.sources import find_blend, find_files, parse_blend
 from toolkit.data.tokenizer import Tokenizer
 from toolkit.data.tokenizing import cached_tokens
+from toolkit.support.decoding import read_text
 from toolkit.support.files import default_cache, user_path
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "find_files",
     "parse_blend",
     "read_records",
+    "read_text",
     "safetensors_files",
     "shuffled",
     "user_path",

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from toolkit.settings import spellings
+from toolkit.settings.blanks import blanks_in
 from toolkit.settings.common import Settings
 from toolkit.settings.limits import setting_problem
 from toolkit.settings.roles import data_fields, is_blend
@@ -84,6 +85,9 @@ def resolve(
         stacks.setdefault(value.key, []).append(value)
     while True:
         top = {name: stack[-1] for name, stack in stacks.items() if stack}
+        if unfilled := [name for name, value in top.items() if blanks_in(value.value)]:
+            findings += [_unfilled(stacks[name].pop()) for name in unfilled]
+            continue
         try:
             valid = settings.model_validate({name: value.value for name, value in top.items()})
         except ValidationError as error:
@@ -198,6 +202,13 @@ def _explain(details: ErrorDetails, values: Mapping[str, Value]) -> Finding:
         return Finding("error", "setting", f"{problem}.", "Change one of these settings.")
     name = str(details["loc"][0])
     return _invalid(values[name], problem) if name in values else missing(name)
+
+
+def _unfilled(value: Value) -> Finding:
+    blanks = ", ".join(dict.fromkeys(blanks_in(value.value)))
+    message = f"{value.source}: {value.key} is not filled in: {blanks}."
+    fix = f"Write the value in place of the blank, or pass {spellings.flag(value.key)}."
+    return Finding("error", "blank", message, fix, scope="settings")
 
 
 def _invalid(value: Value, problem: str) -> Finding:

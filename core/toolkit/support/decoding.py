@@ -70,6 +70,20 @@ def read_blocks(path: Path, notify: Notify) -> Iterator[str]:
             yield text
 
 
+def read_text(path: Path, max_chars: int, notify: Notify = lambda _: None) -> str:
+    """A small file's text, in any encoding that data files may have, with `\\n` ending each line.
+
+    Raises `UserError` if it cannot be read, or is longer. `notify` is told of a guessed encoding.
+    """
+    text = ""
+    for block in read_blocks(path, notify):
+        text += block
+        if len(text) > max_chars:
+            message = f"{path} has over {max_chars:,} characters."
+            raise UserError(message, "Check that this is the right file.", code="format")
+    return text
+
+
 def split_lines(blocks: Iterable[str], max_chars: int) -> Iterator[tuple[int, str | None]]:
     """Numbered lines, with None for one that is too long.
 
