@@ -6,6 +6,8 @@ Four more modules are public: `toolkit.data`, `toolkit.testing` and, inside work
 
 from toolkit.api.jobs import Job, Plan, open_run, plan, start
 from toolkit.hookspecs import hookimpl
+from toolkit.launch.megatron import MegatronWatcher, last_error
+from toolkit.launch.msrun import msrun
 from toolkit.machine.detection import Accelerator, Machine
 from toolkit.plugins.recipe import Recipe
 from toolkit.plugins.registry import installed_families
@@ -20,6 +22,7 @@ from toolkit.settings.blanks import blank
 from toolkit.settings.common import Settings
 from toolkit.settings.compiling import CompileSettings
 from toolkit.settings.roles import Role
+from toolkit.settings.yaml_files import Section, read_mapping
 from toolkit.support.files import atomic_file, read_versioned, write_versioned
 from toolkit.support.findings import Finding, UserError
 from toolkit.support.probe import run_probe
@@ -40,6 +43,7 @@ __all__ = [
     "Job",
     "Launch",
     "Machine",
+    "MegatronWatcher",
     "Metrics",
     "Objective",
     "Outcome",
@@ -49,6 +53,7 @@ __all__ = [
     "Run",
     "RunFolder",
     "SavedModel",
+    "Section",
     "Settings",
     "Status",
     "Tally",
@@ -59,8 +64,11 @@ __all__ = [
     "blank",
     "hookimpl",
     "installed_families",
+    "last_error",
+    "msrun",
     "open_run",
     "plan",
+    "read_mapping",
     "read_versioned",
     "run_probe",
     "size_text",

@@ -23,7 +23,7 @@ _PASTED = {
 
 
 class Section(dict[str, Any]):
-    """A YAML mapping that knows its file and each key's line."""
+    """A YAML mapping that knows its file, as `path`, and each key's line, in `lines`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -32,11 +32,16 @@ class Section(dict[str, Any]):
         self.warnings: list[Finding] = []  # About the whole file, so only its top mapping has any.
 
     def place(self, key: str) -> str:
+        """The file and the key's line, for an error message."""
         return f"{self.path}, line {self.lines[key]}"
 
 
 def read_mapping(path: Path, depth: int = 0, may_repeat: bool = False) -> Section:
-    """The file's mapping, without `format_version`. Mappings up to `depth` deep are `Section`s."""
+    """A YAML file's mapping, without `format_version`. Bad YAML raises `UserError` with its line.
+
+    Mappings up to `depth` deep, in lists too, are `Section`s. With `may_repeat`, a key may be
+    written twice, and the last value is kept.
+    """
     text, warnings = "", list[Finding]()
     for block in read_blocks(path, warnings.append):
         text += block
@@ -109,6 +114,13 @@ class _Loader(yaml.SafeLoader):
             section.lines[name] = key.start_mark.line + 1
             if depth and isinstance(value, yaml.MappingNode):
                 section[name] = self.section(value, depth - 1)
+            elif depth and isinstance(value, yaml.SequenceNode):
+                section[name] = [
+                    self.section(item, depth - 1)
+                    if isinstance(item, yaml.MappingNode)
+                    else self.construct_object(item, deep=True)
+                    for item in value.value
+                ]
             elif value.tag.endswith(":int") and re.match(r"0\d|.*:", value.value):
                 section[name] = value.value  # YAML reads 010 as octal, and 1:30 in base 60.
             else:
