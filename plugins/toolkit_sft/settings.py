@@ -37,9 +37,14 @@ class Data(Settings):
     text_field: str | None = Field(
         None, min_length=1, description='The key or column of raw text, if it is not "text".'
     )
+    input_separator: str = Field(
+        "\n\n", description="What joins a row's instruction and its input. Default: a blank line."
+    )
     skip_invalid: bool = Field(False, description="Leave out bad rows, and count them.")
     chat_template: str | None = Field(
-        None, min_length=1, description="A Jinja file to use in place of the model's template."
+        None,
+        min_length=1,
+        description="A Jinja file, or builtin:alpaca, in place of the model's own.",
     )
     max_length: Annotated[int, Role.SEQUENCE_LENGTH] = Field(
         ge=2, description="The most tokens in one sequence."
@@ -63,7 +68,7 @@ class Model(Settings):
     lora_alpha: float = Field(gt=0, description="The adapter's output is scaled by alpha / rank.")
     lora_dropout: float = Field(ge=0, lt=1, description="Dropout on the adapter's input.")
     lora_target_modules: tuple[str, ...] = Field(
-        (), description="Names such as q_proj. Default: all nn.Linear layers but the head."
+        (), description="Names such as q_proj, or a regex. Default: all nn.Linear but the head."
     )
     init_adapter: Annotated[str | None, Role.PATH] = Field(
         None, min_length=1, description="Start from an adapter, a run or a checkpoint."
@@ -91,6 +96,9 @@ class _Training(CompileSettings):
     )
     gradient_accumulation_steps: Annotated[int | None, Role.ACCUMULATION] = Field(
         None, ge=1, description="Passes in one step. Default: 16 on one GPU, 8 on two."
+    )
+    tokens_per_worker: int | None = Field(
+        None, ge=1, description="Set the accumulation so that a worker's step has about this many."
     )
     per_device_eval_batch_size: int = Field(ge=1, description="Sequences in one held-out pass.")
     num_train_epochs: Annotated[float | None, Role.EPOCHS] = Field(
@@ -136,6 +144,7 @@ class SftSettings(_Training, Model, Data):
         *("chat_template", "trust_remote_code", "attn_implementation", "gradient_checkpointing"),
         *("fsdp", "gpu_count", "gradient_accumulation_steps", "per_device_eval_batch_size"),
         *("num_train_epochs", "fast_path", "packing", "text_field", "shared_prefixes"),
+        *("tokens_per_worker", "input_separator"),
     )
     aliases: ClassVar = {
         "--per-device-train-batch-size": "micro_batch_size",

@@ -23,7 +23,7 @@ from toolkit_sft.data import scan, store
 from toolkit_sft.data.batches import Packer, spread
 from toolkit_sft.data.encoding import Encoder
 from toolkit_sft.data.order import Order
-from toolkit_sft.data.source import parse_sources
+from toolkit_sft.data.source import find_source, parse_sources
 from toolkit_sft.data.survey import survey
 from toolkit_sft.settings import SftSettings, load_recipe
 
@@ -98,6 +98,22 @@ def test_a_file_that_is_also_in_a_folder_has_no_held_out_row_in_training():
     made = prepared("0.5 all 0.5 all/a.jsonl", dev_fraction=0.2)
     assert len(made.dev) == 12
     assert not {*prompts(made, made.dev)} & {*prompts(made, made.train)}
+
+
+@pytest.mark.parametrize(
+    ("rows", "kept"),
+    [("[:3]", [0, 1, 2]), ("[-2:]", [7, 8]), ("[20%:50%]", [2, 3]), ("[7:99]", [7, 8])],
+)
+def test_a_slice_takes_those_rows_of_its_own_source(rows, kept):
+    numbered("a.jsonl", 9, "a"), numbered("b.jsonl", 2, "b")
+    made = prepared(f"a.jsonl{rows} b.jsonl")
+    assert sorted(prompts(made, made.train)) == [*(f"a{n}" for n in kept), "b0", "b1"]
+
+
+def test_brackets_in_a_file_s_name_are_no_slice_and_prose_takes_none():
+    numbered("a[:1]", 1), Path("notes.txt").write_text(PROSE)
+    assert find_source("a[:1]", "train", print, ()).files == (Path("a[:1]"),)
+    assert "plain text" in prepared("notes.txt[:5]").problems[0].message
 
 
 def test_a_large_source_fills_the_quota_that_a_small_one_cannot():

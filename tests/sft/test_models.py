@@ -80,6 +80,17 @@ def test_rwkv_is_evaluated_as_it_is_trained():
     assert found["held_out"] == pytest.approx(found["loss"], abs=1e-5)
 
 
+def test_a_regular_expression_adapts_the_layers_that_peft_would(model_folder):
+    pattern = r".*\.layers\.[1-9]{1,2}\.(self_attn\.(q|v)|mlp\.up)_proj"
+    base = tiny.load_base("llama", model_folder("llama"))
+    layers = models.linear_layers(base)
+    theirs = peft.get_peft_model(base, peft.LoraConfig(target_modules=pattern))
+    assert [*models.chosen_layers(layers, (pattern,))] == theirs.targeted_module_names
+    for wrong, problem in (("(q|v)_proj", "whole path of no"), ("(q_proj", "not a regular")):
+        with pytest.raises(UserError, match=problem):
+            models.chosen_layers(layers, (wrong,))
+
+
 def test_beside_fused_experts_exactly_the_named_layers_are_adapted(model_folder):
     """peft would add the experts' `down_proj`, and the other layers' `q_proj`."""
     names = ("down_proj", "layers.1.self_attn.q_proj")

@@ -20,7 +20,8 @@ def check(
     ] = None,
     text_field: Annotated[str | None, typer.Option(help="The key or column of raw text.")] = None,
     chat_template: Annotated[
-        str | None, typer.Option(help="A Jinja file to use in place of the model's template.")
+        str | None,
+        typer.Option(help="A Jinja file, or builtin:alpaca, in place of the model's own."),
     ] = None,
     max_length: Annotated[int | None, typer.Option(min=2, help="As in the recipe.")] = None,
     max_prompt_length: Annotated[int | None, typer.Option(min=1, help="As in the recipe.")] = None,

@@ -52,6 +52,7 @@ class Layouts:
     reads_others: bool = False  # A recipe that extends this one may use ratings and media.
     text_field: str | None = None
     kind: Kind = "examples"
+    input_separator: str = "\n\n"
 
     @property
     def columns(self) -> set[str]:
@@ -203,8 +204,9 @@ class Layouts:
         if _is_messages(asked):
             items += asked
         else:
-            text = asked if self.prompt_field else _with_extras(fields, prompt, asked)
-            items.append(_said("user", text, prompt))
+            if not self.prompt_field:
+                asked = _with_extras(fields, prompt, asked, self.input_separator)
+            items.append(_said("user", asked, prompt))
         if not _is_messages(answered):
             answered = [_said("assistant", answered, answer)]
         elif answered[: len(items)] == items:  # The answer repeats its prompt.
@@ -218,11 +220,12 @@ def _document(fields: dict[str, Any], key: str) -> Row:
     return Row(TEXT, Document(text), [name[:40] for name in filled_keys(fields)], remarks)
 
 
-def _with_extras(fields: dict[str, Any], prompt: str, asked: Any) -> Any:
+def _with_extras(fields: dict[str, Any], prompt: str, asked: Any, separator: str) -> Any:
     """A context goes before a question, and Alpaca's input after its instruction."""
     before, after = (text_of(fields.pop(key, ""), f'"{key}"') for key in ("context", "input"))
-    parts = (before, "" if asked is None and after else text_of(asked, f'"{prompt}"'), after)
-    return "\n\n".join(part for part in parts if part.strip())
+    text = "" if asked is None and after else text_of(asked, f'"{prompt}"')
+    text = "\n\n".join(filter(str.strip, (before, text)))
+    return separator.join(filter(str.strip, (text, after)))
 
 
 def _named(name: str | None, keys: list[str]) -> str | None:

@@ -33,6 +33,7 @@ _SPLIT_WORDS = {
     "validation": {"validation", "valid", "val", "dev"},
     "test": {"test", "testing", "eval", "evaluation"},
 }
+_SLICED = re.compile(r"(.+)\[(-?\d{1,18}%?)?:(-?\d{1,18}%?)?\]")
 _CONTEXT_CHARS, _FIRST_RECORDS, _MOST_NAMED = 200, 3, 5
 
 
@@ -49,9 +50,18 @@ class Source:
     files: tuple[Path, ...] = ()
     given: tuple[Record, ...] = ()
     """Records that are in no file here: the built-in ones, or a sample of a hub dataset."""
+    bounds: tuple[str, str] = ("", "")
+    """The two sides of a slice of its rows, such as `[:500]` or `[90%:]`."""
 
     def records(self, columns: Collection[str], notify: Notify) -> Iterator[Record]:
         """A text file comes as `Document`s: one, or several consecutive parts if it is long."""
+        count = 0
+        if any(bound.startswith("-") or bound.endswith("%") for bound in self.bounds):
+            count = sum(1 for _ in self._all_records(columns, lambda _: None))
+        start, stop = (_position(bound, count) for bound in self.bounds)
+        yield from islice(self._all_records(columns, notify), start, stop)
+
+    def _all_records(self, columns: Collection[str], notify: Notify) -> Iterator[Record]:
         yield from self.given
         for path in self.files:
             if _is_prose(path, columns):
@@ -81,6 +91,28 @@ def find_source(
     name: str, split: str, notify: Notify, columns: Collection[str], may_sample: bool = False
 ) -> Source:
     """`split` is the one to take from a hub dataset or a folder that has several."""
+    if _exists(name) or not (sliced := _SLICED.fullmatch(name)):
+        return _whole_source(name, split, notify, columns, may_sample)
+    whole = _whole_source(sliced[1], split, notify, columns, may_sample)
+    if text := next((path for path in whole.files if _is_prose(path, columns)), None):
+        message = f"{name} takes a slice of the rows, and {text.name} is plain text with none."
+        raise UserError(message, "Drop the slice.", code="data")
+    if whole.given and whole.name not in builtin.SETS:  # A dry run has only the first rows.
+        return replace(whole, name=name)
+    return replace(whole, name=name, bounds=(sliced[2] or "", sliced[3] or ""))
+
+
+def _position(bound: str, count: int) -> int | None:
+    """As in `datasets`, a percentage goes to the nearest row."""
+    if not bound:
+        return None
+    at = round(int(bound[:-1]) * count / 100) if bound.endswith("%") else int(bound)
+    return max(0, count + at) if at < 0 else at
+
+
+def _whole_source(
+    name: str, split: str, notify: Notify, columns: Collection[str], may_sample: bool
+) -> Source:
     if name in builtin.SETS:
         rows = enumerate(builtin.SETS[name](), 1)
         return Source(name, given=tuple(Record(Path(name), line, row) for line, row in rows))
@@ -103,11 +135,15 @@ def without_files_of(source: Source, held_out: list[Source], notify: Notify) -> 
     """A folder of training data may well hold the dev file too."""
     theirs = {path.resolve() for other in held_out for path in other.files}
     kept = tuple(path for path in source.files if path.resolve() not in theirs)
-    if not kept or kept == source.files or not user_path(source.name).is_dir():
+    if not kept or kept == source.files or not user_path(_unsliced(source)).is_dir():
         return source
     message = f"{source.name} holds the files of --dev-file, which are not trained on."
     notify(Finding("info", "skipped", message))
     return replace(source, files=kept)
+
+
+def _unsliced(source: Source) -> str:
+    return source.name.rpartition("[")[0] if any(source.bounds) else source.name
 
 
 def _exists(name: str) -> bool:

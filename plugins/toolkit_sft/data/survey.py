@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from itertools import islice
@@ -23,6 +24,7 @@ from toolkit_sft.settings import Data, Kind
 
 _REPORT, _SELECTION = "report.json", "selection.json"
 _SHAPES_TOKENS = {*FIELDS, "max_length", "max_prompt_length", "max_completion_length", "truncate"}
+_SHAPES_TOKENS |= {"input_separator"}
 _LIBRARIES = ("training-toolkit", "transformers", "tokenizers", "jinja2", "pyarrow")
 
 
@@ -56,6 +58,7 @@ def survey(
     """`scratch` takes what cannot be cached. An `encoder`'s tokenizer must be saved in it."""
     fields = {name: getattr(settings, name) for name in FIELDS}
     layouts = Layouts(reads_others=reading.reads_others, kind=reading.kind, **fields)
+    layouts = replace(layouts, input_separator=settings.input_separator)
     train = _find("--train-file", settings.train_file, "train", layouts, reading)
     dev = _find("--dev-file", settings.dev_file, "validation", layouts, reading)
     held_out = [each.source for each in dev]

@@ -21,6 +21,19 @@ _PLAIN = (
     "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+ALPACA = "builtin:alpaca"
+# Stanford Alpaca's prompt. Its first sentence depends on whether the row has an input.
+_ALPACA = (
+    "{% set turns = messages | selectattr('role', 'in', ['user', 'assistant']) | list %}"
+    "Below is an instruction that describes a task"
+    "{% if turns and '\\n\\n### Input:\\n' in turns[0].content %}"
+    ", paired with an input that provides further context{% endif %}"
+    ". Write a response that appropriately completes the request."
+    "{% for message in turns %}{% if message.role == 'user' %}"
+    "{{ '\\n\\n### Instruction:\\n' + message.content }}"
+    "{% else %}{{ '\\n\\n### Response:\\n' + message.content + eos_token }}{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '\\n\\n### Response:\\n' }}{% endif %}"
+)
 _OTHER = "Give a working one with --chat-template."
 _THINKING, _NOT_THINKING = {"enable_thinking": True}, {"enable_thinking": False}
 
@@ -45,10 +58,10 @@ class _Ending(NamedTuple):
     generated: str  # What the model must write in its place.
 
 
-def plain_template(tokenizer: Any) -> str:
-    """A template for a model that has none. It starts with BOS if the tokenizer adds BOS."""
+def plain_template(tokenizer: Any, name: str | None = None) -> str:
+    """Alpaca's, or one for a model that has none. It starts with BOS if the tokenizer adds BOS."""
     starts_with_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-    return "{{ bos_token }}" * starts_with_bos + _PLAIN
+    return "{{ bos_token }}" * starts_with_bos + (_ALPACA if name == ALPACA else _PLAIN)
 
 
 @cache

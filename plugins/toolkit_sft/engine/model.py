@@ -344,6 +344,8 @@ def _architecture(config: Any) -> str:
 
 
 def chosen_layers(layers: dict[str, Any], wanted: tuple[str, ...]) -> dict[str, Any]:
+    if len(wanted) == 1 and re.search(r"[*+|(\[\\]", wanted[0]):
+        return _matching(layers, wanted[0])
     names = _names(wanted)
     if names in ([], ["all-linear"]):
         return layers
@@ -356,6 +358,20 @@ def chosen_layers(layers: dict[str, Any], wanted: tuple[str, ...]) -> dict[str, 
             raise UserError(message, fix, code="model")
     endings = tuple(f".{name}" for name in names)
     return {name: layer for name, layer in layers.items() if f".{name}".endswith(endings)}
+
+
+def _matching(layers: dict[str, Any], pattern: str) -> dict[str, Any]:
+    """As in peft, a regular expression must match a layer's whole path."""
+    fix = f"The paths look like {next(iter(layers), 'model.layers.0.mlp.up_proj')}."
+    try:
+        chosen = {name: layer for name, layer in layers.items() if re.fullmatch(pattern, name)}
+    except re.error as error:
+        message = f"--lora-target-modules {pattern} is not a regular expression: {error}."
+        raise UserError(message, fix, code="model") from None
+    if not chosen:
+        message = f"--lora-target-modules {pattern} matches the whole path of no linear layer."
+        raise UserError(message, fix, code="model")
+    return chosen
 
 
 def _names(words: tuple[str, ...]) -> list[str]:

@@ -16,7 +16,7 @@ from toolkit_sft.data.encoding import Encoder
 from toolkit_sft.data.report import Survey
 from toolkit_sft.data.store import TOKENIZER
 from toolkit_sft.data.survey import Reading, survey
-from toolkit_sft.data.template import plain_template
+from toolkit_sft.data.template import ALPACA, plain_template
 from toolkit_sft.engine import model as models
 from toolkit_sft.engine import routers, suitability
 from toolkit_sft.engine.init_weights import load_init_adapter
@@ -170,7 +170,9 @@ def _load_tokenizer(settings: _Settings, answer: Answer, own: str | None) -> tup
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise ValueError("it has no vocabulary")
     own_template = bool(tokenizer.chat_template)
-    if settings.chat_template:
+    if settings.chat_template == ALPACA:
+        tokenizer.chat_template = plain_template(tokenizer, ALPACA)
+    elif settings.chat_template:
         try:
             tokenizer.chat_template = user_path(settings.chat_template).read_text("utf-8-sig")
         except (OSError, ValueError) as error:

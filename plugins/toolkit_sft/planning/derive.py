@@ -20,8 +20,8 @@ Derived = Iterator[tuple[str, Any, str]]
 def derive(run: Run[SftSettings], machine: Machine) -> dict[str, tuple[Any, str]]:
     derived = {}
     compiling = partial(_compiling, machine)
-    rules = inherited, _folder, _workers, _batch, _length, _attention, _steps, _path, _router
-    for rule in (*rules, _sharing, _beta, compiling):
+    rules = inherited, _folder, _workers, _length, _attention, _tokens, _batch, _steps, _path
+    for rule in (*rules, _router, _sharing, _beta, compiling):
         for name, value, reason in rule(run):
             if name not in run.given:
                 derived[name] = (value, reason)
@@ -43,6 +43,20 @@ def _workers(run: Run[SftSettings]) -> Derived:
         yield "nproc", max(1, run.settings.gpu_count), "from --gpu-count"
     elif run.settings.nproc != run.settings.gpu_count:
         yield "gpu_count", None, "since --nproc sets the workers"
+
+
+def _tokens(run: Run[SftSettings]) -> Derived:
+    wanted, micro = run.settings.tokens_per_worker, run.settings.micro_batch_size
+    if wanted and "global_batch_size" not in run.given and (mean := _mean_tokens(run)):
+        passes = max(1, round(wanted / mean / micro))
+        yield "gradient_accumulation_steps", passes, "from --tokens-per-worker"
+
+
+def _mean_tokens(run: Run[SftSettings]) -> float:
+    """In a sample, or 0 if the data cannot be read."""
+    train = study_run(run).survey.train
+    per_sample = 2 if kind_of(run.settings) == "pairs" else 1
+    return train.tokens / train.lengths.total() * per_sample if train.lengths else 0
 
 
 def _batch(run: Run[SftSettings]) -> Derived:
@@ -133,7 +147,7 @@ def _compiling(machine: Machine, run: Run[SftSettings]) -> Derived:
     facts, lengths = study.model, study.survey.train.lengths
     if not (settings.fast_path and facts and lengths) or facts.plain_because:
         return
-    mean = study.survey.train.tokens / lengths.total() * (2 if kind_of(settings) == "pairs" else 1)
+    mean = _mean_tokens(run)
     if settings.shared_prefixes and not why_impossible(settings, facts):
         mean *= 1 - (share_saved(settings, study.survey, facts) or 0)
     for name, (value, reason) in settings.derive_compiling(machine, facts.total, mean).items():
