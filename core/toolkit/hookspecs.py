@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from toolkit import (
         Checkpoint,
         Description,
@@ -94,6 +96,15 @@ def register_trackers() -> list[str] | None:
     """
 
 
+@hookspec(firstresult=True)
+def fetch_run(url: str, folder: Path | None, say: Callable[[str], None]) -> Path | None:
+    """For `toolkit resume URL`: make a run folder from the URL, and return its path.
+
+    Only add-ons are asked, and the first result wins. Return None for a URL that is not yours.
+    `folder` is where the run must go, or None to choose. Raise `UserError` rather than overwrite.
+    """
+
+
 @hookspec
 def derive_settings(run: Run[Any], machine: Machine) -> Mapping[str, tuple[Any, str]] | None:
     """Settings that follow from others, as `{name: (value, reason)}`.
@@ -153,6 +164,25 @@ def build_task(
     """The task that trains `model`, given `build_objective`'s result. The first result wins."""
 
 
+@hookspec(firstresult=True)
+def run_trainer(
+    run: Run[Any],
+    worker: Worker,
+    emit: Callable[[Mapping[str, Any]], None],
+    progress: Callable[[], None],
+    stop_request: Callable[[], str | None],
+) -> Outcome | None:
+    """All of a worker's work, if its settings' `uses_loop` is False. The first result wins.
+
+    On rank 0, `emit` writes a `metrics`, `eval`, `checkpoint` or `finding` event. Core writes
+    `start`, and `finish` once every worker has returned "completed" or "stopped". To fail, raise
+    `UserError`, with the code "worker" if a restart may help. A run in which no worker of a node
+    calls `progress` for `--hang-timeout` is ended. `stop_request` gives the reason to stop, if any.
+    A `checkpoint` event's `keep` is the default for `--keep-checkpoints`, and any event's
+    `max_steps` is the run's length.
+    """
+
+
 # Observers, on a thread of the driver. One that raises or is slow never stops training. If the
 # driver is killed, the resume replays the events, so some may arrive twice.
 
@@ -168,8 +198,13 @@ def on_eval(run: Run[Any], metrics: Metrics) -> None:
 
 
 @hookspec
-def on_checkpoint(run: Run[Any], checkpoint: Checkpoint) -> None:
-    """A checkpoint is complete on disk. If this raises, it is kept and delivered again later."""
+def on_checkpoint(run: Run[Any], checkpoint: Checkpoint) -> Future[Any] | None:
+    """A checkpoint is complete on disk. If this raises, it is kept and delivered again later.
+
+    For slow work, return a `concurrent.futures.Future`, so that other observers do not wait. The
+    checkpoint is kept until that succeeds, and a failure counts as if this had raised. The driver
+    does not wait for it before it exits, so wait in `on_finish`.
+    """
 
 
 @hookspec

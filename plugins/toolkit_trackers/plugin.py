@@ -74,7 +74,7 @@ def _point(split: Literal["train", "eval"], metrics: Metrics) -> Point:
     values = {
         name: float(value)
         for name, value in metrics.items()
-        if name not in ("time", "step") and type(value) in (int, float)
+        if name not in ("time", "step", "max_steps") and type(value) in (int, float)
     }
     return Point(split, metrics.step, metrics.get("time") or time.time(), values)
 

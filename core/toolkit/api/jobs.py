@@ -22,7 +22,7 @@ from typing import Any
 from toolkit.runs import index, presence, slurm_job
 from toolkit.runs.best import Best
 from toolkit.runs.control import Stop
-from toolkit.runs.events import EventReader, Metrics, Outcome
+from toolkit.runs.events import EXITED, EventReader, Metrics, Outcome
 from toolkit.runs.folder import lacks_final
 from toolkit.runs.status import Status, node_controls, read_status, with_best
 from toolkit.support.findings import Finding, UserError, has_errors
@@ -86,7 +86,7 @@ class Job:
         """Start again from the last good checkpoint, with the stored settings and `changes`."""
         found = self.status()
         refuse_if_live(found, changes)
-        if found.state == "completed" and not (changes or lacks_final(self.folder, found.step)):
+        if is_finished(found) and not changes:
             return self
         return _start({"resume": str(self.folder), "keywords": changes})
 
@@ -150,6 +150,13 @@ def stop_run(folder: Path, wait: bool, say: Callable[[str], None]) -> None:
         if not wait:
             return
         _pause(found)
+
+
+def is_finished(run: Status) -> bool:
+    """Whether a resume that changes nothing would have nothing to do."""
+    if run.state != "completed":
+        return False
+    return run.reason == EXITED or not lacks_final(Path(run.folder), run.step)
 
 
 def refuse_if_live(run: Status, changes: Iterable[str]) -> None:

@@ -32,6 +32,7 @@ _PRINTERS = {
     "--print-schema": "Print the JSON Schema of such files, for an editor.",
     "--help-all": "Show every flag.",
 }
+_NEED_A_MODEL = ("--fit", "--rehearse", "--force")
 _MAIN_OPTIONS = ("--profile", "--config", "--dry-run", "--hardware", "--help-all")
 
 
@@ -70,13 +71,13 @@ def _command(registry: Registry, recipe: InstalledRecipe) -> Any:
             return print(ctx.get_help())
         from toolkit.planning.plan import Request
 
-        fields, words = recipe.settings.model_fields, ctx.meta["words"]
+        fields, words = spellings.offered(recipe.settings), ctx.meta["words"]
         request = Request(
             options["profile"],
             options["config"],
             tuple(Value(n, options[n], "flag") for n in fields if options[n] is not None),
             ctx.meta["extra_args"],
-            (*words.mistakes, *_strays(ctx)),
+            (*words.mistakes, *_strays(ctx, recipe.settings)),
             tuple(words.normal),
             **{flag[2:]: own[flag] for flag in _PLANNING if own[flag] is not None},
         )
@@ -122,8 +123,10 @@ class _RecipeCommand(TyperCommand):
                 heading = getattr(option, "rich_help_panel", None) or "Options"
                 sections.setdefault(heading, []).append(option.get_help_record(ctx) or ("", ""))
         else:
-            for name in spellings.main_fields(self.installed.settings):
+            settings = self.installed.settings
+            for name in spellings.main_fields(settings):
                 heading = "Training" if name in Settings.model_fields else "Data and model"
+                heading = heading if settings.uses_loop else "Settings"
                 sections.setdefault(heading, []).append(_brief(options[spellings.flag(name)]))
             sections["Options"] = [_brief(options[f]) for f in _MAIN_OPTIONS if f in options]
         for heading, records in sections.items():
@@ -144,16 +147,17 @@ def _defaults(recipe: InstalledRecipe) -> dict[str, Any]:
     }
 
 
-def _strays(ctx: typer.Context) -> Iterator[Finding]:
+def _strays(ctx: typer.Context, settings: type[Settings]) -> Iterator[Finding]:
+    elsewhere = "" if settings.uses_loop else " The trainer and its own flags go after `--`."
     known = [s for option in ctx.command.params for s in (*option.opts, *option.secondary_opts)]
     after_unknown = False
     for word in ctx.args:
         if is_flag(word):
             flag = word.partition("=")[0]
-            fix = spellings.suggestion(flag, known, "--help-all lists the flags.")
+            fix = spellings.suggestion(flag, known, "--help-all lists the flags.") + elsewhere
             yield Finding("error", "unknown-setting", f"There is no flag {flag}.", fix)
         elif not after_unknown:  # Else it is that flag's value.
-            fix = "Put a flag before it, and quote a value that holds spaces."
+            fix = "Put a flag before it, and quote a value that holds spaces." + elsewhere
             yield Finding("error", "unknown-setting", f"{word!r} belongs to no flag.", fix)
         after_unknown = after_unknown or is_flag(word)
 
@@ -184,7 +188,7 @@ def _own_options(recipe: InstalledRecipe) -> Iterator[inspect.Parameter]:
         *spellings.aliases(recipe.settings),
     }
     for flag, about in (_PLANNING | _PRINTERS).items():
-        if flag not in taken:
+        if flag not in taken and (recipe.settings.uses_loop or flag not in _NEED_A_MODEL):
             kind = str | None if flag == "--hardware" else bool
             details = {} if kind is bool else {"metavar": "NxDEVICE"}
             yield _option(f"own_{spellings.key(flag)}", kind, flag, help=about, **details)
@@ -196,7 +200,8 @@ def _setting_options(recipe: InstalledRecipe) -> Iterator[inspect.Parameter]:
     others, variables = spellings.other_flags(settings), spellings.variables(settings)
     values = _defaults(recipe)
     has_epochs = any(map(values.get, with_role(settings, Role.EPOCHS)))
-    for name, field in settings.model_fields.items():
+    for name in spellings.offered(settings):
+        field = settings.model_fields[name]
         flag, kind = spellings.flag(name), spellings.value_type(settings, name)
         choices = spellings.choices(settings, name)
         # The run's length follows from its epochs.

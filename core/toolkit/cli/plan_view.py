@@ -51,6 +51,16 @@ def _rows(plan: Plan, run: Run[Settings]) -> Iterator[tuple[str, str]]:
     nodes = f" over {settings.nnodes} nodes" if settings.nnodes > 1 else ""
     workers = units.counted(settings.world_size, "worker")
     yield "Devices", f"{workers}{nodes} on {settings.device} ({hardware})"
+    if settings.uses_loop:
+        yield from _loop_rows(plan, run)
+    else:
+        yield "Output", short_path(run.folder)
+    if run.resume:
+        yield "Resume", f"from step {run.resume.step:,}, {short_path(run.resume.path)}"
+
+
+def _loop_rows(plan: Plan, run: Run[Settings]) -> Iterator[tuple[str, str]]:
+    settings, about = run.settings, plan.description
     masters = " with fp32 masters" if settings.precision != "fp32" else ""
     job = RunOptions.of(settings)
     extras = {
@@ -91,8 +101,6 @@ def _rows(plan: Plan, run: Run[Settings]) -> Iterator[tuple[str, str]]:
         yield "Best", _selection(settings)
     if writing := Writing.of(run, about):
         yield "Disk", str(writing)
-    if run.resume:
-        yield "Resume", f"from step {run.resume.step:,}, {short_path(run.resume.path)}"
 
 
 def _selection(settings: Settings) -> str:

@@ -36,7 +36,8 @@ class Progress:
         self._console, self._json_out = console, json_out
         self._shown = {finding.message for finding in shown}
         self._workers = units.counted(run.settings.world_size, "worker")
-        self._steps = run.settings.max_steps
+        self._loops = run.settings.uses_loop
+        self.steps = run.settings.max_steps if self._loops else None  # Else events may tell.
         self._step_seconds: deque[float] = deque(maxlen=20)
         self._live = console.is_interactive
         self._bar = progress.Progress(
@@ -50,7 +51,7 @@ class Progress:
         )
         status = "starting" if run.settings.node_rank == 0 else "node 0 shows the progress"
         done = run.resume.step if run.resume else 0
-        self._task = self._bar.add_task(status, total=self._steps, completed=done)
+        self._task = self._bar.add_task(status, total=self.steps, completed=done)
 
     def __enter__(self) -> Self:
         if self._live:
@@ -74,7 +75,14 @@ class Progress:
     def event(self, event: Event) -> None:
         if self._json_out:
             print(json.dumps(event), file=self._json_out, flush=True)
-        if event["event"] == "start":
+        if not self._loops and event.get("max_steps"):
+            self.steps = event["max_steps"]
+            self._bar.update(self._task, total=self.steps)
+        if event["event"] == "start" and not self._loops:
+            resumed = f" from step {event['step']}" * bool(event["step"])
+            self.say(f"Running on {self._workers}{resumed}. Ctrl+C stops it.")
+            self._bar.update(self._task, description="running")
+        elif event["event"] == "start":
             self.say(
                 f"Training on {self._workers} from step {event['step']}. Ctrl+C saves and stops."
             )
@@ -104,19 +112,22 @@ class Progress:
         parts = [f"loss {metrics.loss:.4f}"]
         if speed := metrics.get("tokens_per_second"):
             parts.append(f"{speed:,.0f} tokens/s")
-        if seconds := metrics.get("step_seconds"):
+        if self.steps and (seconds := metrics.get("step_seconds")):
             self._step_seconds.append(seconds)
-            left = (self._steps - metrics.step) * median(self._step_seconds)
+            left = (self.steps - metrics.step) * median(self._step_seconds)
             parts.append(f"{units.duration(left)} left")
         if self._live:
             self._bar.update(self._task, completed=metrics.step, description="  ".join(parts))
         elif not self._json_out:
             rate, norm = (metrics.get(name) for name in ("lr", "grad_norm"))
-            parts[1:1] = [f"lr {_number(rate):.2e}", f"grad norm {_number(norm):.3f}"]
+            shown = {"lr": f"lr {_number(rate):.2e}", "grad_norm": f"grad norm {_number(norm):.3f}"}
+            parts[1:1] = [text for name, text in shown.items() if self._loops or name in metrics]
             self.say("  ".join([self._label(metrics.step), *parts]))
 
     def _label(self, step: int) -> str:
-        return f"step {step:>{len(str(self._steps))}}/{self._steps}"
+        if not self.steps:
+            return f"step {step}"
+        return f"step {step:>{len(str(self.steps))}}/{self.steps}"
 
 
 def _number(value: object) -> float:

@@ -86,7 +86,7 @@ def _follow(console: Console, plan: Plan, run: Run[Settings], json_out: TextIO |
             return REFUSED
     console.print()
     show_findings(console, ending.errors)
-    show_rows(console, _summary(plan, run, ending.outcome, progress.held_out))
+    show_rows(console, _summary(plan, run, ending.outcome, progress))
     show_findings(console, filter(None, [plan.fallback]))
     return ending.exit_code
 
@@ -102,18 +102,23 @@ def _submitted(run: Run[Settings], job: str) -> list[tuple[str, str]]:
 
 
 def _summary(
-    plan: Plan, run: Run[Settings], outcome: Outcome, held_out: list[float]
+    plan: Plan, run: Run[Settings], outcome: Outcome, shown: Progress
 ) -> list[tuple[str, str]]:
     why = f" ({outcome.reason})" if outcome.status == "stopped" else ""
     if outcome.reason == EARLY_STOP:
         waited = units.counted(run.options.early_stopping_patience, "evaluation")
         why = f" (stopped early, after {waited} with no new best)"
-    progress = f"at step {outcome.step:,} of {run.settings.max_steps:,}{why}"
+    held_out, total = shown.held_out, f" of {shown.steps:,}" if shown.steps else ""
+    progress = f"at step {outcome.step:,}{total}{why}"
+    if not (outcome.step or total):  # Another trainer, which has reported nothing.
+        progress = f"with no steps reported{why}"
     rows, folder = [(outcome.status.capitalize(), progress)], RunFolder(run.folder)
     if len(held_out) > 1:
         rows.append(("Held-out loss", f"{held_out[0]:.4f} -> {held_out[-1]:.4f}"))
     rows += best_rows(run.folder)
     rows.append(("Run folder", short_path(run.folder)))
+    if not run.settings.uses_loop:
+        rows.append(("Logs", short_path(folder.logs)))
     if folder.report.exists():
         rows.append(("Report", short_path(folder.report)))
     if saved := list_checkpoints(run.folder):

@@ -85,6 +85,7 @@ def schema_text(recipe: InstalledRecipe) -> str:
     definitions = values.pop("$defs", {})
     for key in ("required", "title", "description"):  # What is required may be inherited.
         values.pop(key, None)
+    values["properties"] = {n: values["properties"][n] for n in spellings.offered(base.settings)}
     inherited = {
         v.key: v.value for v in resolve.under_field_names(base.settings, base.layers(None), [])
     }

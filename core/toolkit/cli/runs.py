@@ -3,26 +3,30 @@
 import json
 import os
 import shlex
+import subprocess
 import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
 
-from toolkit.api.jobs import Job, refuse_if_live, stop_run
+from toolkit.api.jobs import Job, is_finished, refuse_if_live, stop_run
 from toolkit.cli.output import short_path, show_findings, show_rows, terminal
 from toolkit.runs import index
 from toolkit.runs.best import EARLY_STOP, Best
-from toolkit.runs.events import last_completion
-from toolkit.runs.folder import RunFolder, lacks_final
+from toolkit.runs.events import EXITED, last_completion
+from toolkit.runs.folder import RunFolder
 from toolkit.runs.status import Status, read_status, with_best
 from toolkit.settings import spellings
 from toolkit.support import files, units
-from toolkit.support.files import local_path
+from toolkit.support.files import is_url, local_path
 from toolkit.support.findings import UserError
+from toolkit.support.redaction import redact
 
+_TOOLKIT = (sys.executable, "-P", "-m", "toolkit")
 _Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or just its name.")]
 _Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -81,7 +85,9 @@ def stop(
 
 
 def resume(
-    run: _Run,
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help="A run folder, its name, or its mirror's URL.")
+    ],
     flags: Annotated[
         list[str] | None,
         typer.Argument(metavar="FLAGS", help="The recipe's flags to change, such as --nproc 4."),
@@ -90,20 +96,57 @@ def resume(
     """Go on from a run's last good checkpoint, with the settings that it stored.
 
     It runs in the directory that the run was started from, and relative paths start there.
+    A run at a URL is fetched first, into --output-dir if you give one.
     """
-    found, flags = read_status(index.find_run(run)), flags or []
+    flags = flags or []
+    if not is_url(run):
+        folder = index.find_run(run)
+    else:
+        wanted, flags = _take_output_dir(flags)
+        if "--dry-run" in flags:  # The plan needs the checkpoint, but a dry run leaves nothing.
+            place = files.nearest_existing(wanted.parent) if wanted else Path.cwd()
+            with TemporaryDirectory(prefix=".dry-run-", dir=place) as scratch:
+                argv = [*_TOOLKIT, *_resuming(_fetch(run, Path(scratch)), flags)]
+                raise typer.Exit(subprocess.call(argv))
+        folder = _fetch(run, wanted)
+    found = read_status(folder)
     if "--dry-run" not in flags:
         refuse_if_live(found, flags)
-    if found.state == "completed" and not (flags or lacks_final(Path(found.folder), found.step)):
+    if is_finished(found) and not flags:
         early = found.reason == EARLY_STOP
         further = "raise --early-stopping-patience" if early else "add --max-steps N"
-        print(f"The run is complete. To train it further, {further}.")
+        advice = "" if found.reason == EXITED else f" To train it further, {further}."
+        print(f"The run is complete.{advice}")
         return _show(found)
     words = _resuming(Path(found.folder), flags)
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "toolkit", *words])
+    os.execv(sys.executable, [*_TOOLKIT, *words])
 
 
 resume.context_settings = {"ignore_unknown_options": True}  # type: ignore[attr-defined]
+
+
+def _take_output_dir(flags: list[str]) -> tuple[Path | None, list[str]]:
+    """The value of `--output-dir`, and the other flags."""
+    folder, rest, words = None, [], iter(flags)
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not (word.startswith("--") and spellings.key(name) == spellings.key("output_dir")):
+            rest.append(word)
+        elif (value := value if equals else next(words, "")) and not value.startswith("--"):
+            folder = local_path(value).absolute()
+        else:
+            raise UserError("--output-dir needs a value.", "Name a folder.", code="setting")
+    return folder, rest
+
+
+def _fetch(url: str, folder: Path | None) -> Path:
+    from toolkit.api.resuming import fetch_run
+    from toolkit.plugins.registry import Registry
+
+    def say(text: str) -> None:
+        print(redact(text), file=sys.stderr, flush=True)  # Standard output may be for --json.
+
+    return fetch_run(Registry.discover(), url, folder, say)
 
 
 def _resuming(folder: Path, flags: list[str]) -> list[str]:
@@ -180,7 +223,9 @@ def _briefly(best: Best | None) -> str:
 
 
 def _steps(run: Status) -> str:
-    return f"{run.step or 0:,}/{run.max_steps:,}" if run.max_steps else "-"
+    if not run.max_steps:
+        return f"{run.step:,}" if run.step else "-"
+    return f"{run.step or 0:,}/{run.max_steps:,}"
 
 
 def _ago(moment: float) -> str:

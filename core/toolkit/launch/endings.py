@@ -39,8 +39,10 @@ def casualties(workers: list[tuple[WorkerState, bool]], control: Control) -> lis
 def explain_worker(state: WorkerState, folder: Path, status: int | None) -> list[Finding]:
     log = rank_log(folder, state.rank)
     if state.errors:
+        # A worker whose trainer starts the ranks itself names the one that failed.
+        rank = "" if re.match(r"Rank \d+: ", state.errors[0][0]) else f"Rank {state.rank}: "
         return [
-            Finding("error", state.code, f"Rank {state.rank}: {message}", fix or f"See {log}")
+            Finding("error", state.code, rank + message, fix or f"See {log}")
             for message, fix in state.errors
         ]
     if Control(folder, 0).met_full_disk():

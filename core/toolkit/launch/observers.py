@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -26,6 +27,7 @@ class Observers:
 
     Checkpoints are pruned here too, so none is deleted before every observer has handled it. One
     that a plugin failed on is owed to it, and is delivered again at the next checkpoint or finish.
+    One for which a plugin returned a future is owed until that future succeeds.
     """
 
     def __init__(
@@ -41,6 +43,8 @@ class Observers:
             seen = int(cursor.read_text())
         self._debts = cursor.with_name("undelivered.json")
         self._owed: dict[str, list[int]] = {}  # The steps, by plugin.
+        self._pending: dict[tuple[str, int], Future[Any]] = {}
+        self._seen = 0  # Later steps' checkpoints have not been offered yet.
         with suppress(UserError), files.read_versioned(self._debts, 1) as stored:
             self._owed = stored["steps"]
         for plugin in self._owed.keys() - dict(hooks.each("on_checkpoint")):
@@ -72,18 +76,22 @@ class Observers:
             is_last = self._closed
             for event, end in self._reader.read():
                 self._handle(event, end)
+            self._settle()
 
     def _handle(self, event: Event, end: int) -> None:
         kind, owed = event["event"], sum(map(len, self._owed.values()))
         if kind in ("metrics", "eval"):
             self._deliver(f"on_{kind}", metrics=Metrics(event))
+        if kind == "start":
+            self._seen = min(self._seen, event["step"])
         if kind in ("checkpoint", "finish"):
+            self._settle()
             self._deliver_owed()
         if kind == "checkpoint":
             checkpoint = Checkpoint(event["step"], self._run.folder / event["path"])
             if checkpoint.path.exists():  # Else it was superseded, or is damaged.
-                for plugin in self._deliver("on_checkpoint", checkpoint=checkpoint):
-                    self._owed.setdefault(plugin, []).append(checkpoint.step)
+                for plugin, observe in self._hooks.each("on_checkpoint"):
+                    self._offer(plugin, observe, checkpoint)
         elif kind == "finish":
             self._deliver("on_finish", outcome=Outcome.of(event))
         if kind != "metrics":
@@ -91,45 +99,79 @@ class Observers:
                 if owed or any(self._owed.values()):
                     files.write_versioned(self._debts, 1, {"steps": self._owed})
                 self._cursor.write_text(str(end))
+        if kind == "checkpoint" and "keep" in event and "keep_checkpoints" not in self._run.given:
+            self._retention.count = event["keep"]  # An external trainer's own limit.
         if kind == "checkpoint" or (kind == "finish" and owed):
-            self._prune(event.get("step", 0))
+            self._seen = event.get("step", 0)
+            self._prune()
 
     def _deliver_owed(self) -> None:
         """Stops at a plugin's first failure, so that an outage costs one more try a checkpoint."""
         for plugin, observe in self._hooks.each("on_checkpoint"):
             steps = self._owed.get(plugin, [])
-            while steps:
-                step = steps.pop(0)
+            for step in [step for step in steps if (plugin, step) not in self._pending]:
                 saved = Checkpoint(step, checkpoint_path(self._run.folder, step))
-                if saved.path.exists() and not self._call(
-                    "on_checkpoint", plugin, observe, checkpoint=saved
-                ):
-                    steps.append(step)
+                if not saved.path.exists():
+                    steps.remove(step)
+                elif not self._offer(plugin, observe, saved):
                     break
 
-    def _prune(self, seen: int) -> None:
+    def _offer(self, plugin: str, observe: Callable[..., Any], checkpoint: Checkpoint) -> bool:
+        """Calls one plugin's `on_checkpoint`, and notes any debt. False if the call failed."""
+        results = self._call("on_checkpoint", plugin, observe, checkpoint=checkpoint)
+        future = next((result for result in results or () if isinstance(result, Future)), None)
+        steps = self._owed.setdefault(plugin, [])
+        steps[:] = [step for step in steps if step != checkpoint.step]
+        if results is None or future:
+            steps.append(checkpoint.step)
+        if future:
+            self._pending[plugin, checkpoint.step] = future
+            future.add_done_callback(lambda _: self.poll())
+        return results is not None
+
+    def _settle(self) -> None:
+        """Clears the debts whose futures have succeeded. Unfinished ones are never waited for."""
+        done = {key: future for key, future in self._pending.items() if future.done()}
+        for (plugin, step), future in done.items():
+            del self._pending[plugin, step]
+            try:
+                future.result()
+            except (Exception, SystemExit) as error:
+                self._blame("on_checkpoint", plugin, error)
+            else:
+                self._owed[plugin] = [other for other in self._owed[plugin] if other != step]
+        if done:
+            with suppress(OSError):
+                files.write_versioned(self._debts, 1, {"steps": self._owed})
+            self._prune()
+
+    def _prune(self) -> None:
         try:
-            self._retention.prune(seen, {*chain(*self._owed.values())})
+            self._retention.prune(self._seen, {*chain(*self._owed.values())})
         except (OSError, UserError) as error:
             self._warn_once(Finding("warning", "prune", f"An old checkpoint stays: {error}"))
 
-    def _deliver(self, hook: str, **arguments: Any) -> list[str]:
-        """Returns the plugins that failed."""
-        observers = self._hooks.each(hook)
-        return [name for name, call in observers if not self._call(hook, name, call, **arguments)]
+    def _deliver(self, hook: str, **arguments: Any) -> None:
+        for plugin, observe in self._hooks.each(hook):
+            self._call(hook, plugin, observe, **arguments)
 
-    def _call(self, hook: str, plugin: str, observe: Callable[..., Any], **arguments: Any) -> bool:
+    def _call(
+        self, hook: str, plugin: str, observe: Callable[..., Any], **arguments: Any
+    ) -> list[Any] | None:
+        """Returns the hook's results, or None if it failed."""
         try:
-            observe(run=self._run, **arguments)
+            return observe(run=self._run, **arguments)
         except (Exception, SystemExit) as error:
-            problem = self._hooks.explain(hook, error, plugin)[0]
-            if problem.code != "plugin":
-                problem = replace(problem, message=redact(f"Plugin {plugin}: {problem.message}"))
-            if hook == "on_checkpoint":
-                problem = replace(problem, fix=f"{problem.fix} {_KEPT}".strip())
-            self._warn_once(replace(problem, severity="warning"))
-            return False
-        return True
+            self._blame(hook, plugin, error)
+            return None
+
+    def _blame(self, hook: str, plugin: str, error: BaseException) -> None:
+        problem = self._hooks.explain(hook, error, plugin)[0]
+        if problem.code != "plugin":
+            problem = replace(problem, message=redact(f"Plugin {plugin}: {problem.message}"))
+        if hook == "on_checkpoint":
+            problem = replace(problem, fix=f"{problem.fix} {_KEPT}".strip())
+        self._warn_once(replace(problem, severity="warning"))
 
     def _warn_once(self, problem: Finding) -> None:
         if problem not in self._warned:

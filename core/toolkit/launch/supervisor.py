@@ -110,6 +110,8 @@ class Supervisor:
             self._logs.mask_secrets()
             workers = self._control.workers()
             self._begun = self._begun or self._control.progress() > 0
+            # Another trainer may be running, and have something to save, without a sign of it.
+            self._begun = self._begun or bool(workers and not self._run.settings.uses_loop)
             if len(self._signals.received) > 1:
                 message = f"Killed by a second {self._signals.received[-1].name}, with no save."
                 return [Finding("error", endings.KILLED, message)], True
@@ -183,7 +185,12 @@ class Supervisor:
             except OSError:  # The disk is full, and the workers will fail at their next write.
                 self._stopping = None
                 return
-        if self._begun:
+        if self._begun and not self._run.settings.uses_loop:
+            self._display.say(
+                f"Stopping ({why.reason}): waiting for the trainer to end. "
+                "A second Ctrl+C kills it."
+            )
+        elif self._begun:
             self._display.say(
                 f"Stopping ({why.reason}): the workers save after this step. "
                 "A second Ctrl+C kills them without saving."

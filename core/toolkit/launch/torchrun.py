@@ -29,7 +29,7 @@ _DETERMINISTIC = {
 
 def torchrun(run: Run[Settings], machine: Machine) -> Launch:
     settings = run.settings
-    if run.extra_args:
+    if run.extra_args and settings.uses_loop:
         raise UserError(
             f"The torch engine has no trainer to pass these to: {shlex.join(run.extra_args)}",
             "Drop the `--`, or what follows it.",

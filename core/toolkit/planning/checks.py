@@ -31,10 +31,7 @@ _DEVICE_NAMES = {"cuda": ("CUDA device", "GPUs"), "npu": ("Ascend NPU", "NPUs")}
 def check_run(run: Run[Settings], machine: Machine) -> list[Finding]:
     return [
         *_devices(run.settings, machine),
-        *_precision(run.settings, machine),
-        *check_schedule(run.settings, run.given),
-        *_compiler(run.settings, machine),
-        *_arithmetic(run.settings),
+        *(_loop(run, machine) if run.settings.uses_loop else ()),
         *_nodes(run.settings),
         *check_folder(run),
         *_resume(run),
@@ -43,6 +40,13 @@ def check_run(run: Run[Settings], machine: Machine) -> list[Finding]:
         *_secrets(run),
         *check_trackers(run.trackers),
     ]
+
+
+def _loop(run: Run[Settings], machine: Machine) -> Iterator[Finding]:
+    yield from _precision(run.settings, machine)
+    yield from check_schedule(run.settings, run.given)
+    yield from _compiler(run.settings, machine)
+    yield from _arithmetic(run.settings)
 
 
 def check_folder(run: Run[Settings]) -> Iterator[Finding]:
@@ -176,7 +180,7 @@ def _resume(run: Run[Settings]) -> Iterator[Finding]:
         message = f"{run.resume.path} was saved by the recipe {manifest['recipe']}."
         yield Finding("error", "resume", message, "Resume it with that recipe.")
         return
-    if step > settings.max_steps:
+    if settings.uses_loop and step > settings.max_steps:
         message = f"The checkpoint is at step {step}, past --max-steps {settings.max_steps}."
         yield Finding("error", "resume", message, "Raise --max-steps.")
     if settings.stop_at_step and settings.stop_at_step <= step < settings.max_steps:

@@ -20,6 +20,8 @@ def derive_defaults(run: Run[Settings]) -> dict[str, tuple[Any, str]]:
     derived: dict[str, tuple[Any, str]] = {}
     if settings.output_dir is None:
         derived["output_dir"] = (str(_default_folder(run)), DEFAULT)
+    if not settings.uses_loop:
+        return derived
     share, rest = divmod(settings.global_batch_size, settings.data_parallel_size)
     if not rest:
         fitting = math.gcd(settings.micro_batch_size, share)

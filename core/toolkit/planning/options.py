@@ -161,6 +161,10 @@ def _rehearse(plan: Plan) -> None:
     from toolkit.planning.rehearsal import rehearse
 
     assert plan.run
+    if not plan.run.settings.uses_loop:
+        message = f"Only the toolkit's loop can be rehearsed, and {plan.run.recipe} has its own."
+        plan.findings.append(Finding("info", "rehearsal", message))
+        return
     if has_errors(
         finding for finding in plan.findings if finding.scope not in _NO_BAR_TO_REHEARSAL
     ):

@@ -28,7 +28,7 @@ from toolkit.plugins.values import Description, Launch
 from toolkit.runs.best import EARLY_STOP, Evaluations
 from toolkit.runs.changes import changed_settings
 from toolkit.runs.checkpoints import Checkpoint, find_checkpoint, list_checkpoints
-from toolkit.runs.events import last_finish
+from toolkit.runs.events import EXITED, last_finish
 from toolkit.runs.folder import RUN_FILE, lacks_final
 from toolkit.runs.run import Run, read_run_file
 from toolkit.runs.slurm_job import own_job
@@ -124,17 +124,18 @@ class Plan:
     def as_json(self, slurm_job: str | None = None) -> dict[str, Any]:
         settings, launch, about = self.run and self.run.settings, self.launch, self.description
         writing = self.run and Writing.of(self.run, about)
+        of_loop = settings if settings and settings.uses_loop else None
         return {
             "recipe": self.recipe.lineage[0].name if self.recipe.base else self.recipe.name,
             "profile": self.profile or self.recipe.profile_for_hooks(None),
-            "engine": settings and settings.engine,
+            "engine": of_loop and of_loop.engine,
             "settings": settings and redact_texts(settings.model_dump(mode="json")),
             "parameters": {
                 "total": self.description.total_parameters,
                 "trainable": self.description.trainable_parameters,
             },
             "world_size": settings and settings.world_size,
-            "global_batch_size": settings and settings.global_batch_size,
+            "global_batch_size": of_loop and of_loop.global_batch_size,
             "memory_per_device_bytes": settings and needed_bytes(settings, about),
             "memory_parts": (settings and peak_parts(settings, about)) or None,
             "disk_bytes": writing and writing.total_bytes,
@@ -320,6 +321,8 @@ def _decide_auto(plan: Plan, run: Run[Settings], folder: Path) -> Run[Settings]:
 def _is_complete(run: Run[Settings]) -> bool:
     """Whether the folder already holds the end that these settings would reach."""
     finish, options = last_finish(run.folder) or {}, run.options
+    if finish.get("reason") == EXITED:
+        return True
     if finish.get("status") != "completed" or lacks_final(run.folder, finish.get("step")):
         return False
     if ("final_step" in finish) != options.load_best_model_at_end:

@@ -17,7 +17,7 @@ from toolkit.support.findings import UserError
 
 MOST_NOTES = 20
 _DEAD = "dead"  # No process is left, and none recorded an end.
-_LABELS = ("event", "time", "step")
+_LABELS = ("event", "time", "step", "max_steps")
 
 
 class Curve:
@@ -93,6 +93,7 @@ class History:
     finding_count: int = 0
     status: str = _DEAD
     best: Best | None = None
+    max_steps: Any = None  # As the events have it, for a run whose settings do not.
 
     @classmethod
     def read(cls, folder: Path) -> "History":
@@ -140,6 +141,7 @@ class History:
             if kind not in ("finding", "finish"):  # The only ones that may have no step.
                 return
             step = self.step
+        self.max_steps = event.get("max_steps", self.max_steps)
         if kind == "start":
             self._abandon_after(step)
         elif kind not in ("metrics", "eval", "checkpoint", "finding", "finish"):

@@ -30,7 +30,7 @@ def summary(history: History, train: Curves, held_out: Curves) -> dict[str, str]
     def figure(curve: Curve | None, show: Callable[[Sequence[float]], str]) -> str:
         return show(curve.values) if curve else ABSENT
 
-    planned = history.stored["settings"].get("max_steps")
+    planned = history.stored["settings"].get("max_steps", history.max_steps)
     best = history.best
     return {
         "Step": f"{history.step:,}" + (f" of {planned:,}" if type(planned) is int else ""),

@@ -14,6 +14,7 @@ from toolkit.support.findings import Finding
 
 Event = dict[str, Any]
 SOURCE_LOSS = "loss/"  # In an `eval` event, the loss on one data source: this, and then its name.
+EXITED = "trainer_ended"  # Why a run with no loop of ours completed.
 
 # The fields that the display and the observers need in each event.
 _REQUIRED = {

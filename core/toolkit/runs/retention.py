@@ -20,20 +20,20 @@ class Retention:
     """
 
     def __init__(self, folder: Path, count: int, selects: bool = False) -> None:
-        self._folder, self._count, self._selects = folder, count, selects
+        self._folder, self.count, self._selects = folder, count, selects
         self._events = EventReader(folder)
         self._evaluations = Evaluations()
 
     def prune(self, seen: int, owed: Container[int] = ()) -> None:
         """Steps after `seen` await the observers, and do not count. Steps in `owed` stay too."""
-        saved = [c for c in list_checkpoints(self._folder) if c.step <= seen] if self._count else []
-        if len(saved) <= self._count:
+        saved = [c for c in list_checkpoints(self._folder) if c.step <= seen] if self.count else []
+        if len(saved) <= self.count:
             return
         for event, _ in self._events.read(with_metrics=False):
             self._evaluations.follow(event)
         paths = {checkpoint.step: checkpoint.path for checkpoint in saved}
         recent = 0
-        while saved and recent < self._count:
+        while saved and recent < self.count:
             # A damaged checkpoint is kept for inspection until `count` intact ones are newer.
             recent += not find_damage(saved.pop().path)
         ranked = self._evaluations.ranked(paths)

@@ -98,10 +98,13 @@ def read_status(folder: Path) -> Status:
     else:
         state, reason = "dead", "no process is left, and none recorded an end"
 
-    recipe = max_steps = None
+    recipe = None
+    lengths = (event.get("max_steps") for event in reversed(events))  # For a run with no loop.
+    max_steps = next((length for length in lengths if type(length) is int), None)
     with suppress(UserError, KeyError, TypeError, ValueError):
         stored = read_run_file(folder / RUN_FILE)
-        recipe, max_steps = str(stored["recipe"]), int(stored["settings"]["max_steps"])
+        recipe = str(stored["recipe"])
+        max_steps = int(stored["settings"]["max_steps"])
     metrics = [event for event in events if event["event"] == "metrics"]
     steps = [e["step"] for e in events if "step" in e and e["event"] != "checkpoint"]
     saved = list_checkpoints(folder)

@@ -4,12 +4,21 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_serializer
 
 # Each worker lists a step's samples, and the driver keeps a record of each worker.
 _MAX_BATCH, _MAX_NPROC, _MAX_NODES = 2**22, 2**12, 2**17
 WARM_UPS = ("lr_warmup_iters", "lr_warmup_fraction")  # Two ways to give one thing.
 DECAY_SETTINGS = ("lr_decay_iters", "lr_wsd_decay_iters", "lr_wsd_decay_style")
+# What any job has of the fields of `Settings`, and what only our loop has of `RunOptions`'.
+_OF_ANY_JOB = (
+    *("output_dir", "resume_from_checkpoint", "device"),
+    *("nproc", "nnodes", "node_rank", "master_addr", "master_port"),
+)
+_LOOP_OPTIONS = (
+    *("tf32", "deterministic", "background_saves"),
+    *("early_stopping_patience", "load_best_model_at_end"),
+)
 
 
 def _tracker_names(words: tuple[str, ...]) -> tuple[str, ...]:
@@ -104,6 +113,8 @@ class Settings(RunOptions):
             a warning. List the data's fields too, since `data_fingerprint` checks the data itself.
         schedule_lag: Step n takes the learning rate after n - lag steps. It is 0 in Megatron, and 1
             in transformers.
+        uses_loop: False if the workers call `run_trainer` in place of the toolkit's loop. The
+            loop's settings, such as `max_steps`, are then not flags and are not stored.
     """
 
     heading: ClassVar[str] = "Every recipe"
@@ -120,6 +131,7 @@ class Settings(RunOptions):
         *RunOptions.model_fields,
     )
     schedule_lag: ClassVar[int] = 0
+    uses_loop: ClassVar[bool] = True
     _add_on_fields: ClassVar[tuple[str, ...]] = ()
     _schedules: ClassVar[Mapping[str, Callable[[float], float]]] = {}
 
@@ -202,6 +214,11 @@ class Settings(RunOptions):
         )
         cls.__doc__ = "\n".join([inspect.cleandoc(cls.__doc__ or ""), "", "Attributes:", *fields])
 
+    @model_serializer(mode="wrap")
+    def _without_unused(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        unused = unused_fields(type(self))
+        return {name: value for name, value in dump(self).items() if name not in unused}
+
     @property
     def world_size(self) -> int:
         return self.nproc * self.nnodes
@@ -231,6 +248,15 @@ def redefines(settings: Settings, name: str) -> bool:
     """Whether the recipe declares one of core's settings again, and so gives it its own meaning."""
     later = (c for c in type(settings).__mro__ if c not in (Settings, RunOptions))
     return any(name in inspect.get_annotations(c) for c in later)
+
+
+def unused_fields(settings: type[Settings]) -> set[str]:
+    """The loop's fields, in a recipe that has no loop and does not declare them again."""
+    if settings.uses_loop:
+        return set()
+    own = (c for c in settings.__mro__ if c not in (Settings, RunOptions))
+    of_loop = {*inspect.get_annotations(Settings), *_LOOP_OPTIONS} & Settings.model_fields.keys()
+    return of_loop.difference(_OF_ANY_JOB, *map(inspect.get_annotations, own))
 
 
 def warmup_count(settings: Settings) -> int | None:

@@ -7,7 +7,7 @@ from difflib import SequenceMatcher, get_close_matches
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from toolkit.settings.common import RunOptions, Settings
+from toolkit.settings.common import RunOptions, Settings, unused_fields
 
 _MOST_UNLISTED = 10
 # Every recipe takes these, of transformers and sbatch, unless it has a field or an alias so named.
@@ -23,6 +23,12 @@ _BORROWED = {
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def offered(settings: type[Settings]) -> list[str]:
+    """The fields that a user may set."""
+    unused = unused_fields(settings)
+    return [name for name in settings.model_fields if name not in unused]
 
 
 def as_flags(values: Mapping[str, Any]) -> list[str]:
@@ -76,7 +82,7 @@ def _same_words(typed: str, name: str) -> bool:
 
 def aliases(settings: type[Settings]) -> dict[str, str | tuple[str, Any]]:
     """The aliases of the class and of all its bases."""
-    fields = settings.model_fields
+    fields = offered(settings)
     merged: dict[str, str | tuple[str, Any]] = {
         spelling: name
         for spelling, name in _BORROWED.items()
@@ -99,7 +105,7 @@ def other_flags(settings: type[Settings]) -> dict[str, str]:
 def by_key(settings: type[Settings]) -> dict[str, str]:
     """The field that each `key` stands for."""
     names = {key(spelling): name for spelling, name in other_flags(settings).items()}
-    return names | {key(name): name for name in settings.model_fields}
+    return names | {key(name): name for name in offered(settings)}
 
 
 def variables(settings: type[Settings]) -> dict[str, str]:
@@ -133,16 +139,15 @@ def main_fields(settings: type[Settings]) -> list[str]:
     covered = {n for base in listing for c in base.__mro__ for n in inspect.get_annotations(c)}
     others = [n for n in settings.model_fields if n not in (*covered, *settings._add_on_fields)]
     listed = (name for base in listing for name in vars(base)["main_settings"])
-    return [
-        n for n in dict.fromkeys([*others[:_MOST_UNLISTED], *listed]) if n in settings.model_fields
-    ]
+    known = offered(settings)
+    return [name for name in dict.fromkeys([*others[:_MOST_UNLISTED], *listed]) if name in known]
 
 
 def by_heading(settings: type[Settings]) -> dict[str, list[str]]:
     """Field names grouped by heading, with core's last."""
     groups: dict[str, list[str]] = {}
     last = Settings.model_fields, RunOptions.model_fields
-    for name in sorted(settings.model_fields, key=lambda name: [name in some for some in last]):
+    for name in sorted(offered(settings), key=lambda name: [name in some for some in last]):
         groups.setdefault(heading(settings, name), []).append(name)
     return groups
 

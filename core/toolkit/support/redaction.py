@@ -25,8 +25,16 @@ def redact(text: str, extra_env: Mapping[str, str] | None = None) -> str:
 
 
 def redact_texts(value: Any) -> Any:
-    """`redact` each string in JSON values. Unlike `redact_values`, it changes nothing else."""
-    return _each_text(value, redact)
+    """`redact` each string in JSON values, and mask those that are `SOME_TOKEN=value`."""
+    return _each_text(value, _redact_word)
+
+
+def _redact_word(text: str) -> str:
+    name, _, value = text.partition("=")
+    assigns = name.isidentifier() and name.isupper() and len(value) >= _SHORTEST_SECRET
+    if assigns and _is_secret(name) and not _REFERENCE.fullmatch(value):
+        return f"{name}={MASK}"
+    return redact(text)
 
 
 def with_references(value: Any) -> Any:
@@ -73,8 +81,9 @@ def redact_values(value: Any) -> Any:
         return [redact_values(item) for item in value]
     if not isinstance(value, str):
         return value
-    credentials_or_query = r"(?<=://)[^/]*(?=@)|(?<=\?).*"
-    return redact(re.sub(credentials_or_query, MASK, value) if "://" in value else value)
+    # A password may hold a slash, as AWS's secret keys do.
+    credentials_or_query = r"(?<=://)(?:[^/:@]*:(?!\d+/)\S*|[^/]*)(?=@)|(?<=\?).*"
+    return _redact_word(re.sub(credentials_or_query, MASK, value) if "://" in value else value)
 
 
 class LogMask:

@@ -25,7 +25,7 @@ def diagnose(error: BaseException, folder: Path, settings: Settings | None) -> l
     if means_disk_full(error, folder):
         return [disk_full(folder)]
     summary = summarize(error)
-    if settings and _OUT_OF_MEMORY.search(summary):
+    if settings and settings.uses_loop and _OUT_OF_MEMORY.search(summary):
         message = f"Out of memory. {summary.splitlines()[0]}"
         return [Finding("error", "out-of-memory", message, _less_memory(settings))]
     return [Finding("error", "worker", summary)]

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 
 from toolkit.plugins.registry import Registry
-from toolkit.runs.control import NODE_VARIABLE, Control, WorkerState, rank_log
+from toolkit.runs.control import NODE_VARIABLE, Control, Stop, WorkerState, rank_log
 from toolkit.runs.presence import Pulse
 from toolkit.runs.run import Run, missing_secrets, read_run_file, restore_run
 from toolkit.runs.signals import STACK_SIGNAL, Signals
@@ -20,6 +20,7 @@ from toolkit.support.findings import UserError
 from toolkit.support.probe import IMPORT_THRESHOLD
 from toolkit.support.redaction import redact
 from toolkit.training.diagnosis import diagnose
+from toolkit.training.external import run_trainer
 from toolkit.training.loop import Loop
 from toolkit.training.task import Task, Worker
 
@@ -45,6 +46,13 @@ def main(run_file: Path) -> None:
         settings, hooks = run.settings, registry.hooks_for(recipe)
         Pulse(control, _orphan_timer(control, RunOptions.of(settings).hang_timeout))
         worker = _identify(run.settings, rank)
+
+        def stop_request() -> Stop | None:
+            return next(iter(signals.received), control.stop_request())
+
+        if not settings.uses_loop:
+            run_trainer(run, worker, hooks, control, stop_request, _progress_marker(control, rank))
+            return control.report(WorkerState(rank, "done"))
         thresholds = gc.get_threshold()
         gc.set_threshold(IMPORT_THRESHOLD)
         with engine_context(run, worker):
@@ -66,13 +74,7 @@ def main(run_file: Path) -> None:
             # Again, since an engine may have installed its own handlers meanwhile.
             faulthandler.unregister(STACK_SIGNAL)
             faulthandler.register(STACK_SIGNAL)
-            Loop(
-                run,
-                worker,
-                task,
-                lambda: next(iter(signals.received), control.stop_request()),
-                _progress_marker(control, rank),
-            ).train()
+            Loop(run, worker, task, stop_request, _progress_marker(control, rank)).train()
             control.report(WorkerState(rank, "done"))
 
 

@@ -1,4 +1,4 @@
-"""MindSpore's launcher, and the Python environment that it runs in. Two engines use it."""
+"""The Python environment that msrun runs in. Two engines use it."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from toolkit import Finding, Launch
+from toolkit import Finding, Launch, Run, msrun
 from toolkit.data import user_path
 from toolkit_megatron.settings import PretrainSettings
 
@@ -50,33 +50,13 @@ def check_installed(settings: PretrainSettings) -> list[Finding]:
     return []
 
 
-def msrun(
-    settings: PretrainSettings,
-    log_dir: Path,
-    *script_and_args: str,
-    env: Mapping[str, str] | None = None,
-    options: Sequence[str] = (),
+def in_engine_python(
+    run: Run[PretrainSettings], *command: str, env: Mapping[str, str], options: Sequence[str] = ()
 ) -> Launch:
-    tools = Path(interpreter(settings)).parent
+    tools = Path(interpreter(run.settings)).parent
     path = os.pathsep.join(filter(None, (str(tools), os.environ.get("PATH"))))
-    argv = [
-        shutil.which("msrun", path=path) or "msrun",
-        *("--master_addr", settings.master_addr),
-        *("--node_rank", str(settings.node_rank)),
-        *("--worker_num", str(settings.world_size)),
-        *("--local_worker_num", str(settings.nproc)),
-        *("--master_port", str(settings.master_port or free_port())),
-        f"--log_dir={log_dir}",
-        "--join=True",  # Else it exits with 0 at once, whatever becomes of the workers.
-        f"--cluster_time_out={settings.cluster_time_out}",
-        *options,
-        *script_and_args,
-    ]
-    ours = {"PATH": path}
-    if settings.master_addr in ("localhost", "127.0.0.1"):
-        ours["MS_WORKER_IP"] = "127.0.0.1"
-    port = settings.master_port if settings.nnodes > 1 else None
-    return Launch(argv, {**ours, **(env or {})}, rendezvous_port=port)
+    options = [f"--cluster_time_out={run.settings.cluster_time_out}", *options]
+    return msrun(run, command, env={"PATH": path, **env}, options=options)
 
 
 def free_port(preferred: int = 0) -> int:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from subprocess import DEVNULL, PIPE
 
 from toolkit import Run, RunFolder
-from toolkit_megatron.engines.mindspeed.saves import Saves
+from toolkit_megatron.engines.mindspeed.saves import follow, release
 from toolkit_megatron.engines.mindspeed.workers import ENDED, Workers, log_folder
 from toolkit_megatron.settings import PretrainSettings
 
@@ -45,8 +45,10 @@ def _keep_watch() -> None:
     while not workers.have_ended():
         time.sleep(_POLL_SECONDS)
     if node == 0:
-        steps = [saved.step for saved in RunFolder(run.folder).checkpoints()]
-        list(Saves(run, max(steps, default=0)).adopt())
+        newest = next(reversed(RunFolder(run.folder).checkpoints()), None)
+        adopted = [e for e in follow(replace(run, resume=newest)).poll() if "path" in e]
+        for event in adopted[:-1]:
+            release(run, event["step"])
 
 
 if __name__ == "__main__":

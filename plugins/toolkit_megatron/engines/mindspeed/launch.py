@@ -10,7 +10,7 @@ from toolkit_megatron.engines.mindspeed import checkout, command, limits, model,
 from toolkit_megatron.engines.mindspeed.guard import Guard
 from toolkit_megatron.engines.mindspeed.watcher import Watcher
 from toolkit_megatron.engines.mindspeed.workers import MARK, Workers, log_folder
-from toolkit_megatron.engines.msrun import check_installed, free_port, msrun
+from toolkit_megatron.engines.msrun import check_installed, free_port, in_engine_python
 from toolkit_megatron.settings import MULTI_NODE_PORT, PretrainSettings
 from toolkit_megatron.weights.pretrained import prepare_weights
 
@@ -45,9 +45,8 @@ def prepare_folders(run: Run[PretrainSettings]) -> None:
 def launch(run: Run[PretrainSettings], machine: Machine) -> Launch:
     settings = run.settings
     env = {"CUDA_DEVICE_MAX_CONNECTIONS": "1", MARK: Workers(run).mark}
-    started = msrun(
-        settings,
-        log_folder(run, settings.node_rank),
+    started = in_engine_python(
+        run,
         checkout.SCRIPT,
         *command.arguments(run),
         env=env,

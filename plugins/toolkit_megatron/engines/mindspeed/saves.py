@@ -1,16 +1,15 @@
-"""Turns what MindSpeed has finished saving into checkpoints of the run."""
+"""The folder that MindSpeed saves in: which saves are whole, and which may be deleted."""
 
-import os
 import re
 import shutil
 import uuid
 import zipfile
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from toolkit import Checkpoint, Run, RunFolder, UserError
+from toolkit import MegatronWatcher, Run, RunFolder, UserError
 from toolkit.data import user_path
+from toolkit_megatron.engines.mindspeed.workers import rank_log
 from toolkit_megatron.settings import PretrainSettings
 from toolkit_megatron.weights.megatron import TRACKER, Iteration, folder_name
 
@@ -31,36 +30,21 @@ def new_partial(parent: Path, name: str) -> Path:
     return partial
 
 
-class Saves:
-    """Hard-links saves instead of moving them: MindSpeed still sets their permissions later."""
+def follow(run: Run[PretrainSettings]) -> MegatronWatcher:
+    settings = run.settings
+    layout = settings.tensor_model_parallel_size, settings.pipeline_model_parallel_size
+    return MegatronWatcher(
+        run,
+        rank_log(run, settings.world_size - 1),
+        save_folder(run),
+        tokens=settings.global_batch_size * settings.seq_length,
+        accept=lambda folder: _is_whole(Iteration(folder, 0, *layout)),
+    )
 
-    def __init__(self, run: Run[PretrainSettings], step: int) -> None:
-        self._run, self.step = run, step
-        self.last: Checkpoint | None = run.resume
-        self._adopted: Path | None = None
 
-    def adopt(self) -> Iterator[Checkpoint]:
-        for saved in self._new_iterations():
-            partial = new_partial(self._run.folder / "checkpoints", f"step-{saved.step:06}")
-            shutil.copytree(saved.folder, partial / folder_name(saved.step), copy_function=_link)
-            (partial / TRACKER).write_text(str(saved.step))
-            self.last, self.step = self._run.add_checkpoint(saved.step, partial), saved.step
-            # Otherwise MindSpeed's hard links would keep pruned checkpoints on disk.
-            if self._adopted:
-                shutil.rmtree(self._adopted, ignore_errors=True)
-            self._adopted = saved.folder
-            yield self.last
-
-    def _new_iterations(self) -> list[Iteration]:
-        """Finished saves. The tracker file is written after all ranks save, and starts empty."""
-        folder, settings = save_folder(self._run), self._run.settings
-        try:
-            latest = int((folder / TRACKER).read_bytes())
-        except (OSError, ValueError):
-            return []
-        layout = settings.tensor_model_parallel_size, settings.pipeline_model_parallel_size
-        found = (Iteration(path, step, *layout) for step, path in _iterations(folder))
-        return [saved for saved in found if self.step < saved.step <= latest and _is_whole(saved)]
+def release(run: Run[PretrainSettings], step: int) -> None:
+    """Delete a save that the run has adopted, or its hard links would outlast the pruning."""
+    shutil.rmtree(save_folder(run) / folder_name(step), ignore_errors=True)
 
 
 def must_be_kept(run: Run[PretrainSettings]) -> str | None:
@@ -114,10 +98,3 @@ def _is_whole(saved: Iteration) -> bool:
     """A zip's directory is written last, so a valid zip is a finished file."""
     files = [saved.file(r, stage) for r in range(saved.tensor) for stage in range(saved.pipeline)]
     return all(map(zipfile.is_zipfile, [*files, *saved.folder.glob("mp_rank_*/distrib_optim.pt")]))
-
-
-def _link(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # A file system with no hard links.
-        shutil.copyfile(source, target)

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from toolkit import Run, UserError
-from toolkit_megatron.engines.mindspeed import log
+from toolkit import Run, UserError, last_error
 from toolkit_megatron.engines.mindspeed.guard import Guard
-from toolkit_megatron.engines.mindspeed.saves import Saves, discard, new_partial
+from toolkit_megatron.engines.mindspeed.saves import discard, follow, new_partial, release
 from toolkit_megatron.engines.mindspeed.workers import ENDED, Workers, log_folder, rank_log
 from toolkit_megatron.saved.export import write_model_files
 from toolkit_megatron.settings import PretrainSettings
@@ -20,19 +19,18 @@ Event = dict[str, Any]
 _SIGNALLED = "exiting program after receiving SIGTERM"
 _STRAGGLING_SECONDS = 120  # How long node 0's workers may outlive another node's.
 _LAST_WORDS_SECONDS = 3
+_TAIL_BYTES = 1 << 16
 
 
 class Watcher:
     def __init__(self, run: Run[PretrainSettings], guard: Guard) -> None:
         self._run, self._settings, self._guard = run, run.settings, guard
-        self._first = self._step = run.resume.step if run.resume else 0
-        self._workers, self._saves = Workers(run), Saves(run, self._first)
-        self._metrics = log.Follower(rank_log(run, run.settings.world_size - 1))  # The last rank.
+        self._first = self._saved = run.resume.step if run.resume else 0
+        self._workers, self._trainer = Workers(run), follow(run)
         # Until another node starts, its folder holds an earlier launch's files.
         self._earlier = {path: _stamp(path) for path in run.folder.glob("logs/msrun-*/*")}
         self._other_ended_at: float | None = None
         self._started = self._asked_to_stop = self._finished = False
-        self._evaluated: set[int] = set()
 
     def stop(self, _msrun: int) -> None:
         self._asked_to_stop = True
@@ -47,21 +45,17 @@ class Watcher:
             yield {"event": "start", "step": self._first, **sizes}
         # Check before reading the logs, so that the workers' last lines are not missed.
         ended = self._workers.have_ended() or self._another_node_is_lost()
-        tokens = self._settings.global_batch_size * self._settings.seq_length
-        for event in filter(None, (log.parse(line, tokens) for line in self._metrics.lines())):
-            self._step = event["step"]
-            if event["event"] == "metrics" or self._step not in self._evaluated:
-                yield event
-            if event["event"] == "eval":
-                self._evaluated.add(self._step)
-        for saved in self._saves.adopt():
-            path = str(saved.path.relative_to(self._run.folder))
-            yield {"event": "checkpoint", "step": saved.step, "path": path}
+        for event in self._trainer.poll():
+            if event["event"] == "checkpoint":
+                if self._saved > self._first:
+                    release(self._run, self._saved)
+                self._saved = event["step"]
+            yield event
         if ended:
             self._finished = True
             self._guard.dismiss()
             status, reason = self._verdict()
-            step = max(self._step, self._saves.step)
+            step = max(self._trainer.step, self._saved)
             yield {"event": "finish", "status": status, "step": step, "reason": reason}
 
     def _another_node_is_lost(self) -> bool:
@@ -76,36 +70,37 @@ class Watcher:
         )
 
     def _verdict(self) -> tuple[str, str]:
-        saved, first_log = self._saves.step, rank_log(self._run, 0)
+        saved, step, first_log = self._saved, self._trainer.step, rank_log(self._run, 0)
         if saved >= self._settings.max_steps:
             return self._complete()
         # Only logged steps are known here, so trust MindSpeed's log that it saved the last one.
-        signalled = self._is_new(first_log) and _SIGNALLED in log.tail(first_log)
+        signalled = self._is_new(first_log) and _SIGNALLED in _tail(first_log)
         at_stop = saved == self._settings.stop_at_step and saved > self._first
-        if saved >= self._step and (signalled or at_stop):
+        if saved >= step and (signalled or at_stop):
             discard(self._run)
             return "stopped", "stop_at_step" if at_stop else "SIGTERM"
         if error := self._error():
             return "failed", error
-        if self._asked_to_stop and self._step == self._first:
+        if self._asked_to_stop and step == self._first:
             return "stopped", "SIGTERM"
-        problem = f"MindSpeed ended after step {self._step} with no save, and no error in its logs"
+        problem = f"MindSpeed ended after step {step} with no save, and no error in its logs"
         return "failed", f"{problem}.\nSee {log_folder(self._run, 0).parent}"
 
     def _error(self) -> str | None:
         """The earliest error in any rank's log, since it caused the others."""
         logs = enumerate(rank_log(self._run, rank) for rank in range(self._settings.world_size))
         for _, rank, path in sorted((_stamp(p), rank, p) for rank, p in logs if self._is_new(p)):
-            if error := log.last_error(path):
+            if error := last_error(path):
                 return f"Rank {rank}: {error}\nSee {path}"
         return None
 
     def _complete(self) -> tuple[str, str]:
-        assert self._saves.last
+        assert self._trainer.checkpoint
         discard(self._run)
         try:
             partial = new_partial(self._run.folder, "final")
-            weights = WeightsFolder(self._saves.last.path, "megatron").open(self._settings)
+            last = self._trainer.checkpoint.path
+            weights = WeightsFolder(last, "megatron").open(self._settings)
             write_safetensors(weights, self._settings, partial)
             write_model_files(self._run, partial, weights.number("norm.weight").name)
             self._run.add_final(partial)
@@ -115,6 +110,12 @@ class Watcher:
 
     def _is_new(self, path: Path) -> bool:
         return _stamp(path) not in (0, self._earlier.get(path))
+
+
+def _tail(path: Path) -> str:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+        return file.read().decode(errors="replace")
 
 
 def _stamp(path: Path) -> int:

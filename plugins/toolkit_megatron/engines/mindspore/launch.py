@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
-from toolkit import Finding, Launch, Machine, Run, RunFolder, UserError
+from toolkit import Finding, Launch, Machine, Run, UserError
 from toolkit_megatron.engines import msrun
 from toolkit_megatron.settings import PretrainSettings
 
@@ -52,9 +52,8 @@ def launch(run: Run[PretrainSettings], machine: Machine) -> Launch:
         )
     threads = max(1, machine.cpu_count // settings.nproc)
     defaults = {"OMP_NUM_THREADS": str(threads), **_ENVIRONMENT.get(settings.device, {})}
-    return msrun.msrun(
-        settings,
-        RunFolder(run.folder).logs / f"msrun-{settings.node_rank}",
+    return msrun.in_engine_python(
+        run,
         # msrun takes the bare name and no path. The engine's own python is first on its PATH.
         *("python", "-P", "-m", f"{__package__}.entry", *run.worker_argv[1:]),
         env={name: os.environ.get(name, value) for name, value in defaults.items()},

@@ -1,0 +1,120 @@
+"""The folder through which a script's processes talk to the worker that started them.
+
+This module, `report`, `trainer` and `startup` run inside the script. Its Python may be as old as
+3.9 and lack the toolkit, so they import only each other and the standard library.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+HOME = ".script"  # In the run folder. It holds a channel for each worker, and these two.
+SAVING = "saving"  # Names the Trainer's checkpoint folder for as long as that is being written.
+RAISED = (
+    "raised-"  # And a rank that has raised. The oldest such file tells a cause from its effects.
+)
+# The files of a channel: the script's records, the worker's request, and the script's heartbeat.
+RECORDS, STOP, BEAT = "records.jsonl", "stop", "beat"
+CHANNEL, RESUME = "TOOLKIT_SCRIPT_CHANNEL", "TOOLKIT_RESUME_FROM"
+STOPPED_STATUS = 128 + signal.SIGTERM
+_BEAT_SECONDS = 0.5
+
+
+def folder() -> Path | None:
+    """None outside a run."""
+    return Path(os.environ[CHANNEL]) if os.environ.get(CHANNEL) else None
+
+
+def send(kind: str, **fields: Any) -> None:
+    if channel := folder():
+        line = json.dumps({"kind": kind, "pid": os.getpid(), **fields}) + "\n"
+        with (channel / RECORDS).open("ab", buffering=0) as stream:  # One write, so none is split.
+            stream.write(line.encode())
+
+
+def report_exceptions() -> None:
+    """For a process that trains. What a script's helper raises may not be the script's failure."""
+    show, pid = sys.excepthook, os.getpid()
+
+    def hook(kind: type[BaseException], *details: Any) -> None:
+        if (channel := folder()) and os.getpid() == pid and kind is not KeyboardInterrupt:
+            with suppress(OSError):
+                if launcher_rank() is not None:
+                    channel.with_name(f"{RAISED}{rank()}").touch()
+                send("raised")
+        show(kind, *details)
+
+    sys.excepthook = hook
+
+
+def launcher_rank() -> int | None:
+    """As torchrun and its like, msrun or mpirun gave it."""
+    names = ("RANK", "RANK_ID", "OMPI_COMM_WORLD_RANK")
+    given = (os.environ.get(name, "") for name in names if os.environ.get("MS_ROLE") != "MS_SCHED")
+    return next((int(text) for text in given if text.isdecimal()), None)
+
+
+def rank() -> int:
+    return launcher_rank() or 0
+
+
+def staging(step: int) -> Path:
+    """Where to gather a checkpoint's files. The next launch deletes what is left of it."""
+    channel = Path(os.environ[CHANNEL])
+    return channel.parents[1] / "checkpoints" / f".step-{step:06}.script.partial"
+
+
+def any_rank(flag: bool) -> bool:
+    """Whether `flag` is true on any rank of torch.distributed. It waits for them all."""
+    dist: Any = sys.modules.get("torch.distributed")
+    if not (dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        return flag
+    devices = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
+    count = sys.modules["torch"].tensor(int(flag), device="cpu" if "cpu" in devices else devices[0])
+    dist.all_reduce(count)
+    return bool(count.item())
+
+
+class Listener:
+    """While one is open, the worker asks this process to stop, and does not signal it."""
+
+    def __init__(self) -> None:
+        self._signalled, self._beat_at = False, 0.0
+        self._handles = threading.current_thread() is threading.main_thread() and (
+            signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        )
+        if self._handles:  # Slurm signals every process of a job.
+            signal.signal(signal.SIGTERM, self._note_signal)
+            os.register_at_fork(after_in_child=self._restore_signal)
+        report_exceptions()
+        send("listening")
+
+    def beat(self) -> None:
+        if (now := time.monotonic()) >= self._beat_at and (channel := folder()):
+            self._beat_at = now + _BEAT_SECONDS
+            with suppress(OSError):
+                (channel / BEAT).touch()
+
+    def should_stop(self) -> bool:
+        self.beat()
+        channel = folder()
+        return any_rank(self._signalled or bool(channel and (channel / STOP).exists()))
+
+    def close(self) -> None:
+        self._restore_signal()
+        send("deaf")
+
+    def _note_signal(self, *_: object) -> None:
+        self._signalled = True
+
+    def _restore_signal(self) -> None:
+        if signal.getsignal(signal.SIGTERM) == self._note_signal:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
