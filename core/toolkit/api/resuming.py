@@ -1,12 +1,13 @@
-"""Rebuilds, from `run.json`, the request that resumes a run."""
+"""Fetches a run from a URL, and rebuilds from `run.json` the request that resumes it."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from toolkit.plugins.hooks import Hooks
 from toolkit.plugins.installed import InstalledRecipe
 from toolkit.plugins.registry import Registry
 from toolkit.runs.changes import free_settings
@@ -18,6 +19,7 @@ from toolkit.settings import spellings
 from toolkit.settings.common import WARM_UPS
 from toolkit.settings.roles import Role, with_role
 from toolkit.support.findings import Finding, UserError
+from toolkit.support.redaction import redact_values
 
 # Settings that apply to one launch only.
 _NOT_KEPT = ("output_dir", "resume_from_checkpoint", "resume_with_changes", "stop_at_step")
@@ -31,6 +33,21 @@ class Continuation:
     values: dict[str, Any]
     extra_args: list[str]
     warnings: list[Finding]
+
+
+def fetch_run(
+    registry: Registry, url: str, folder: Path | None, say: Callable[[str], None]
+) -> Path:
+    """The run folder that an add-on makes from `url`."""
+    hooks = Hooks({plugin.name: plugin.module for plugin in registry.usable if not plugin.recipes})
+    try:
+        fetched = hooks.call.fetch_run(url=url, folder=folder, say=say)
+    except (Exception, SystemExit) as error:
+        raise UserError.of(hooks.explain("fetch_run", error)) from None
+    if fetched is None:
+        fix = "`toolkit plugins` shows whether the add-on that stored it is broken or disabled."
+        raise UserError(f"No add-on can fetch a run from {redact_values(url)}.", fix, code="run")
+    return Path(fetched).absolute()
 
 
 def enter_run(registry: Registry, folder: Path, changed: Iterable[str]) -> Continuation:

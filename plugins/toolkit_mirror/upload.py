@@ -1,0 +1,294 @@
+"""Brings a store up to date with a run folder.
+
+A part is listed in the index only once all its files are in the store, and is taken off the list
+before any of them changes. A kill at any moment therefore leaves every listed part whole.
+"""
+
+import hashlib
+import json
+import posixpath
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from toolkit import RunFolder, UserError, open_run
+from toolkit_mirror.index import (
+    EVENTS,
+    FINAL,
+    MANIFEST,
+    PREPARED,
+    REPORT,
+    RUN_FILE,
+    File,
+    Index,
+    Receipt,
+    index_to_extend,
+    locked,
+)
+from toolkit_mirror.store import Store
+
+Files = dict[str, File]
+
+
+class _Changed(Exception):
+    """A local file is missing, or does not match its checksum."""
+
+
+@dataclass
+class History:
+    """What a run's events say about its saved parts."""
+
+    abandoned: set[int | str] = field(default_factory=set)
+    """The steps, and perhaps `FINAL`, that the run has left behind by going back."""
+    ended: str | None = None
+    keep: int = 0
+    """An external trainer's own limit on checkpoints."""
+
+    @classmethod
+    def of(cls, folder: Path) -> "History":
+        history, saved = cls(), dict[int | str, int]()
+        for event in _milestones(folder):
+            kind, step = event.get("event"), event.get("step", 0)
+            history.ended = event.get("status") if kind == "finish" else None
+            if kind == "start":
+                history.abandoned |= {name for name, at in saved.items() if at > step}
+            elif kind == "checkpoint" or history.ended == "completed":
+                saved[name := FINAL if history.ended else step] = step
+                history.abandoned.discard(name)
+                history.keep = event.get("keep", history.keep)
+        return history
+
+
+class Upload:
+    """`keep` is `--keep-checkpoints`, if set. `copied` is told each step that has arrived."""
+
+    def __init__(
+        self,
+        store: Store,
+        folder: Path,
+        keep: int | None,
+        oldest_first: bool = False,
+        copied: Callable[[int], None] = lambda step: None,
+        say: Callable[[str], None] = lambda text: None,
+    ) -> None:
+        self._store, self._folder, self._given_keep, self._keep = store, folder, keep, 0
+        self._oldest_first, self._copied, self._say = oldest_first, copied, say
+        self._index = Index(folder=str(folder))
+        self._sent: dict[str, str] = {}  # So that a retry repeats no file that has arrived.
+        self._unusable: dict[str, int] = {}  # Damaged checkpoints, with their folders' inodes.
+
+    def run(self, asked: Callable[[], Collection[int]] = tuple) -> list[int]:
+        """Copy all that is missing. Returns the steps whose local checkpoints are damaged.
+
+        The steps in `asked` are copied even if they are old enough to be pruned from the store.
+        """
+        try:
+            with locked(self._folder):
+                return self._run(asked)
+        except OSError as error:
+            message = f"Cannot copy {error.filename or self._folder}: {error.strerror}."
+            raise UserError(message, "Check the run folder's disk.", code="mirror") from None
+
+    def _run(self, asked: Callable[[], Collection[int]]) -> list[int]:
+        self._index = index = index_to_extend(self._store, self._folder)
+        history = History.of(self._folder)
+        self._keep = history.keep if self._given_keep is None else self._given_keep
+        if not index.revision:
+            self._sent.clear()
+            self._commit()
+        self._withdraw(self._unsound(history))
+        if (receipt := Receipt.read(self._folder)).damaged.pop(index.id, None):
+            receipt.write(self._folder)
+        self._copy_folder(PREPARED)
+        done: set[int] = set()
+        damaged: list[int] = []
+        while waiting := self._waiting(asked(), done):
+            step = min(waiting) if self._oldest_first else max(waiting)
+            done.add(step)
+            if self._copy_checkpoint(waiting[step]):
+                self._copied(step)
+                self._prune()
+            elif (self._folder / waiting[step]).exists():
+                damaged.append(step)
+        self._copy_records()
+        self._copy_folder(FINAL)
+        self._prune()
+        self._delete_unfinished()
+        self._commit(history.ended)
+        return sorted(damaged)
+
+    def _unsound(self, history: History) -> set[str]:
+        """The listed parts that the run has abandoned, or that are damaged in the store."""
+        index, sizes = self._index, self._store.sizes()
+        parts: dict[int | str, str] = {FINAL: FINAL}
+        parts.update(index.checkpoints().items())
+        left = {parts[name] for name in history.abandoned & parts.keys()}
+        broken = {
+            part
+            for part, files in index.parts.items()
+            if any(sizes.get(f"{part}/{name}") != file.size for name, file in files.items())
+        }
+        return {
+            *(part for part in left if not (self._folder / part).exists()),
+            *(part for part in broken if (self._folder / part).exists()),
+            *Receipt.read(self._folder).damaged.get(index.id, ()),
+        }
+
+    def _waiting(self, asked: Collection[int], done: Collection[int]) -> dict[int, str]:
+        local = {
+            c.step: f"checkpoints/{c.path.name}" for c in RunFolder(self._folder).checkpoints()
+        }
+        wanted = self._kept({*local, *self._index.checkpoints()}).union(asked)
+        return {step: part for step, part in local.items() if step in wanted and step not in done}
+
+    def _kept(self, steps: Collection[int]) -> set[int]:
+        if not self._keep or len(steps) <= self._keep:
+            return {*steps}
+        return {*sorted(steps)[-self._keep :], self._best_step() or 0} & {*steps}
+
+    def _best_step(self) -> int | None:
+        return open_run(self._folder).status().best_step
+
+    def _copy_checkpoint(self, part: str) -> bool:
+        """False if the local one is damaged or gone."""
+        path, inode = self._folder / part, 0
+        try:
+            if self._unusable.get(part) == (inode := path.stat().st_ino):
+                return False
+            self._copy_part(part, _checkpoint_files(path))
+        except (_Changed, FileNotFoundError):
+            self._unusable[part] = inode
+            return False
+        return True
+
+    def _copy_folder(self, part: str) -> None:
+        path = self._folder / part
+        found = (file.relative_to(path) for file in sorted(path.rglob("*")) if file.is_file())
+        names = [str(name) for name in found if not any(p.endswith(".partial") for p in name.parts)]
+        try:
+            if names:
+                self._copy_part(part, {name: _describe(path / name) for name in names})
+        except _Changed:
+            message = f"{path} changed while it was being copied."
+            raise UserError(message, code="mirror") from None
+
+    def _copy_part(self, part: str, files: Files) -> None:
+        index = self._index
+        if index.parts.get(part) == files:
+            return
+        self._say(f"Copying {part}")
+        self._withdraw([part])
+        stale = {*index.unfinished.get(part, ())} - files.keys()
+        index.unfinished[part] = sorted({*stale, *files})
+        self._commit()
+
+        def send(name: str) -> None:
+            if self._sent.get(key := f"{part}/{name}") == files[name].sha256:
+                return
+            self._sent.pop(key, None)
+            try:
+                with (self._folder / key).open("rb") as source:
+                    self._sent[key] = self._store.upload(source, key)
+            except FileNotFoundError:
+                raise _Changed from None
+            if self._sent[key] != files[name].sha256:
+                raise _Changed
+
+        self._delete(part, stale | ({MANIFEST} & files.keys()))
+        self._store.each(send, [name for name in files if name != MANIFEST])
+        self._store.each(send, {MANIFEST} & files.keys())
+        # A resume from this part needs the events up to it, so they go before the index.
+        self._copy_records()
+        index.parts[part] = files
+        del index.unfinished[part]
+        self._commit()
+        self._sent.clear()
+
+    def _copy_records(self) -> None:
+        # A tracker's id lets a resume on another machine add to the same tracked run.
+        states = sorted(self._folder.glob("trackers/*.json"))
+        self._index.trackers = [str(path.relative_to(self._folder)) for path in states]
+
+        def send(name: str) -> None:
+            with suppress(FileNotFoundError), (self._folder / name).open("rb") as source:
+                self._store.replace(source, name)
+
+        self._store.each(send, [RUN_FILE, EVENTS, REPORT, *self._index.trackers])
+        self._index.best_step = self._best_step()
+
+    def _prune(self) -> None:
+        listed = self._index.checkpoints()
+        self._withdraw([listed[step] for step in listed.keys() - self._kept(listed)])
+
+    def _withdraw(self, parts: Iterable[str]) -> None:
+        """Take these parts off the list, and then delete their files."""
+        index = self._index
+        if listed := [part for part in parts if part in index.parts]:
+            index.unfinished |= {part: [*index.parts.pop(part)] for part in listed}
+            self._commit()
+            self._delete_unfinished(listed)
+
+    def _delete_unfinished(self, parts: Iterable[str] | None = None) -> None:
+        for part in [*(self._index.unfinished if parts is None else parts)]:
+            self._delete(part, self._index.unfinished[part])
+            del self._index.unfinished[part]
+
+    def _delete(self, part: str, names: Collection[str]) -> None:
+        paths = [f"{part}/{name}" for name in names]
+        for path in paths:
+            self._sent.pop(path, None)
+        if MANIFEST in names:  # First, so that what remains never passes for a checkpoint.
+            self._store.delete(f"{part}/{MANIFEST}")
+        self._store.each(self._store.delete, {*paths} - {f"{part}/{MANIFEST}"})
+        folders = {
+            posixpath.join(part, *name.split("/")[:depth])
+            for name in names
+            for depth in range(name.count("/") + 1)
+        }
+        for folder in sorted(folders, reverse=True):
+            self._store.delete_if_empty(folder)
+
+    def _commit(self, ended: str | None = None) -> None:
+        """An upload may take an hour, in which another machine may have taken the run over."""
+        index = self._index
+        if (stored := Index.read(self._store)) and stored.revision != index.revision:
+            index_to_extend(self._store, self._folder)
+        index.ended = ended
+        index.write(self._store, self._folder)
+
+
+def _checkpoint_files(path: Path) -> Files:
+    """What its manifest lists, and the manifest. Files that a user has added are left out."""
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        sums = manifest.get("sha256", {})
+        files = {
+            name: File(size, sums.get(name) or _describe(path / name).sha256)
+            for name, size in manifest["files"].items()
+        }
+    except (ValueError, KeyError, AttributeError):
+        raise _Changed from None
+    return files | {MANIFEST: _describe(path / MANIFEST)}
+
+
+def _describe(path: Path) -> File:
+    stat = path.stat()
+    return File(stat.st_size, _sha256(path, (stat.st_ino, stat.st_size, stat.st_ctime_ns)))
+
+
+@lru_cache(maxsize=2**14)
+def _sha256(path: Path, _version: tuple[int, ...]) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _milestones(folder: Path) -> Iterator[dict[str, Any]]:
+    with suppress(FileNotFoundError), RunFolder(folder).events.open("rb") as stream:
+        for line in stream:
+            if not line.startswith(b'{"event": "metrics"'):
+                with suppress(ValueError):
+                    if isinstance(event := json.loads(line), dict):
+                        yield event
