@@ -241,6 +241,7 @@ def test_secrets_are_not_copied():
         ("base_model: !!python/name:os.system", "line 1: not valid YAML"),
         ("model_name_or_path: a\nexport_dir: b", "trains nothing"),
         ("model_name_or_path: a\ndataset: broken", '"broken", file_name has the wrong type'),
+        ("model_name_or_path: a\ndataset: b\nstage: SFT", "line 3: stage is SFT, which"),
         ("num_processes: 8", "is not a training config"),
     ],
 )

@@ -98,8 +98,7 @@ def _objective(keys: Keys) -> None:
     for key, job in _OTHER_JOBS.items():
         if keys.is_on(key):
             raise keys.leave(key, job)
-    if (method := keys.get("rl", str)) not in _RECIPES:
-        raise keys.leave("rl", "another objective")
+    method = keys.choose("rl", _RECIPES, None, "another objective")
     keys.out.extends = _RECIPES[method]
     keys.explain("rl", f"makes this a {keys.out.extends} recipe.")
     if method is None:
@@ -136,9 +135,7 @@ def _length(keys: Keys) -> None:
 
 
 def _adapter(keys: Keys) -> None:
-    if (adapter := keys.get("adapter", str)) not in (None, "lora", "qlora"):
-        raise keys.leave("adapter", "another kind of adapter")
-    if adapter is None:
+    if not keys.choose("adapter", (None, "lora", "qlora"), None, "another kind of adapter"):
         keys.set("lora_r", 0, "adapter")
         for key in (*_ADAPTER, "lora_model_dir", "load_in_4bit"):
             keys.ignore(key, "There is no adapter.")

@@ -138,6 +138,7 @@ def _layout(entry: Keys, source: Source, is_alpaca: bool) -> None:
         if not is_alpaca:
             entry.reject("type", _OWN_FORMAT)
     elif kind:
+        entry.check_spelling("type", ("chat_template", "completion", *_INSTRUCTIONS))
         raise entry.leave("type", "Axolotl's own reader of the rows")
     else:
         raise entry.leave("path", "training on rows that are already tokenized")

@@ -2,11 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Self
+from unicodedata import normalize
 
 from toolkit import Section, UserError
 from toolkit_import.result import Imported
@@ -144,6 +145,19 @@ class Keys:
     def leave(self, key: str, job: str, command: tuple[str, ...] = ()) -> OtherJob:
         reason = f"{self._named(key)} asks for {job}, which none of our recipes does."
         return OtherJob(self.line(key), reason, command)
+
+    def choose(self, key: str, ours: Collection[str | None], default: str | None, job: str) -> Any:
+        """One of `ours`. Any other value asks for `job`, unless it misspells one of them."""
+        if (value := self.get(key, str, default)) not in ours:
+            self.check_spelling(key, ours)
+            raise self.leave(key, job)
+        return value
+
+    def check_spelling(self, key: str, known: Collection[str | None]) -> None:
+        """The other tool would refuse `SFT` too, so handing it the file would not help."""
+        value = self.get(key, str, "")
+        if (meant := normalize("NFKC", value).lower().strip(".,; ")) != value and meant in known:
+            raise self.error(key, f"is {value}, which {self.tool} does not know", f"Write {meant}.")
 
     def finish(self, no_effect: Reasons, unsupported: Reasons) -> None:
         """Accounts for every key that is left. An unsupported one does no harm while it is off."""

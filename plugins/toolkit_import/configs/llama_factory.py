@@ -82,8 +82,7 @@ def length(keys: Keys) -> None:
 
 
 def preference_loss(keys: Keys) -> None:
-    if (loss := keys.get("pref_loss", str, "sigmoid")) not in ("sigmoid", "ipo", "simpo"):
-        raise keys.leave("pref_loss", "another preference loss")
+    loss = keys.choose("pref_loss", ("sigmoid", "ipo", "simpo"), "sigmoid", "another loss")
     keys.set("loss_type", loss, "pref_loss")
     keys.carry("beta", "pref_beta", float, 0.1)
     if loss == "simpo":
@@ -94,8 +93,8 @@ def _objective(keys: Keys) -> None:
     if not keys.get("do_train", bool, keys.has("dataset")):
         fix = "Import the file that trains. toolkit eval, chat and export do the other jobs."
         raise keys.error("do_train", "is not true, so the file trains nothing", fix)
-    if (stage := keys.get("stage", str, "sft")) not in _RECIPES:
-        raise keys.leave("stage", _OTHER_STAGES.get(stage, "another objective"))
+    job = _OTHER_STAGES.get(keys.get("stage", str), "another objective")
+    stage = keys.choose("stage", _RECIPES, "sft", job)
     if keys.get("train_from_scratch", bool):
         raise keys.leave("train_from_scratch", "training from random weights")
     keys.out.extends = _RECIPES[stage]
@@ -113,8 +112,7 @@ def _objective(keys: Keys) -> None:
 
 
 def _adapter(keys: Keys) -> None:
-    if (method := keys.get("finetuning_type", str, "lora")) not in ("lora", "full"):
-        raise keys.leave("finetuning_type", "another way to fine-tune")
+    method = keys.choose("finetuning_type", ("lora", "full"), "lora", "another way to fine-tune")
     if added := [*keys.get("add_tokens", list, []), *keys.get("add_special_tokens", list, [])]:
         keys.set("add_tokens", added, "add_tokens", "add_special_tokens")
     if method == "full":

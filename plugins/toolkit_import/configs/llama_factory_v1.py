@@ -137,8 +137,7 @@ def _adapter(keys: Keys) -> None:
         keys.set("lora_r", 0)
         return
     peft = keys.inner("peft_config")
-    if peft.get("name", str) != "lora":
-        raise peft.leave("name", "another way to fine-tune")
+    peft.choose("name", ("lora",), None, "another way to fine-tune")
     peft.explain("name", "trains a LoRA adapter.")
     if starts := peft.get("adapter_name_or_path", list):
         trainer.start_from(peft, "adapter_name_or_path", starts[0], *_ADAPTER)
