@@ -6,7 +6,12 @@ from typing import Any, Literal
 from toolkit import blank
 from toolkit_import.secrets import without_secrets
 
-Kind = Literal["placeholder", "unknown", "secret", "unsupported"]
+# "input" is an argument or a variable that a script expects. "script" is a doubt with no blank.
+Kind = Literal["placeholder", "input", "unknown", "secret", "unsupported", "script"]
+
+
+def has_blank(value: object) -> bool:
+    return "<fill in: " in str(value)
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,10 @@ class Imported:
     unsupported: list[Note] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)  # For the top of the file, and the screen.
 
+    @property
+    def has_blanks(self) -> bool:
+        return has_blank(self.values)
+
     def set(self, setting: str, value: Any, origin: str) -> None:
         """`origin` reads like "line 12: --lr", or "Axolotl's default"."""
         self.values[setting] = without_secrets(value)
@@ -59,6 +68,9 @@ class Imported:
     def report(self, line: int, message: str, kind: Kind = "unknown") -> None:
         if (problem := Problem(line, without_secrets(message), kind)) not in self.problems:
             self.problems.append(problem)
+
+    def remark(self, text: str) -> None:
+        self.remarks.append(without_secrets(text))
 
     def ignore(self, line: int, name: str, reason: str) -> None:
         """For what has no effect on the result of training here."""

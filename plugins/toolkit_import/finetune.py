@@ -1,0 +1,216 @@
+"""The flags of a trainer that is built on transformers' `Trainer`, and their defaults."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from toolkit_import.configs import trainer
+from toolkit_import.configs.keys import Reasons
+from toolkit_import.flags import Flags
+from toolkit_import.result import has_blank
+
+RECIPES = {"sft": "qwen-lora-sft", "dpo": "lora-dpo", "kto": "lora-kto"}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    spellings: dict[str, str] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)  # Where they are not transformers'.
+
+
+TRL = Dialect(
+    "TRL",
+    {"max_seq_length": "max_length", "dataset_text_field": "text_field"},
+    {"lora_r": 16, "lora_alpha": 32.0, "lora_dropout": 0.05, "max_length": 1024},
+)
+SWIFT = Dialect(
+    "ms-swift",
+    {
+        "model": "model_name_or_path",
+        "dataset": "train_file",
+        "val_dataset": "dev_file",
+        "lora_rank": "lora_r",
+        "train_type": "tuner_type",
+        "target_modules": "lora_target_modules",
+        "split_dataset_ratio": "dev_fraction",
+        "attn_impl": "attn_implementation",
+    },
+    {"lora_r": 8, "lora_alpha": 32.0, "lora_dropout": 0.05, "batch": 1, "schedule": "cosine"},
+)
+OWN = Dialect(
+    "transformers",
+    {
+        **dict.fromkeys(("model_name", "model", "model_id"), "model_name_or_path"),
+        **dict.fromkeys(("data_path", "train_data", "train_path"), "train_file"),
+        **dict.fromkeys(("validation_file", "eval_file", "eval_data_path"), "dev_file"),
+        **dict.fromkeys(("model_max_length", "max_seq_length", "cutoff_len"), "max_length"),
+        "lr": "learning_rate",
+        "lora_rank": "lora_r",
+        "use_lora": "use_peft",
+        "q_lora": "load_in_4bit",
+    },
+)
+_ADAPTER = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save")
+_SAME: dict[str, type] = {
+    "max_prompt_length": int,
+    "max_completion_length": int,
+    "per_device_eval_batch_size": int,
+    "gradient_checkpointing": bool,
+    "attn_implementation": str,
+    "text_field": str,
+    "router_aux_loss_coef": float,
+    "use_rslora": bool,
+    "use_dora": bool,
+    "tf32": bool,
+}
+_NO_EFFECT: Reasons = {
+    "dataset_num_proc preprocessing_num_workers lazy_preprocess load_from_cache_file padding_free "
+    "use_liger_kernel activation_offloading no_remove_unused_columns precompute_ref_* "
+    "dataset_streaming cache_dir": trainer.SPEED,
+    "do_train": "A recipe always trains.",
+    "dtype torch_dtype": "precision decides how the weights are held.",
+    "lora_task_type": "The model is a causal language model.",
+    "bnb_4bit_* use_bnb_nested_quant": "It belongs to a 4-bit base.",
+    "fsdp": "It is off.",
+    **trainer.NO_EFFECT,
+}
+_UNSUPPORTED: Reasons = {
+    "packing": "a step is a number of rows, and not of packed sequences.",
+    "load_in_8bit": "load_in_4bit is the only quantization.",
+    **trainer.UNSUPPORTED,
+}
+
+
+def translate(flags: Flags, dialect: Dialect) -> None:
+    flags.rename(dialect.spellings)
+    defaults, is_sft = dialect.defaults, flags.out.extends == RECIPES["sft"]
+    trainer.model(flags, "model_name_or_path", "model_revision")
+    _data(flags, dialect)
+    if "max_length" in defaults or flags.has("max_length"):
+        trainer.length(flags, "max_length", defaults.get("max_length", 0))
+        if flags.has("max_prompt_length"):  # Such a trainer shortens the prompt, as we do.
+            del flags.out.values["truncate"]
+    else:
+        _unknown_default(flags, "max_length")
+    is_full = _adapter(flags, dialect)
+    flags.carry("micro_batch_size", "per_device_train_batch_size", int, defaults.get("batch", 8))
+    if dialect is SWIFT and not flags.has("gradient_accumulation_steps"):
+        flags.set("global_batch_size", 16)
+    else:
+        flags.carry("gradient_accumulation_steps", "gradient_accumulation_steps", int, 1)
+    trainer.duration(flags, "num_train_epochs", 3.0)
+    rates = {TRL.name: 2e-5 if is_sft else 1e-6, SWIFT.name: 1e-5 if is_full else 1e-4}
+    flags.carry("learning_rate", "learning_rate", float, rates.get(dialect.name, 5e-5))
+    trainer.optimizer(flags, "optim")
+    if dialect is SWIFT:
+        flags.carry("weight_decay", "weight_decay", float, 0.1)
+        flags.carry("adam_beta2", "adam_beta2", float, 0.95)
+    warmup = "warmup_steps" if flags.is_on("warmup_steps") else "warmup_ratio"
+    trainer.schedule(flags, "lr_scheduler_type", defaults.get("schedule", "linear"), warmup, 0.0)
+    if not is_sft:
+        _preferences(flags)
+    _running(flags, dialect)
+    for key, kind in _SAME.items():
+        flags.carry(key, key, kind)
+    flags.finish(_NO_EFFECT, _UNSUPPORTED)
+
+
+def _unknown_default(flags: Flags, key: str) -> None:
+    flags.blank(key, key, f"No flag gives {key}, and the trainer's default cannot be seen.")
+
+
+def _data(flags: Flags, dialect: Dialect) -> None:
+    if flags.has("dataset_name"):
+        name, config = flags.section["dataset_name"], flags.get("dataset_config", str, "")
+        splits = {"train_file": ("dataset_train_split", "train")}
+        flags.rename({"evaluation_strategy": "eval_strategy"})
+        if flags.get("eval_strategy", str, "no") != "no":
+            splits["dev_file"] = "dataset_test_split", "test"
+        for setting, (key, usual) in splits.items():
+            split = flags.get(key, str, usual)
+            source = f"{name}:{config}:{split}" if config or split != "train" else name
+            flags.set(setting, source, "dataset_name", "dataset_config", key)
+        flags.ignore("dataset_test_split", "Nothing is evaluated.")
+    elif not flags.has("train_file"):
+        _unknown_default(flags, "train_file")
+    for key in filter(flags.has, ("train_file", "dev_file")):
+        words = flags.words(key)
+        flags.set(key, words if words[1:] else words[0], key)
+        if dialect is SWIFT and any("#" in word for word in words):
+            flags.blank(key, key, "ms-swift's NAME#ROWS takes a sample, which max_train_rows does.")
+    if "dev_file" not in flags.out.values:
+        flags.set("dev_file", None)
+        flags.carry("dev_fraction", "dev_fraction", float, 0.0)
+    if dialect is TRL and flags.out.extends == RECIPES["sft"]:
+        if flags.get("assistant_only_loss", bool) or flags.get("completion_only_loss", bool):
+            for key in ("assistant_only_loss", "completion_only_loss"):
+                if flags.is_on(key):
+                    flags.ignore(key, "The loss always covers only the answers.")
+        else:
+            message = "If the rows are chats, TRL's loss covers the user's turns too. Ours covers "
+            flags.doubt("dataset_name", message + "only the assistant's.")
+
+
+def _adapter(flags: Flags, dialect: Dialect) -> bool:
+    """Returns whether the whole model is trained."""
+    switch = "tuner_type" if dialect is SWIFT else "use_peft"
+    if dialect is SWIFT:
+        if (method := flags.get(switch, str, "lora")) not in ("lora", "full"):
+            flags.reject(switch, "the recipe trains a LoRA adapter, or the whole model.")
+        is_full = method == "full"
+    else:
+        is_full = not flags.get(switch, bool, dialect is not TRL)
+    if is_full:
+        flags.set("lora_r", 0, switch)
+        for key in _ADAPTER:
+            flags.ignore(key, "There is no adapter.")
+        return True
+    flags.explain(switch, "trains a LoRA adapter.")
+    for key, kind in (("lora_r", int), ("lora_alpha", float), ("lora_dropout", float)):
+        if key == "lora_dropout" and dialect is TRL and flags.out.extends != RECIPES["sft"]:
+            trainer.dropout(flags)
+        elif flags.has(key) or key in dialect.defaults:
+            flags.carry(key, key, kind, dialect.defaults.get(key))
+        else:
+            _unknown_default(flags, key)
+    if flags.has("lora_target_modules"):
+        flags.carry("lora_target_modules", "lora_target_modules", list)
+    elif dialect is TRL:
+        message = "With no --lora_target_modules, peft chooses by the model: q_proj and v_proj "
+        flags.blank("lora_target_modules", "lora_target_modules", message + "for Llama and Qwen.")
+    flags.carry("modules_to_save", "lora_modules_to_save", list)
+    if flags.get("load_in_4bit", bool):
+        trainer.four_bits(flags, "load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
+    elif not has_blank(flags.section.get("load_in_4bit")):
+        flags.ignore("load_in_4bit", "It is off.")
+    return False
+
+
+def _preferences(flags: Flags) -> None:
+    flags.carry("beta", "beta", float, 0.1)
+    is_dpo = flags.out.extends == RECIPES["dpo"]
+    if flags.get("rlhf_type", str) == ("dpo" if is_dpo else "kto"):
+        flags.explain("rlhf_type", f"makes this a {flags.out.extends} recipe.")
+    if flags.section.get("loss_type") in (("sigmoid", "ipo") if is_dpo else ("kto",)):
+        flags.carry("loss_type", "loss_type", str)
+    for key in () if is_dpo else ("desirable_weight", "undesirable_weight"):
+        flags.carry(key, key, float, 1.0)
+
+
+def _running(flags: Flags, dialect: Dialect) -> None:
+    if dialect is SWIFT:  # With no flag, it follows the model's config.
+        names = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+        flags.set("precision", names.get(flags.get("torch_dtype", str), "auto"), "torch_dtype")
+    else:
+        is_fp16 = flags.get("fp16", bool)
+        is_bf16 = flags.get("bf16", bool, dialect is TRL and not is_fp16)
+        flags.set("precision", "bf16" if is_bf16 else "fp16" if is_fp16 else "fp32", "bf16", "fp16")
+    flags.carry("deterministic", "full_determinism", bool)
+    if flags.is_on("fsdp"):
+        trainer.shard(flags, "fsdp")
+    trainer.deepspeed(flags, "deepspeed")
+    trainer.intervals(flags)
+    flags.carry("keep_checkpoints", "save_total_limit", int)
+    if not has_blank(flags.section.get("report_to")):
+        trainer.trackers(flags, dict.fromkeys(flags.get("report_to", list, []), "report_to"))
+    flags.ignore("report_to", "The recipe sends its metrics to no tracker.")
