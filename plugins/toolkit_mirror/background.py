@@ -4,6 +4,7 @@ import atexit
 import shlex
 import sys
 import threading
+from collections.abc import Collection
 from concurrent.futures import Future
 
 from toolkit import Checkpoint, Run, RunFolder, Settings, UserError
@@ -36,6 +37,7 @@ class Mirror:
         self._has_told = self._is_exiting = False
         self._thread = threading.Thread(target=self._serve, name="mirror", daemon=True)
         self._thread.start()
+        atexit.register(self._exit)
 
     def copy(self, checkpoint: Checkpoint) -> Future[None] | None:
         with self._state:
@@ -84,7 +86,7 @@ class Mirror:
                 self._fail(error, request)
                 continue
             with self._state:
-                # A step that was asked for before this pass, and is still waiting, cannot be copied.
+                # A step that has waited through a whole pass is damaged, or is gone.
                 for step in [step for step in asked if self._asked.get(step) is asked[step]]:
                     for future in self._asked.pop(step):
                         future.set_exception(damage_error([step]))
@@ -93,17 +95,14 @@ class Mirror:
                 self._state.notify_all()
 
     def _opened(self) -> Upload:
-        try:
-            if self._upload is None:
-                self._store, options = Store(self._url), self._options
-                # A run that selects its best checkpoint cannot resume without the earlier ones.
-                selects = bool(options.load_best_model_at_end or options.early_stopping_patience)
-                self._upload = Upload(self._store, self._folder, self._keep, selects, self._copied)
-            return self._upload
-        finally:
-            # Last to register is first to run, and this must precede the store's own clean-up.
-            atexit.unregister(self._exit)
+        if self._upload is None:
+            self._store, options = Store(self._url), self._options
+            # The last to register runs first, and this must precede the store's own clean-up.
             atexit.register(self._exit)
+            # A run that selects its best checkpoint needs the earlier ones to resume exactly.
+            selects = bool(options.load_best_model_at_end or options.early_stopping_patience)
+            self._upload = Upload(self._store, self._folder, self._keep, selects, self._copied)
+        return self._upload
 
     def _steps(self) -> list[int]:
         with self._state:
@@ -132,8 +131,8 @@ class Mirror:
             self._state.wait_for(lambda: self._requests > request or self._is_exiting, pause)
 
     def _shortfall(self) -> str:
-        steps = ", ".join(f"{step:,}" for step in sorted({*self._asked, *self._damaged}))
-        lacks = [f"the checkpoint of step{'s' * (', ' in steps)} {steps}"] if steps else []
+        steps = {*self._asked, *self._damaged}
+        lacks = [_checkpoints(steps)] if steps else []
         if self._served < self._requests:
             lacks += ["the last events", *["final/"] * RunFolder(self._folder).final.exists()]
         return f"The mirror {self._url} is incomplete. It may lack {'; '.join(lacks)}."
@@ -149,6 +148,8 @@ class Mirror:
     def _exit(self) -> None:
         """Ctrl+C or Slurm's time limit may have cut the wait short."""
         with self._state:
+            if self._is_exiting:
+                return
             if self._served < self._requests and not self._has_told:
                 print(f"warning {self._shortfall()}\n        {self._advice()}", file=sys.stderr)
             self._is_exiting = True
@@ -158,10 +159,14 @@ class Mirror:
         self._thread.join(_EXIT_WAIT_SECONDS)
 
 
-def damage_error(steps: list[int]) -> UserError:
-    listed = ", ".join(f"{step:,}" for step in steps)
-    message = f"The checkpoint of step {listed} is damaged in the run folder, and was not copied."
+def damage_error(steps: Collection[int]) -> UserError:
+    message = f"Damage in the run folder keeps {_checkpoints(steps)} from being copied."
     return UserError(message, "Check the disk.", code="mirror")
+
+
+def _checkpoints(steps: Collection[int]) -> str:
+    plural = "s" * (len(steps) > 1)
+    return f"the checkpoint{plural} of step{plural} {', '.join(map(str, sorted(steps)))}"
 
 
 def _is_refusal(error: UserError) -> bool:

@@ -39,10 +39,7 @@ def preflight(run: Run[MirrorSettings]) -> list[Finding]:
 
     try:
         index = index_to_extend(store := Store(url), run.folder)
-        is_done = (run.folder / "final").exists()
-        if index.checkpoints() and not (
-            run.resume or run.settings.resume_from_checkpoint or is_done
-        ):
+        if index.checkpoints() and not run.settings.resume_from_checkpoint:
             raise taken(f"The mirror {url} holds this folder's run{progress_of(index)}.", store)
         store.test_writing(leave_no_folder=run.dry_run)
     except UserError as error:

@@ -1,6 +1,7 @@
 """The files under one URL, through fsspec. Any failure of the store is raised as a `StoreError`."""
 
 import hashlib
+import io
 import os
 import posixpath
 import threading
@@ -104,20 +105,18 @@ class Store:
             self._delete_if_empty(self._path(folder))
 
     def test_writing(self, leave_no_folder: bool) -> None:
-        with self._asking("write to"):
-            missing, path = [], self._root
-            while path.strip("/") and not self._fs.exists(path):
+        missing, path, probe = [], self._root, f".write-test-{uuid.uuid4().hex}"
+        with self._asking("read"):
+            while leave_no_folder and path.strip("/") and not self._fs.exists(path):
                 missing.append(path)
                 path = posixpath.dirname(path)
-            probe = self._path(f".write-test-{uuid.uuid4().hex}")
-            if not self._is_s3:
-                self._fs.makedirs(self._root, exist_ok=True)
-            with self._fs.open(probe, "wb") as stream:
-                stream.write(b"test")
-        with self._asking("delete from"):
-            self._fs.rm_file(probe)
-            for path in missing if leave_no_folder else ():
-                self._delete_if_empty(path)
+        try:
+            self.upload(io.BytesIO(b"test"), probe)
+            self.delete(probe)
+        finally:
+            for path in missing:
+                with suppress(StoreError), self._asking("delete from"):
+                    self._delete_if_empty(path)
 
     def each(self, transfer: Callable[[str], object], names: Collection[str]) -> None:
         """Call `transfer` for several names at a time, and again where the store fails."""

@@ -78,6 +78,7 @@ class Upload:
         self._oldest_first, self._copied, self._say = oldest_first, copied, say
         self._index = Index(folder=str(folder))
         self._sent: dict[str, str] = {}  # So that a retry repeats no file that has arrived.
+        self._records: dict[str, tuple[int, ...]] = {}  # The versions that the store has.
         self._unusable: dict[str, int] = {}  # Damaged checkpoints, with their folders' inodes.
 
     def run(self, asked: Callable[[], Collection[int]] = tuple) -> list[int]:
@@ -98,6 +99,7 @@ class Upload:
         self._keep = history.keep if self._given_keep is None else self._given_keep
         if not index.revision:
             self._sent.clear()
+            self._records.clear()
             self._commit()
         self._withdraw(self._unsound(history))
         if (receipt := Receipt.read(self._folder)).damaged.pop(index.id, None):
@@ -213,8 +215,11 @@ class Upload:
         self._index.trackers = [str(path.relative_to(self._folder)) for path in states]
 
         def send(name: str) -> None:
-            with suppress(FileNotFoundError), (self._folder / name).open("rb") as source:
-                self._store.replace(source, name)
+            with suppress(FileNotFoundError):
+                if self._records.get(name) != (version := _version(self._folder / name)):
+                    with (self._folder / name).open("rb") as source:
+                        self._store.replace(source, name)
+                    self._records[name] = version
 
         self._store.each(send, [RUN_FILE, EVENTS, REPORT, *self._index.trackers])
         self._index.best_step = self._best_step()
@@ -275,12 +280,16 @@ def _checkpoint_files(path: Path) -> Files:
 
 
 def _describe(path: Path) -> File:
+    return File(path.stat().st_size, _sha256(path, _version(path)))
+
+
+def _version(path: Path) -> tuple[int, ...]:
     stat = path.stat()
-    return File(stat.st_size, _sha256(path, (stat.st_ino, stat.st_size, stat.st_ctime_ns)))
+    return stat.st_ino, stat.st_size, stat.st_ctime_ns
 
 
 @lru_cache(maxsize=2**14)
-def _sha256(path: Path, _version: tuple[int, ...]) -> str:
+def _sha256(path: Path, _cache_key: tuple[int, ...]) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 

@@ -1,0 +1,261 @@
+"""Copying to a folder and fetching from it, in this process."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import events, install_plugin, toolkit
+from toolkit import UserError, open_run
+from toolkit.runs.checkpoints import write_manifest
+from toolkit.runs.events import append_event
+from toolkit.support.redaction import redact_values
+from toolkit_mirror import store as stores
+from toolkit_mirror.fetch import fetch
+from toolkit_mirror.settings import store_url
+from toolkit_mirror.store import Store, StoreError
+from toolkit_mirror.upload import Upload
+
+
+@pytest.fixture(scope="module")
+def completed(tmp_path_factory):
+    """Checkpoints at steps 2, 4, 6 and 8, of which 4 is the best."""
+    home = tmp_path_factory.mktemp("completed")
+    install_plugin(home, "counter")
+    (home / "data").write_text("words")
+    flags = ["--max-steps", 8, "--save-steps", 2, "--eval-steps", 2, "--data", home / "data"]
+    flags += ["--held-out", "5 5 4 4 1 1 3", "--output-dir", home / "run"]
+    toolkit("recipe", "counter", *flags, env={"PYTHONPATH": str(home)})
+    (home / "run/report.html").write_text("The report.")
+    return home / "run"
+
+
+@pytest.fixture
+def run(completed, tmp_path):
+    return Path(shutil.copytree(completed, tmp_path / "run"))
+
+
+@pytest.fixture
+def url(tmp_path, monkeypatch):
+    monkeypatch.setattr(stores, "_FILE_PAUSES", (0, 0))
+    return f"file://{tmp_path}/store"
+
+
+def copy(run, url, keep=0):
+    return Upload(Store(url), run, keep).run()
+
+
+def fetched(url, name="new", say=print):
+    return fetch(url, Path(name).absolute(), say)
+
+
+def steps(folder):
+    return sorted(int(path.name[5:]) for path in Path(folder).glob("checkpoints/step-*"))
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def go_back(run, to, write):
+    """What a resume from an earlier step leaves, once it has saved the step `write`."""
+    for path in [run / "final", *(run / f"checkpoints/step-{s:06}" for s in steps(run) if s > to)]:
+        shutil.rmtree(path)
+    append_event(run, "start", step=to)
+    (saved := run / f"checkpoints/step-{write:06}").mkdir()
+    (saved / "other.json").write_text("[]")
+    write_manifest(saved, write, dict.fromkeys(("recipe", "settings", "data_fingerprint")))
+    append_event(run, "checkpoint", step=write, path=str(saved.relative_to(run)))
+
+
+class Failing(Store):
+    """Records what it uploads, and fails from the upload number `limit` on."""
+
+    def __init__(self, url, limit=sys.maxsize):
+        super().__init__(url)
+        self.limit, self.uploaded = limit, []
+
+    def upload(self, source, name):
+        if len(self.uploaded) >= self.limit:
+            raise StoreError("Down.")
+        self.uploaded.append(name)
+        return super().upload(source, name)
+
+
+def test_the_manifest_follows_the_files_and_final_comes_last(run, url):
+    Upload(store := Failing(url), run, 0).run()
+    order = [name for name in store.uploaded if "mirror.json" not in name]
+    for step in (2, 4, 6, 8):
+        at = order.index(f"checkpoints/step-00000{step}/checkpoint.json")
+        assert order[at - 1] == f"checkpoints/step-00000{step}/weight.json"
+    assert order[-1] == "final/weight.json"
+    Upload(store := Failing(url), run, 0).run()
+    assert [name for name in store.uploaded if not name.endswith(".partial")] == []
+
+
+def test_a_fetch_takes_the_newest_and_the_best_and_follows_a_store_that_moved(run, url):
+    copy(run, url)
+    Path("store").rename("moved")
+    new = fetched(moved := url.removesuffix("store") + "moved")
+    assert steps(new) == [4, 8]
+    assert (open_run(new).status().state, open_run(new).status().best_step) == ("completed", 4)
+    for part in ("prepared", "final", "checkpoints/step-000008"):
+        assert contents(new / part) == contents(run / part) != {}
+    assert json.loads((new / "run.json").read_text())["settings"]["mirror_to"] == moved
+    copy(new, moved)
+    assert steps("moved") == [2, 4, 6, 8]
+
+
+@pytest.mark.parametrize("limit", [6, 8, 9, 10, 13, 23, 25])
+def test_a_copy_that_breaks_off_is_never_complete_and_can_be_finished(run, url, limit):
+    with pytest.raises(StoreError):
+        Upload(Failing(url, limit), run, 0).run()
+    said = []
+    new = fetched(url, say=said.append)
+    assert "damaged" not in str(said)
+    assert open_run(new).status().state != "completed"
+    copy(run, url)
+    assert steps("store") == [2, 4, 6, 8]
+    assert open_run(fetched(url, "again")).status().state == "completed"
+
+
+def test_a_damaged_checkpoint_is_passed_over_and_later_replaced(run, url):
+    copy(run, url)
+    weight = Path("store/checkpoints/step-000008/weight.json")
+    weight.write_text("9" * len(intact := weight.read_text()))
+    Path("store/checkpoints/step-000006/weight.json").unlink()
+    said = []
+    new = fetched(url, say=said.append)
+    assert steps(new) == [4]
+    assert "weight.json does not match its checksum" in str(said)
+    assert "weight.json is missing" in str(said)
+    # A deterministic run writes the very same checkpoint again.
+    shutil.copytree(run / "checkpoints/step-000008", new / "checkpoints/step-000008")
+    copy(new, url)
+    assert (steps("store"), weight.read_text()) == ([2, 4, 8], intact)
+
+
+def test_with_every_checkpoint_damaged_nothing_is_fetched(run, url):
+    copy(run, url)
+    for weight in Path("store").glob("checkpoints/*/weight.json"):
+        weight.write_text("")
+    with pytest.raises(UserError, match="Every checkpoint in"):
+        fetched(url)
+    assert not Path("new").exists()
+
+
+def test_a_checkpoint_that_is_damaged_locally_is_reported_and_the_rest_copied(run, url):
+    (run / "checkpoints/step-000008/weight.json").write_text("0")
+    assert copy(run, url) == [8]
+    assert steps("store") == [2, 4, 6]
+
+
+def test_pruning_keeps_the_last_the_best_and_files_that_others_added(run, url):
+    copy(run, url)
+    Path("store/checkpoints/step-000002/notes.txt").write_text("Mine.")
+    copy(run, url, keep=1)
+    assert steps("store") == [2, 4, 8]
+    assert contents("store/checkpoints/step-000002") == {"notes.txt": b"Mine."}
+
+
+def test_what_is_deleted_locally_stays_in_the_store(run, url):
+    copy(run, url)
+    shutil.rmtree(run / "checkpoints")
+    shutil.rmtree(run / "final")
+    copy(run, url)
+    assert steps(new := fetched(url)) == [4, 8]
+    assert (new / "final/weight.json").exists()
+
+
+def test_going_back_replaces_a_step_and_drops_the_later_ones(run, url):
+    copy(run, url)
+    go_back(run, to=2, write=6)
+    copy(run, url)
+    assert contents("store/checkpoints") == contents(run / "checkpoints")
+    assert steps("store") == [2, 6]
+    assert not Path("store/final").exists()
+
+
+def test_another_run_and_a_stale_copy_cannot_write_to_the_store(run, completed, url):
+    copy(run, url)
+    copy(fetched(url), url)
+    before = contents("store")
+    with pytest.raises(UserError, match=r"holds another run, from .*new, with .* up to step 8"):
+        copy(Path(shutil.copytree(completed, "other")).absolute(), url)
+    with pytest.raises(UserError, match="written by another copy of this run"):
+        copy(run, url)
+    assert contents("store") == before
+
+
+def test_a_store_with_foreign_files_or_inside_the_run_is_refused(run, url):
+    Path("store/final").mkdir(parents=True)
+    with pytest.raises(UserError, match="holds final, which the toolkit did not put there"):
+        copy(run, url)
+    with pytest.raises(UserError, match="overlap"):
+        copy(run, f"file://{run}/copy")
+
+
+def test_a_fetch_overwrites_nothing(run, completed, url):
+    copy(run, url)
+    assert fetch(url, None, print) == run  # It is up to date, and is used as it is.
+    copy(fetched(url), url)
+    shutil.copytree(completed, "other")
+    Path("mine").mkdir()
+    Path("mine/notes").touch()
+    for name, why in {"other": "another run", "mine": "other files", "run": "older copy"}.items():
+        before = contents(name)
+        with pytest.raises(UserError, match=why):
+            fetched(url, name)
+        assert contents(name) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"parts": {"final": {"../../escaped": [1, ""]}}}, "is damaged"),
+        ({"parts": {"final": {"/escaped": [1, ""]}}}, "is damaged"),
+        ({"parts": {"../escaped": {"a": [1, ""]}}}, "is damaged"),
+        ({"trackers": ["trackers/../../escaped"]}, "is damaged"),
+        ({"format_version": 2}, "has format version 2"),
+    ],
+)
+def test_an_index_that_is_unsafe_or_too_new_is_refused(run, url, change, message):
+    Path("store").mkdir()
+    stored = {"format_version": 1, "folder": str(run), **change}
+    Path("store/mirror.json").write_text(json.dumps(stored))
+    with pytest.raises(UserError, match=message):
+        fetched(url)
+    assert not Path("new").exists()
+
+
+def test_a_mirror_of_format_1_is_fetched():
+    new = fetched(f"file://{Path(__file__).parent}/stored/v1")
+    assert steps(new) == [2]
+    assert events(new)[-1]["status"] == "stopped"
+
+
+@pytest.mark.parametrize(
+    "typed", ["s3://key:hunter/2@b/a", "sftp://me:hunter2@host/a", "az://b/a?sig=hunter2"]
+)
+def test_credentials_in_a_url_are_refused_and_masked(typed):
+    with pytest.raises(ValueError, match="Export the store's credentials"):
+        store_url(typed)
+    assert "hunter" not in redact_values(typed)
+
+
+@pytest.mark.parametrize("typed", ["", "bucket/a", "s3:/b/a", "s3://", "file://a", "memory://a"])
+def test_what_is_not_the_url_of_a_lasting_store_is_refused(typed):
+    with pytest.raises(ValueError, match=r"must|vanish"):
+        store_url(typed)
+
+
+def test_a_missing_package_and_an_unknown_protocol_are_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    with pytest.raises(UserError, match="needs gcsfs") as refused:
+        Store("gs://bucket/a")
+    assert refused.value.findings[0].fix == "pip install gcsfs"
+    with pytest.raises(UserError, match="the protocol s4, which fsspec does not know"):
+        Store("s4://bucket/a")
