@@ -6,10 +6,10 @@ OLDEST := .venv-oldest
 OLDEST_PYTHON ?= python3.12
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: help install demo test test-all test-fast test-gpu test-oldest lint format docs bench bench-trace chaos families bytecode
+.PHONY: help install demo test test-all test-fast test-gpu test-oldest lint format docs bench bench-trace chaos families import-corpus bytecode
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-12s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-14s %s\n", $$1, $$2}' Makefile
 
 install: $(VENV)/.installed ## Create .venv and install the toolkit in it
 
@@ -58,6 +58,9 @@ chaos: $(VENV)/.installed-dev ## Break runs in 100 ways and resume each
 
 families: $(VENV)/.installed-dev ## One LoRA step on each causal-LM family, against transformers and peft
 	$(BIN)/python -m tests.families $(ARGS)
+
+import-corpus: install ## Import the launchers in FOLDERS="a b", and count the outcomes
+	$(BIN)/python -m tests.importing.corpus $(FOLDERS) $(ARGS)
 
 # As pip does for a plain install. Where Python may not write any, each process would compile anew.
 bytecode: install

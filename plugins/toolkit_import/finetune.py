@@ -38,7 +38,7 @@ SWIFT = Dialect(
     {"lora_r": 8, "lora_alpha": 32.0, "lora_dropout": 0.05, "batch": 1, "schedule": "cosine"},
 )
 OWN = Dialect(
-    "transformers",
+    "Trainer",
     {
         **dict.fromkeys(("model_name", "model", "model_id"), "model_name_or_path"),
         **dict.fromkeys(("data_path", "train_data", "train_path"), "train_file"),

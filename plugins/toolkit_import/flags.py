@@ -12,6 +12,9 @@ from toolkit_import.result import Imported, has_blank
 from toolkit_import.secrets import is_secret
 
 _UNREAD = "unread_arguments"  # No recipe has such a setting, so a run is refused while it is there.
+_LISTS = ("data_path", "dataset", "val_dataset", "train_file", "dev_file")
+_MORE_FLAGS = re.compile(r"<fill in: [^>]*(ARGS|OPTS|OPTIONS|FLAGS|arguments)>")
+_HAS_VALUE = re.compile(r"_(dir|name|project|entity|id|interval|workers|steps|strategy|proc)$")
 
 
 class Flags(Keys):
@@ -29,11 +32,12 @@ class Flags(Keys):
         """`lines` has the line of each flag, and under "" that of the command."""
         flags = cls(Section(path), out, tool)
         found: dict[str, list[str]] = {}
-        values = flags.strays
+        values, key = flags.strays, ""
         for word in words:
             flag, equals, value = word.partition("=")
             if not re.fullmatch(r"--[\w.-]+", flag):
-                values.append(word)
+                is_extra = values and key not in _LISTS and re.fullmatch("<fill in: [^>]*>", word)
+                (flags.strays if is_extra or _MORE_FLAGS.search(word) else values).append(word)
                 continue
             key = key_of(flag)
             if key in found:
@@ -93,7 +97,8 @@ class Flags(Keys):
         idle = {note.name for note in self.out.no_effect}
         unread = [*filter(has_blank, self.strays)]
         for key, flag in self.spellings.items():
-            words = self.words(key)[flag in idle :]
+            is_value = _HAS_VALUE.search(key) or is_secret(key)
+            words = self.words(key)[bool(flag in idle and is_value) :]
             unread += [word for word in words if has_blank(word) and repr(word)[1:-1] not in kept]
         if unread:
             self.out.set(_UNREAD, unread, "turn these into settings, and delete this one")

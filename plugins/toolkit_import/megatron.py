@@ -75,6 +75,7 @@ _NO_EFFECT: Reasons = {
     "attention_softmax_in_fp32 accumulate_allreduce_grads_in_fp32 calculate_per_token_loss": (
         "The recipe always does so."
     ),
+    "no_check_for_nan_in_loss_and_grad": "The recipe always checks the loss.",
     "initial_loss_scale min_loss_scale loss_scale_window": "fp16 finds its own loss scale.",
     "tokenizer_padding_side": "Samples are never padded.",
     "tokenizer_not_use_fast": "The tokenizer's own files decide.",
@@ -181,9 +182,7 @@ def _layers(flags: Flags) -> None:
 
 def _data(flags: Flags) -> None:
     if flags.has("data_path"):
-        flags.set("data_path", " ".join(flags.words("data_path")).split(), "data_path")
-        if has_blank(flags.section["data_path"]):
-            flags.set("data_path", flags.words("data_path"), "data_path")
+        flags.set("data_path", flags.words("data_path"), "data_path")
     else:
         flags.require("data_path", "data_path", str)
     kind = flags.get("tokenizer_type", str)

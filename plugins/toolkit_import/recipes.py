@@ -20,6 +20,14 @@ _LAYOUT = {
     **{name: name for name in ("node_rank", "master_addr", "master_port", "max_restarts")},
 }
 _OF_ONE_NODE = ("node_rank", "master_addr", "master_port")
+_OF_TORCHRUN = (
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+)
 _IDLE = re.compile(
     "standalone|m|module|use_env|log_dir|join|cluster_time_out|bind_core|tee|t|redirects|r|rdzv_id"
     "|tail_worker_log|local_ranks_filter|monitor_interval|role|multi_gpu|main_process_port"
@@ -103,8 +111,12 @@ def _script(training: Training) -> Imported:
         out = Imported("script")
         out.set("launcher", "none", "the command starts its own workers, if it has any")
     out.set("command", launch.words if out.values["launcher"] == "none" else launch.command, here)
-    if training.env:
-        out.set("env", [f"{name}={value}" for name, value in training.env.items()], "as exported")
+    env = {**training.env}
+    for name in _OF_TORCHRUN if out.values["launcher"] == "torchrun" else ():
+        if env.pop(name, None) is not None:
+            out.ignore(training.line(), f"${name}", "torchrun sets it for each worker.")
+    if env:
+        out.set("env", [f"{name}={value}" for name, value in env.items()], "as exported")
     if training.folder:
         out.set("working_dir", training.folder, "where the script goes with cd")
     return out

@@ -38,7 +38,7 @@ def read(
         message = f"{path} has no training command {number}: it has {len(calls)}."
         raise UserError(message, "Give --command a lower number.", code="import")
     call, notes = calls[(number or 1) - 1], Imported("script")
-    lines = {**shell.flag_lines, "": call.line}
+    lines = {**call.flag_lines, "": call.line}
     shown = _Shown(shell, notes, lines)
     given, more = launch.without_wrappers(call.words)
     env = shown.variables(
@@ -187,10 +187,13 @@ class _Shown:
                     self._secrets.add(value)
 
     def scrubbed(self, text: str) -> str:
+        return self._shell.unknowns.as_blanks(self._masked(text))
+
+    def _masked(self, text: str) -> str:
         for secret in sorted(self._secrets, key=len, reverse=True):
             if len(secret) >= _SHORTEST_SECRET and is_known(secret):
                 text = text.replace(secret, SECRET)
-        return self._shell.unknowns.as_blanks(without_secrets(text))
+        return without_secrets(text)
 
     def text(self, text: str) -> str:
         for unknown in self._shell.unknowns.within(text):
@@ -206,13 +209,10 @@ class _Shown:
                 flag, word = before, SECRET
             elif _takes_a_secret(flag, value) and MARK.sub("", value):
                 word = f"{flag}={SECRET}"
-            for secret in sorted(self._secrets, key=len, reverse=True):
-                if len(secret) >= _SHORTEST_SECRET and is_known(secret):
-                    word = word.replace(secret, SECRET)
             at = line or self._lines.get(flag) or self._lines.get(before) or self._lines[""]
             message = "A secret in this value was not copied. Give it when you run the recipe."
             mark = self._shell.unknowns.mark("a secret", at, message, "secret")
-            result.append(without_secrets(word).replace(SECRET, mark))
+            result.append(self._masked(word).replace(SECRET, mark))
         return result
 
     def with_placeholders(self, words: list[str], line: int = 0) -> list[str]:

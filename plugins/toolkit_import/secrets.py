@@ -16,7 +16,7 @@ _NOT_A_SECRET = re.compile(
     r"|(^|_)(BOS|EOS|EOD|EOT|PAD|UNK|SEP|CLS|MASK|SPECIAL|STOP|START|END|IMAGE|VIDEO|AUDIO|PER"
     r"|MAX|MIN|NUM|NEW|FIRST|LAST|NEXT|CLASS|THINK|PREFIX|MIDDLE|SUFFIX)_TOKEN$"
     r"|(^|_)(JSON|TEXT|INPUT|OUTPUT|PROMPT|LABEL|CHOSEN|REJECTED|MESSAGES?|DATA|DATASET|METRIC"
-    r"|ANSWER|QUESTION|RESPONSE|CONTENT|ROLE|SORT|TRUTHS?|SOURCE|COLUMN|MODEL|CACHE)_KEY$"
+    r"|ANSWER|QUESTION|RESPONSE|CONTENT|ROLE|SORT|TRUTHS?|PER|SOURCE|COLUMN|MODEL|CACHE)_KEY$"
     r"|(^|_)(FORWARD|BACKWARD|SINGLE|FIRST|SECOND|ONE|TWO)_PASS$"
 )
 _SHAPES = re.compile(
@@ -24,18 +24,23 @@ _SHAPES = re.compile(
     r"|(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}"
     r"|glpat-[\w-]{20,}|xox[a-z]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16}|wandb_v1_\w{20,}"
     r"|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]+)"
-    r"|(?<=Bearer )[\w.~+/=-]{8,}"
+    r"|(?:(?<=Bearer )|(?<=: Basic ))[\w.~+/=-]{8,}"
 )
 _QUERY = re.compile(r"(://[^\s?]*\?)(?!<fill in: )[^\s'\"]+")
 _PAIR = re.compile(r"""(?<![\w-])([\w-]{1,80})(=|["']\s*:\s*["'])(?!<fill in: )([^\s"',;&]+)""")
+_FLAG = re.compile(r"(?<!\S)(--[\w-]{1,80})( +)(?!<fill in: |--)(\S+)")
+_OPAQUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{16,}")
 _NOT_VALUES = ("", "true", "false", "none", "null", "0", "1")
 
 
 def is_secret(name: str, value: object = "text") -> bool:
     """Whether a variable, flag or key of this name holds a secret, and not merely a switch."""
     name = re.sub(r"[-.]", "_", name.lstrip("-")).upper()
-    named = bool(_NAME.search(name)) and not _NOT_A_SECRET.search(name)
-    return named and str(value).lower() not in _NOT_VALUES
+    text = str(value)
+    if name == "KEY":  # An option parser's holds the name of a flag.
+        return bool(re.search(r"\d", text)) and not text.startswith("-")
+    named = _NAME.search(name) or (re.search("TOKEN(?!IZ|S)|KEY", name) and _OPAQUE.fullmatch(text))
+    return bool(named) and not _NOT_A_SECRET.search(name) and text.lower() not in _NOT_VALUES
 
 
 def without_secrets(value: Any) -> Any:
@@ -50,4 +55,6 @@ def without_secrets(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     text = _QUERY.sub(rf"\1{SECRET}", _SHAPES.sub(SECRET, value))
-    return _PAIR.sub(lambda m: m[1] + m[2] + SECRET if is_secret(m[1], m[3]) else m[0], text)
+    for pair in (_PAIR, _FLAG):
+        text = pair.sub(lambda m: m[1] + m[2] + SECRET if is_secret(m[1], m[3]) else m[0], text)
+    return text

@@ -31,7 +31,8 @@ _SET_BY_BASH = (
 # With $PWD, all that is read from our own environment.
 _PLACES, _SEARCH_PATHS = ("HOME", "CONDA_PREFIX"), ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
 _WILDCARD = re.compile(r"[*?]|/.*\[.+\]")
-_MOST_WORK = 30_000_000  # In characters. A step counts as 150.
+_LONGEST_VALUE = 300_000
+_MOST_WORK = 10_000_000  # In characters. A step counts as 150.
 
 
 class Expander(ABC):
@@ -45,6 +46,7 @@ class Expander(ABC):
         self.opaque: dict[str, str] = {}  # Variables with an attribute that we do not follow.
         self.assumed: dict[str, None] = {}  # Inherited variables whose default was taken.
         self.from_here: dict[str, None] = {}  # What was taken from this machine.
+        self.activations: list[int] = []
         self.secrets: set[str] = set()
         self.placeholders: dict[str, tuple[str, int]] = {}  # The variable and line, by text.
         self.flag_lines: dict[str, int] = {}
@@ -53,9 +55,9 @@ class Expander(ABC):
     @abstractmethod
     def output_of(self, substitution: Substitution) -> str: ...
 
-    def spend(self, work: int) -> None:
-        self._work += work
-        if self._work > _MOST_WORK:
+    def spend(self, size: int, cost: int = 1) -> None:
+        self._work += size * cost
+        if self._work > _MOST_WORK or size > _LONGEST_VALUE:
             raise TooMuch
 
     def unsupported(self, what: str, line: int) -> str:
@@ -65,6 +67,13 @@ class Expander(ABC):
         assert self.state.unread
         line, code = self.state.unread
         return self.unknowns.mark(f"${name}", line, f"{code} may set ${name}, and was not read.")
+
+    def activate(self, line: int) -> None:
+        """A Python environment, or a vendor's libraries, changes only the search paths."""
+        self.activations.append(line)
+        for name in ("CONDA_PREFIX", *_SEARCH_PATHS):
+            message = f"${name} depends on the environment that is activated here."
+            self.state.variables.setdefault(name, self.unknowns.mark(f"${name}", line, message))
 
     def text(self, word: Word) -> str:
         """With no splitting, as on the right of `=`."""
@@ -162,13 +171,10 @@ class Expander(ABC):
     def set(self, name: str, value: Value, line: int) -> None:
         if isinstance(value, str) and is_placeholder(value):
             self.placeholders.setdefault(value, (name, line))
-        # An option parser's `key` holds the name of a flag.
-        elif isinstance(value, str) and (name.lower() != "key" or len(value) > 24):
-            known = MARK.sub("", value)
-            if is_secret(name, known):
-                self.secrets.add(known)
-                message = f"${name} is a secret, so it was not copied."
-                value = self.unknowns.mark(f"${name}, a secret", line, message, "secret")
+        elif isinstance(value, str) and is_secret(name, known := MARK.sub("", value)):
+            self.secrets.add(known)
+            message = f"${name} is a secret, so it was not copied."
+            value = self.unknowns.mark(f"${name}, a secret", line, message, "secret")
         self.state.variables[name] = value
         if self.exports_all or name in self.state.exported:
             self.state.exported[name] = line

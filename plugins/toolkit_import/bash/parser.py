@@ -34,9 +34,10 @@ from toolkit_import.bash.words import PLACEHOLDER, BadSyntax, WordReader
 
 DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
 _BASH = tree_sitter.Language(tree_sitter_bash.language())
+_NOT = Group(0, "!", [])
 _END = r"(?=[\s;&|()<>]|\Z)"
 _SPACE = r"(?:[ \t]|\\\n|\\\Z)*(?:#.*)?"
-_KEYWORD = r"(?:if|then|elif|else|fi|do|done|while|until|esac|[{}!])" + _END
+_KEYWORD = r"(?:if|then|elif|else|fi|do|done|while|until|esac|[{}])" + _END
 _OPERATOR = r";;&|;;|;&|&&|\|\||\|&|[;|()]|&(?!>)"
 _REDIRECT = r"\d*(?:<<<|<<-?|[<>]&|>>|>\||<>|[<>](?!\())|&>>?"
 _FUNCTION = r"function[ \t]+([\w:.-]+)(?:[ \t]*\([ \t]*\))?|([\w:.-]+)[ \t]*\([ \t]*\)"
@@ -95,8 +96,8 @@ class _Outline:
             case "subshell":
                 return Group(line, "subshell", [self._sequence(children)])
             case "pipeline":
-                return Group(line, "pipeline", [*map(self._node, named)])
-            case "list" | "negated_command":
+                return _pipeline(line, [*map(self._node, named)])
+            case "list":
                 operator = next(child.type for child in children if not child.is_named)
                 return Group(line, operator, [*map(self._node, named)])
             case "if_statement":
@@ -132,6 +133,12 @@ class _Outline:
         return self._item(patterns), self._sequence(rest), end
 
 
+def _pipeline(line: int, members: list[Node]) -> Node:
+    if members[0] is _NOT:
+        return Group(line, "!", [_pipeline(line, members[1:])])
+    return Group(line, "pipeline", members) if members[1:] else members[0]
+
+
 class _Scanner(WordReader):
     def __init__(self, text: str, line: int | None) -> None:
         super().__init__(text, line)
@@ -146,6 +153,8 @@ class _Scanner(WordReader):
             elif wants_pattern and not self.peek("esac" + _END):
                 outline.add(line, "@)", self._patterns())
                 wants_pattern = False
+            elif self.take("!" + _END):  # The grammar cannot negate a block.
+                outline.add(line, "@ |", _NOT)
             elif self.take(r"\(\("):
                 outline.add(line, "@", Calculation(line, self.expression(line)))
                 self._redirects([])

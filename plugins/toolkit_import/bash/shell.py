@@ -39,6 +39,7 @@ class Call:
     folder: str
     doubt: int | None  # The line of the unknown condition that it depends on.
     input: bool  # Whether it reads a file or a here-document.
+    flag_lines: dict[str, int]  # Where each flag was last written before this.
 
 
 def read_script(path: Path) -> str:
@@ -55,7 +56,6 @@ class Shell(Control):
         super().__init__(script, folder)
         self.calls: list[Call] = []
         self.problems: list[Problem] = []
-        self.activations: list[int] = []
         self.exit_line: int | None = None  # Of an `exit` that is certain.
         self._readonly: set[str] = set()
         self._evaluating = False
@@ -130,6 +130,9 @@ class Shell(Control):
             return status
         if name in _HARMLESS or name == "false":
             return name != "false"
+        if re.fullmatch(r"(conda|(micro)?mamba) activate|module load", " ".join(words[:2])):
+            self.activate(line)
+            return True
         if name in ("[", "test"):
             return single_brackets(self, arguments[: -1 if name == "[" else None], line)
         if name in ("exit", "return", "break", "continue"):
@@ -171,8 +174,9 @@ class Shell(Control):
 
             self.apart(child)
         else:
-            self.spend(50 * len(env))
-            self.calls.append(Call(line, tuple(words), env, state.folder, doubt, reads))
+            self.spend(50 * len(env) + 5 * len(self.flag_lines))
+            lines = {**self.flag_lines}
+            self.calls.append(Call(line, tuple(words), env, state.folder, doubt, reads, lines))
 
     def _unknown_output(self, name: str, line: int) -> str:
         around = self.substitutions[-1] if self.substitutions else None
@@ -268,7 +272,7 @@ class Shell(Control):
         return self.state.status
 
     def _interpret(self, text: str, line: int, code: str) -> None:
-        self.spend(30 * len(text))
+        self.spend(len(text), cost=30)
         try:
             body = parse(text, line)
         except BadSyntax:
@@ -280,7 +284,7 @@ class Shell(Control):
         text = " ".join(arguments)
         unknown = [each.what for each in self.unknowns.within(text)]
         if len(text) == len(unknown) == 1 and re.search(r"conda|mamba", unknown[0]):
-            self.activations.append(line)
+            self.activate(line)
             return True
         if is_known(text):
             message = "`eval` builds a command from text. Check what the import read in it."
@@ -293,7 +297,7 @@ class Shell(Control):
     def _source(self, arguments: list[str], line: int) -> Status:
         name = "".join(arguments[:1])
         if _ACTIVATION.search(name):
-            self.activations.append(line)
+            self.activate(line)
             return True
         path, code = Path(self.state.folder, name), f"`source {self.unknowns.as_blanks(name)}`"
         try:  # Not a pipe or a device, whose reading could wait for ever.

@@ -69,7 +69,7 @@ class State:
     arguments: tuple[str, ...] = ()
     variables: dict[str, Value] = field(default_factory=dict)
     exported: dict[str, int] = field(default_factory=dict)  # With the line.
-    functions: dict[str, Node | None] = field(default_factory=dict)  # None: it has two bodies.
+    functions: dict[str, Node | None] = field(default_factory=dict)  # None: its body is unknown.
     unread: tuple[int, str] | None = None  # The line and the name of code that may set anything.
     output: str | None = None  # What it has printed, inside `$(…)` or a pipeline.
     status: Status = True
@@ -101,8 +101,8 @@ def merged(states: Sequence[State], unknowns: Unknowns, line: int, cause: str) -
             elif ours != theirs:
                 result.variables[name] = _common(ours, theirs, doubt(f"${name}"))
         for name in {**result.functions, **other.functions}:
-            bodies = [s.functions[name] for s in (result, other) if name in s.functions]
-            result.functions[name] = bodies[0] if bodies[0] is bodies[-1] else None
+            if result.functions.get(name) is not other.functions.get(name):
+                result.functions[name] = None
         result.exported |= other.exported
         result.unread = result.unread or other.unread
         if result.folder != other.folder:
