@@ -16,11 +16,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-HOME = ".script"  # In the run folder. It holds a channel for each worker, and these two.
+HOME = ".script"  # In the run folder. It holds a channel for each worker, and these three.
 SAVING = "saving"  # Names the Trainer's checkpoint folder for as long as that is being written.
 RAISED = (
     "raised-"  # And a rank that has raised. The oldest such file tells a cause from its effects.
 )
+WATCHING = "watching"  # Rank 0's worker knows where this launch's lines begin in the logs.
 # The files of a channel: the script's records, the worker's request, and the script's heartbeat.
 RECORDS, STOP, BEAT = "records.jsonl", "stop", "beat"
 CHANNEL, RESUME = "TOOLKIT_SCRIPT_CHANNEL", "TOOLKIT_RESUME_FROM"
@@ -72,6 +73,10 @@ def staging(step: int) -> Path:
     return channel.parents[1] / "checkpoints" / f".step-{step:06}.script.partial"
 
 
+def is_asked_to_stop() -> bool:
+    return Path(os.environ[CHANNEL], STOP).exists()
+
+
 def any_rank(flag: bool) -> bool:
     """Whether `flag` is true on any rank of torch.distributed. It waits for them all."""
     dist: Any = sys.modules.get("torch.distributed")
@@ -105,8 +110,7 @@ class Listener:
 
     def should_stop(self) -> bool:
         self.beat()
-        channel = folder()
-        return any_rank(self._signalled or bool(channel and (channel / STOP).exists()))
+        return any_rank(self._signalled or is_asked_to_stop())
 
     def close(self) -> None:
         self._restore_signal()

@@ -24,6 +24,12 @@ def folder(run: Run[ScriptSettings], flag: str) -> Path | None:
     return command.directory(run) / value if value else None
 
 
+def exit_flag(run: Run[ScriptSettings]) -> str | None:
+    """The flag, if any, that has the trainer save and exit with 0 before its last step."""
+    flags = ("--exit-interval", "--exit-duration-in-mins")
+    return next((flag for flag in flags if command.value_of(command.words(run), flag)), None)
+
+
 def adapted(run: Run[ScriptSettings], argv: list[str]) -> list[str]:
     """`argv`, changed to save on SIGTERM and to start from the run's checkpoint."""
     if not folder(run, "--save"):

@@ -16,11 +16,20 @@ from toolkit_script.settings import ScriptSettings
 _DEFAULT_PORT = 29500
 _SECRET_FLAG = re.compile(r"--(?:\w+[_-])*(?:(?:hub|hf|auth)[_-]token|api[_-]key|password)")
 _SHOWN_CHARACTERS = 300
+# How torchrun, deepspeed and msrun are told the workers on a node.
+_WORKER_FLAGS = ("--nproc_per_node", "--nproc-per-node", "--num_gpus", "--local_worker_num")
 
 
 def derive(run: Run[ScriptSettings]) -> dict[str, tuple[Any, str]]:
-    name = command.own_launcher(command.words(run))
-    return {"launcher": ("none", f"since {name} starts its own workers")} if name else {}
+    words, derived = command.words(run), dict[str, tuple[Any, str]]()
+    if name := command.own_launcher(words):
+        derived["launcher"] = "none", f"since {name} starts its own workers"
+    if name or run.settings.launcher == "none":
+        counts = [command.value_of(words, flag) for flag in _WORKER_FLAGS]
+        for text in filter(None, (command.variables(run).get("NPROC_PER_NODE"), *counts)):
+            if text.isdecimal() and len(text) < 9:
+                derived["nproc"] = int(text), "as in the command"
+    return derived
 
 
 def check(run: Run[ScriptSettings]) -> list[Finding]:
@@ -112,11 +121,12 @@ def port(settings: ScriptSettings) -> int | None:
 
 
 def prepare(run: Run[ScriptSettings], say: Callable[[str], None]) -> dict[str, Any]:
-    for stale in (run.folder / channel.HOME).glob(f"node-{run.settings.node_rank}-*"):
+    home = run.folder / channel.HOME
+    for stale in home.glob(f"node-{run.settings.node_rank}-*"):
         shutil.rmtree(stale, ignore_errors=True)
-    for stale in (run.folder / channel.HOME).glob(f"{channel.RAISED}*"):
+    for stale in (home / channel.WATCHING, *home.glob(f"{channel.RAISED}*")):
         stale.unlink(missing_ok=True)
-    note = run.folder / channel.HOME / channel.SAVING
+    note = home / channel.SAVING
     if run.settings.node_rank == 0 and note.exists():
         # The script's own search for its last checkpoint must not find this one.
         if (folder := Path(note.read_text())).name and folder.is_dir():

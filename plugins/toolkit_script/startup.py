@@ -23,7 +23,7 @@ def start() -> None:
     rank = channel.launcher_rank()
     if os.environ.get(_CLAIMED) != str(rank) and os.environ.get("MS_ROLE") != "MS_SCHED":
         os.environ[_CLAIMED] = str(rank)
-        channel.send("started", ranked=rank is not None)
+        channel.send("started", ranked=rank is not None, ranks=os.environ.get("WORLD_SIZE"))
         channel.report_exceptions()
         if rank is not None and LOGS in os.environ:
             with open(f"{os.environ[LOGS]}/rank-{rank}.log", "ab") as log:  # noqa: PTH123

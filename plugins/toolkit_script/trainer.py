@@ -33,6 +33,9 @@ def extend(trainer_class: Any) -> None:
             for callback in self.callback_handler.callbacks[:]:
                 if isinstance(callback, _Reporter):
                     self.remove_callback(callback)
+            if channel.any_rank(channel.is_asked_to_stop()):  # During the first one's last step.
+                channel.send("stopping")
+                raise SystemExit(channel.STOPPED_STATUS)
             if call <= 2:
                 _warn(
                     "The script trains again, or searches hyperparameters, and only a first plain "

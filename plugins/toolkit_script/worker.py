@@ -56,7 +56,13 @@ class Script:
         self._asked = self._signalled = False
 
     def follow(self, stop_request: Callable[[], str | None]) -> Outcome:
-        if reason := stop_request():
+        home = self._channel.parent
+        home.mkdir(exist_ok=True)
+        if self._worker.rank == 0:
+            (home / channel.WATCHING).touch()
+        while not (reason := stop_request()) and home / channel.WATCHING not in home.iterdir():
+            time.sleep(_POLL_SECONDS)
+        if reason:
             return Outcome("stopped", self._step, reason)
         with self._started() as process:
             signal.signal(signal.SIGUSR2, lambda *_: self._signal(self._python(), signal.SIGUSR2))
@@ -73,7 +79,7 @@ class Script:
 
     @contextmanager
     def _started(self) -> Iterator[subprocess.Popen[bytes]]:
-        self._channel.mkdir(parents=True)
+        self._channel.mkdir()
         (self._channel / channel.RECORDS).touch()
         argv = megatron.adapted(self._run, command.executable(self._run))
         reaper = [sys.executable, "-P", "-m", f"{__package__}.reaper", str(self._channel)]
@@ -149,6 +155,7 @@ class Script:
             if self._megatron and self._megatron.max_steps:
                 self._length = {"max_steps": self._megatron.max_steps}
             self._step = max(self._step, event["step"])
+            self._saved = event["step"] if event["event"] == "checkpoint" else self._saved
             self._emit({**event, **self._length})
         if self._activity != (activity := self._look_for_activity()):
             self._activity = activity
@@ -174,9 +181,16 @@ class Script:
         elif kind == "deaf":
             self._listening.pop(pid, None)
         else:
+            if record.get("ranked") and not self._ranks:
+                self._check_count(record["ranks"])
             started = self._ranks if record.get("ranked") else self._outer
             with suppress(psutil.Error):
                 (self._listening if kind == "listening" else started)[pid] = psutil.Process(pid)
+
+    def _check_count(self, ranks: str | None) -> None:
+        if ranks not in (None, str(planned := self._worker.world_size)):
+            message = f"The command has started {ranks} ranks, and the plan has {planned}."
+            self._warn(message, "Give --nproc and --nnodes, which say whose logs to follow.")
 
     def _add_checkpoint(self, record: Mapping[str, Any]) -> None:
         step, staged = record["step"], self._run.folder / "checkpoints" / record["staged"]
@@ -197,8 +211,6 @@ class Script:
     def _judge(self, status: int, reason: str | None) -> Outcome:
         # Slurm's SIGTERM may end the script before this worker has passed anything on.
         interrupted = self._signalled or (reason is not None and not self._asked and status != 0)
-        if interrupted and status == 0 and self._step == self._length.get("max_steps"):
-            interrupted = not megatron.is_megatron(self._run)
         crashed = self._agreed & self._raised.keys()
         if (interrupted or self._agreed) and not crashed:
             if self._step > self._saved:
@@ -208,6 +220,9 @@ class Script:
             return Outcome("stopped", self._step, reason or "SIGTERM")
         if status != 0:
             raise self._explain(status)
+        flag = megatron.exit_flag(self._run)
+        if flag and 0 < self._saved < self._length.get("max_steps", 0):
+            return Outcome("stopped", self._step, flag)
         if self._final and self._worker.rank == 0:
             self._copy_final(Path(self._final["folder"]), self._final["names"])
         return Outcome("completed", self._step, "")

@@ -124,7 +124,7 @@ def test_a_rank_of_the_command_s_own_launcher_has_its_log_and_its_error():
     written("print('I am', os.environ['RANK'])\nassert os.environ['RANK'] == '0', 'only one'")
     Path("all.sh").write_text("RANK=0 python train.py && RANK=1 python train.py")
     done = toolkit(*SCRIPT, "--launcher", "none", "--nproc", 2, "--", "all.sh", expect=1)
-    assert "error  Rank 1: AssertionError: only one" in done.output
+    assert "  Rank 1: AssertionError: only one" in done.output
     assert [log(rank).splitlines()[0] for rank in (0, 1)] == ["I am 0", "I am 1"]
 
 

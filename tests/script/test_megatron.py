@@ -38,6 +38,14 @@ def test_a_restart_takes_the_last_whole_save_and_not_an_earlier_run_s():
     assert len([*Path("saves").glob("iter_*")]) == 4  # The user's folder keeps every save.
 
 
+@pytest.mark.thorough
+def test_a_trainer_that_exits_at_its_exit_interval_has_stopped_and_resumes():
+    toolkit(*SCRIPT, "--", given("like_megatron.py"), *FLAGS, "--exit-interval", 3)
+    toolkit("resume", "run")
+    assert [event["status"] for event in events("run", "finish")] == ["stopped", "completed"]
+    assert series("run", "loss") == LOSSES
+
+
 @pytest.mark.parametrize("launcher", thorough("torchrun", "msrun"))
 def test_two_workers_save_at_ctrl_c_and_resume(start, launcher, monkeypatch):
     if launcher == "msrun":
@@ -50,7 +58,7 @@ def test_two_workers_save_at_ctrl_c_and_resume(start, launcher, monkeypatch):
     driver = start(*SCRIPT, *command)
     wait_until(lambda: len([*Path().glob("held-*")]) == 2 or driver.poll() is not None)
     driver.send_signal(signal.SIGINT)
-    ended(driver, 130)
+    assert "no checkpoint" not in ended(driver, 130)
     assert steps("checkpoint") == [2, 3]
     Path("hold-3").unlink()
     toolkit("resume", "run")

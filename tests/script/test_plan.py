@@ -78,6 +78,11 @@ def test_a_command_that_starts_its_own_workers_is_started_once():
     assert planned.launch.argv == planned.run.worker_argv
 
 
+def test_the_command_s_own_count_of_workers_is_the_plan_s():
+    words = ["python", "-m", "torch.distributed.run", "--nproc_per_node=4", "train.py"]
+    assert plan(*words).run.settings.nproc == 4
+
+
 def test_a_slurm_job_gets_the_command():
     script = plan("train.py", "a b", slurm=True, nproc=2, device="cuda").batch_script
     assert "--gres=gpu:2" in script

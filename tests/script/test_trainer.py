@@ -86,7 +86,7 @@ def test_two_workers_are_interrupted_then_killed_in_a_save_and_resume_exactly(st
     kill_launched()
     wait_until(lambda: not launched())
     Path("hold-save-8").unlink()
-    assert "optimizer.pt" in names("out/checkpoint-8/*")
+    assert "model.safetensors" in names("out/checkpoint-8/*")
     assert "trainer_state.json" not in names("out/checkpoint-8/*")
 
     assert "checkpoint-8 was being written" in toolkit("resume", "run").output
@@ -145,6 +145,14 @@ def test_a_second_run_into_the_same_output_dir_leaves_the_first_s_checkpoints_in
     toolkit(*SCRIPT, "--", *command)
     toolkit("recipe", "script", "--", *command, "--learning_rate", 0.1)
     assert [saved.damage() for saved in RunFolder(Path("run")).checkpoints()] == [None] * 3
+
+
+@pytest.mark.thorough
+def test_only_a_script_s_first_training_is_followed():
+    script = Path(given("with_trainer.py"))
+    script.write_text(script.read_text() + "Trainer(model, args, None, Rows(), Rows()).train()")
+    assert "trains again" in toolkit(*SCRIPT, "--", script, *FLAGS).output
+    assert [event["step"] for event in events("run", "metrics")] == [*range(1, 13)]
 
 
 @pytest.mark.thorough

@@ -94,4 +94,6 @@ class Logs:
         node, workers = self._run.settings.node_rank, self._run.settings.nproc
         yield from (self.launcher, self.launcher.with_name(f"driver-{node}.log"))
         yield from (rank_log(self._run.folder, node * workers + at) for at in range(workers))
+        if not self._run.settings.uses_loop and self._run.settings.nnodes == 1:
+            yield from self.launcher.parent.glob("rank-*.log")  # A trainer may start more ranks.
         yield from self.launcher.parent.glob(f"*-{node}/*")

@@ -10,7 +10,7 @@ from pathlib import Path
 TRACKER = "latest_checkpointed_iteration.txt"
 
 parser = argparse.ArgumentParser()
-for flag in ("--train-iters", "--save-interval", "--micro-batch-size"):
+for flag in ("--train-iters", "--save-interval", "--micro-batch-size", "--exit-interval"):
     parser.add_argument(flag, type=int)
 for flag in ("--load", "--save"):
     parser.add_argument(flag, type=Path)
@@ -44,7 +44,8 @@ while step < args.train_iters:
     while Path(f"hold-{step}").exists() and not signalled:
         Path(f"held-{rank}").touch()
         time.sleep(0.02)
-    if signalled or step % args.save_interval == 0 or step == args.train_iters:
+    leaves = signalled or step == args.exit_interval
+    if leaves or step % args.save_interval == 0 or step == args.train_iters:
         shard(args.save, step, rank).parent.mkdir(parents=True, exist_ok=True)
         shard(args.save, step, rank).write_text(str(loss))
         if Path(f"crash-{step}").exists():
@@ -54,5 +55,5 @@ while step < args.train_iters:
             time.sleep(0.02)
         if rank == 0:
             (args.save / TRACKER).write_text(str(step))
-    if signalled:
+    if leaves:
         break
