@@ -144,7 +144,8 @@ def _changes(plan: Plan, settings: Settings) -> Iterator[tuple[str, str]]:
             profiles[source] += 1
         elif source not in ("recipe", DEFAULT):
             value = values[name]
-            shown = f"{flag(name)} {as_typed(value)}"
+            is_unseen = isinstance(value, str) and (not value or "\n" in value)
+            shown = f"{flag(name)} {repr(value) if is_unseen else as_typed(value)}"
             shown = as_flags({name: value})[0] if isinstance(value, bool) else shown
             lines.append(shown if source == "flag" else f"{shown}  ({source})")
     for source, count in profiles.items():
