@@ -1,12 +1,9 @@
-"""Counts how a checkout's YAML examples import. It reads them, and runs nothing.
-
-    python -m tests.importing.config_corpus LLaMA-Factory/examples axolotl/examples
+"""Counts how a checkout's YAML examples import, for `make import-corpus`. It runs none.
 
 Which examples count is decided here from their own keys, and not by the importer.
 """
 
 import json
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -16,6 +13,7 @@ from toolkit import UserError
 from toolkit_import import configs
 from toolkit_sft.settings import RECIPES, load_recipe
 
+_MODEL_KEYS = {"base_model", "model_name_or_path", "model"}
 _NOT_SUPERVISED = ("reward_model", "process_reward_model", "pretraining_dataset")
 
 
@@ -25,15 +23,15 @@ def kind_of(path):
         config = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError:
         return None
-    if not isinstance(config, dict):
+    if not isinstance(config, dict) or not config.keys() & _MODEL_KEYS:
         return None
     if "base_model" in config:
         is_other = config.get("processor_type") or any(map(config.get, _NOT_SUPERVISED))
         stage, method = config.get("rl") or "sft", config.get("adapter") or "full"
         is_quantized = config.get("load_in_4bit")
     elif "train_dataset" in config:
-        is_other = "multimodal" in config["train_dataset"]
-        stage = "dpo" if "dpo" in config["train_dataset"] else "sft"
+        is_other = "multimodal" in str(config["train_dataset"])
+        stage = "dpo" if "dpo" in str(config["train_dataset"]) else "sft"
         method = (config.get("peft_config") or {"name": "full"})["name"]
         is_quantized = config.get("quant_config")
     else:
@@ -64,7 +62,8 @@ def check_values(imported):
 
 
 def report(folder):
-    """The lines to print: none if the folder has no YAML files."""
+    """The lines to print: none if no example counts. Only `examples/` is read, if there is one."""
+    folder = examples if (examples := Path(folder, "examples")).is_dir() else folder
     paths = sorted(path for path in Path(folder).rglob("*.y*ml") if path.is_file())
     counts, kinds, keys, misses = Counter(), Counter(), Counter(), []
     for path in paths:
@@ -86,7 +85,7 @@ def report(folder):
         counts["with no blank"] += not has_blank
         counts["with no blank and no unsupported key"] += not (has_blank or imported.unsupported)
         keys.update({note.name.partition(":")[0] for note in imported.unsupported})
-    if not paths:
+    if not kinds:
         return []
     total = kinds.total()
     lines = [
@@ -102,7 +101,3 @@ def report(folder):
 
 def _listed(counts):
     return ", ".join(f"{name} {count}" for name, count in counts.most_common())
-
-
-if __name__ == "__main__":
-    print(*(line for folder in sys.argv[1:] for line in report(folder)), sep="\n")

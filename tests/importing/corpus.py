@@ -12,6 +12,7 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
+from tests.importing import config_corpus
 from toolkit import UserError
 from toolkit_import import scripts
 from toolkit_import.recipe_file import render
@@ -79,6 +80,9 @@ def main(arguments=None):
         print(row("  straight-line" if is_straight else name, counts))
     print("Recipes:", ", ".join(f"{name} {n}" for name, n in recipes.most_common() if n))
     print(f"Other scripts: {others.total()}, of which {others['crashed']} crashed")
+    for folder in options.folders:
+        for line in config_corpus.report(folder):
+            print(line)
     return 1 if others["crashed"] or any(counts["crashed"] for counts in rows.values()) else 0
 
 

@@ -176,6 +176,7 @@ def test_interleaving_keeps_its_shares():
 def test_data_is_found_in_a_folder_above_the_config(monkeypatch, tmp_path):
     Path("examples").mkdir(), monkeypatch.chdir("examples")
     has(read(FACTORY), train_file=str(tmp_path / "data/tickets.json"))
+    has(read(FACTORY, stage="rm"), working_dir=str(tmp_path))
 
 
 def test_a_column_that_only_the_recipe_would_read_is_reported():

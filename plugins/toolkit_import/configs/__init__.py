@@ -38,7 +38,7 @@ def _as_script(read: Keys, job: OtherJob, command: list[str], env: dict[str, str
     out.set("launcher", "none", f"{read.tool} starts its own workers")
     if env:
         out.set("env", [f"{name}={value}" for name, value in env.items()], origin)
-    folder = min(read.roots, default=Path.cwd())
+    folder = min(read.roots - {Path.cwd()}, default=Path.cwd())
     out.set("working_dir", str(folder), "where the file's relative paths start")
     out.report(job.line, f"{job.reason} The recipe runs {read.tool} on the file instead.")
     out.remarks.append(f"Every key stays in {read.section.path}, which the run needs.")

@@ -55,6 +55,7 @@ UNSUPPORTED: Reasons = {
 
 
 def translate(keys: Keys) -> None:
+    llama_factory_data.find_index(keys)  # Any job runs from the folder in which it is found.
     _objective(keys)
     trainer.model(keys, "model_name_or_path", "model_revision")
     llama_factory_data.translate(keys)

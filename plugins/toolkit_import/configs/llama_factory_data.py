@@ -46,6 +46,10 @@ def translate(keys: Keys) -> None:
     _template(keys)
 
 
+def find_index(keys: Keys) -> Path | None:
+    return keys.locate(f"{keys.get('dataset_dir', str, 'data')}/{_INFO}")
+
+
 def _template(keys: Keys) -> None:
     name = keys.get("template", str)
     if name in _OWN_FORMATS:
@@ -83,7 +87,7 @@ def _interleave(keys: Keys, train: list[Source]) -> None:
 def _sources(keys: Keys, key: str) -> list[Source]:
     found = [Source(keys.line(key), name) for name in keys.get(key, list, [])]
     folder, most = keys.get("dataset_dir", str, "data"), keys.get("max_samples", int)
-    index = None if folder == "ONLINE" else keys.locate(f"{folder}/{_INFO}")
+    index = find_index(keys)
     entries = _read_index(index) if index and found else {}
     for source in found:
         try:

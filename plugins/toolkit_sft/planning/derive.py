@@ -69,8 +69,9 @@ def _batch(run: Run[SftSettings]) -> Derived:
     reason = "from the batch sizes"
     if "global_batch_size" not in run.given:
         # As in the original script, the global batch grows with the micro-batch, not with GPUs.
-        passes = passes or math.ceil(total / workers)
-        yield "gradient_accumulation_steps", passes, reason
+        if not (passes and settings.tokens_per_worker):
+            passes = passes or math.ceil(total / workers)
+            yield "gradient_accumulation_steps", passes, reason
         yield "global_batch_size", micro * passes * workers, reason
     elif total % workers == 0:
         share = total // workers
