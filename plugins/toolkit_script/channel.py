@@ -88,6 +88,12 @@ def any_rank(flag: bool) -> bool:
     return bool(count.item())
 
 
+def _obey_only_the_parent() -> None:
+    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+        pass
+    os._exit(0)  # As torch's data loaders do.
+
+
 class Listener:
     """While one is open, the worker asks this process to stop, and does not signal it."""
 
@@ -98,7 +104,7 @@ class Listener:
         )
         if self._handles:  # Slurm signals every process of a job.
             signal.signal(signal.SIGTERM, self._note_signal)
-            os.register_at_fork(after_in_child=self._restore_signal)
+            os.register_at_fork(after_in_child=self._shield_child)
         report_exceptions()
         send("listening")
 
@@ -113,11 +119,19 @@ class Listener:
         return any_rank(self._signalled or is_asked_to_stop())
 
     def close(self) -> None:
+        self._handles = False
         self._restore_signal()
         send("deaf")
 
     def _note_signal(self, *_: object) -> None:
         self._signalled = True
+
+    def _shield_child(self) -> None:
+        """A data loader that died of Slurm's SIGTERM would end the script before it saves."""
+        self._restore_signal()
+        if self._handles and sys.platform == "linux":
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+            threading.Thread(target=_obey_only_the_parent, daemon=True).start()
 
     def _restore_signal(self) -> None:
         if signal.getsignal(signal.SIGTERM) == self._note_signal:

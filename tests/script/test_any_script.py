@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.core.slurm.test_slurm import cluster  # noqa: F401 (a fixture)
 from tests.script.support import SCRIPT, ended, given, launched, log, written
 from tests.support import events, series, thorough, toolkit, wait_until
 from toolkit_megatron.engines.msrun import free_port
@@ -45,6 +46,7 @@ def test_a_script_gets_its_words_as_text_and_completes_by_exiting_with_0():
     assert "max_steps" not in json.loads(Path("run/run.json").read_text())["settings"]
 
 
+@pytest.mark.thorough
 def test_a_loop_restarts_after_its_error_and_saves_at_ctrl_c(start):
     Path("crash-4").touch()
     Path("hold-5").touch()
@@ -193,3 +195,26 @@ def test_two_nodes_stop_together_and_complete_only_when_both_have(start, launche
     wait_until(lambda: any(event.get("status") == "completed" for event in events("run")))
     assert log(1) == "node 1\nnode 1\ndone\n"
     assert [driver.wait(60) for driver in drivers] == [0, 0]
+
+
+@pytest.mark.thorough
+def test_a_slurm_job_saves_at_its_signal_is_requeued_and_completes(cluster):  # noqa: F811
+    Path("hold-2").touch()
+    cluster.toolkit(*SCRIPT, "--slurm", "--device", "cpu", "--", given("own_loop.py"), 7)
+    wait_until(lambda: 2 in series("run", "loss"))
+    cluster.do("scancel", "--signal=TERM", "1")
+    wait_until(lambda: cluster.state(1) == "COMPLETED")
+    assert [event["step"] for event in events("run", "start")] == [0, 2]
+    assert series("run", "loss") == LOSSES
+
+
+@pytest.mark.thorough
+def test_a_mirrored_run_resumes_after_its_folder_is_deleted():
+    Path("crash-5").touch()
+    url = Path("store").absolute().as_uri()
+    toolkit(*SCRIPT, "--mirror-to", url, "--", given("own_loop.py"), 7, expect=1)
+    shutil.rmtree("run")
+    Path("state.json").unlink()
+    toolkit("resume", url, "--output-dir", "run")
+    assert [event["step"] for event in events("run", "start")] == [0, 3]
+    assert series("run", "loss") == LOSSES

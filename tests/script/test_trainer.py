@@ -158,7 +158,8 @@ def test_only_a_script_s_first_training_is_followed():
 @pytest.mark.thorough
 def test_slurm_s_sigterm_to_every_process_saves_at_one_step(start):
     Path("hold-step-3").touch()
-    driver = start(*SCRIPT, "--nproc", 2, "--", given("with_trainer.py"), *FLAGS)
+    loaders = ["--dataloader_num_workers", 1, "--dataloader_persistent_workers"]
+    driver = start(*SCRIPT, "--nproc", 2, "--", given("with_trainer.py"), *FLAGS, *loaders)
     held("step-3")
     for pid in (driver.pid, *(process.pid for process in launched())):
         os.kill(pid, signal.SIGTERM)
