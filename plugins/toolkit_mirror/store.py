@@ -50,10 +50,15 @@ class Store:
         return set()
 
     def sizes(self) -> dict[str, int]:
-        """Every file under the URL."""
+        """Every file under the URL. fsspec leaves out a folder that it fails to list."""
         with self._asking("list"):
             found = self._fs.find(self._root, detail=True)
         return {posixpath.relpath(path, self._root): info["size"] for path, info in found.items()}
+
+    def size(self, name: str) -> int | None:
+        with self._asking("read"), suppress(FileNotFoundError):
+            return int(self._fs.info(self._path(name))["size"])
+        return None
 
     def read(self, name: str) -> bytes | None:
         with self._asking("read"), suppress(FileNotFoundError):

@@ -79,6 +79,7 @@ class Upload:
         self._index = Index(folder=str(folder))
         self._sent: dict[str, str] = {}  # So that a retry repeats no file that has arrived.
         self._records: dict[str, tuple[int, ...]] = {}  # The versions that the store has.
+        self._has_checked = False  # Listing a large store is too slow to repeat.
         self._unusable: dict[str, int] = {}  # Damaged checkpoints, with their folders' inodes.
 
     def run(self, asked: Callable[[], Collection[int]] = tuple) -> list[int]:
@@ -102,6 +103,7 @@ class Upload:
             self._records.clear()
             self._commit()
         self._withdraw(self._unsound(history))
+        self._has_checked = True
         if (receipt := Receipt.read(self._folder)).damaged.pop(index.id, None):
             receipt.write(self._folder)
         self._copy_folder(PREPARED)
@@ -124,20 +126,26 @@ class Upload:
 
     def _unsound(self, history: History) -> set[str]:
         """The listed parts that the run has abandoned, or that are damaged in the store."""
-        index, sizes = self._index, self._store.sizes()
+        index = self._index
         parts: dict[int | str, str] = {FINAL: FINAL}
         parts.update(index.checkpoints().items())
         left = {parts[name] for name in history.abandoned & parts.keys()}
-        broken = {
-            part
-            for part, files in index.parts.items()
-            if any(sizes.get(f"{part}/{name}") != file.size for name, file in files.items())
-        }
         return {
             *(part for part in left if not (self._folder / part).exists()),
-            *(part for part in broken if (self._folder / part).exists()),
+            *(part for part in self._broken() if (self._folder / part).exists()),
             *Receipt.read(self._folder).damaged.get(index.id, ()),
         }
+
+    def _broken(self) -> Iterator[str]:
+        if self._has_checked:
+            return
+        listed = self._store.sizes()
+        for part, files in self._index.parts.items():
+            sizes = {f"{part}/{name}": file.size for name, file in files.items()}
+            # A listing that failed halfway must not cost a good checkpoint, so ask again.
+            suspects = (name for name in sizes if listed.get(name) != sizes[name])
+            if any(self._store.size(name) != sizes[name] for name in suspects):
+                yield part
 
     def _waiting(self, asked: Collection[int], done: Collection[int]) -> dict[int, str]:
         local = {

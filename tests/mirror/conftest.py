@@ -108,12 +108,12 @@ class Link:
     def _pass(self, source, target):
         passed = None
         with suppress(OSError):
-            while block := source.recv(2**13):
+            while block := source.recv(2**12):
                 if block.startswith(b"PUT "):
                     passed = 0 if self.stall_at and self.stall_at.search(block) else None
-                target.sendall(block)
-                if passed is not None and (passed := passed + len(block)) > 2**14:
+                if passed is not None and (passed := passed + len(block)) > 2**13:
                     return self.stalled.set()
+                target.sendall(block)
             target.shutdown(socket.SHUT_WR)
 
     def cut(self):

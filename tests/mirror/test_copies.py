@@ -138,6 +138,16 @@ def test_a_damaged_checkpoint_is_passed_over_and_later_replaced(run, url):
     assert (steps("store"), weight.read_text()) == ([2, 4, 8], intact)
 
 
+def test_a_file_that_the_store_lost_is_sent_again_but_a_bad_listing_costs_nothing(run, url):
+    copy(run, url)
+    Path("store/checkpoints/step-000006/weight.json").unlink()
+    store = Failing(url)
+    store.sizes = dict
+    Upload(store, run, 0).run()
+    assert {Path(name).parent.name for name in store.uploaded} == {"", "step-000006"}
+    assert contents("store/checkpoints") == contents(run / "checkpoints")
+
+
 def test_with_every_checkpoint_damaged_nothing_is_fetched(run, url):
     copy(run, url)
     for weight in Path("store").glob("checkpoints/*/weight.json"):

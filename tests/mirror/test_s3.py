@@ -12,11 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.bit.support import TINY as BIT
 from tests.mirror.conftest import KEY, SECRET
 from tests.support import (
     ROOT,
-    TINY,
     TOOLKIT,
     errors,
     events,
@@ -32,11 +30,8 @@ from toolkit_mirror.store import Store
 
 pytestmark = pytest.mark.slow
 
-RECIPES = {
-    "gemma2": [*TINY, "--nproc", "1"],
-    "bit": [*BIT, "--nproc", "1"],
-    "sft": ["recipe", "qwen-lora-sft", "--profile", "local", "--config", "config.yaml"],
-}
+# Each recipe, with the stored run whose inputs and settings it borrows.
+RECIPES = {"gemma2-9b": "v1", "bit-transformer": "bit-v1", "qwen-lora-sft": "sft-v1"}
 
 
 def weights(folder):
@@ -46,7 +41,7 @@ def weights(folder):
 
 
 @pytest.mark.parametrize(
-    "case", ["gemma2 after", *thorough(*(f"{name} during" for name in RECIPES))]
+    "case", ["gemma2-9b after", *thorough(*(f"{name} during" for name in RECIPES))]
 )
 def test_a_run_killed_in_an_upload_resumes_on_a_blank_machine_to_the_same_weights(
     case, bucket, link, tmp_path, monkeypatch
@@ -59,12 +54,12 @@ def test_a_run_killed_in_an_upload_resumes_on_a_blank_machine_to_the_same_weight
         (home := tmp_path / machine).mkdir()
         monkeypatch.chdir(home)
         monkeypatch.setenv("XDG_CACHE_HOME", str(home / "cache"))
-        if recipe == "sft":
-            stored, ignore = ROOT / "tests/stored/sft-v1", shutil.ignore_patterns("run")
-            shutil.copytree(stored, home, ignore=ignore, dirs_exist_ok=True)
+        stored, ignore = ROOT / "tests/stored" / RECIPES[recipe], shutil.ignore_patterns("run")
+        shutil.copytree(stored, home, ignore=ignore, dirs_exist_ok=True)
 
     arrive_at("first")
-    url, job = f"{bucket}/runs/a", [*RECIPES[recipe], "--max-steps", 6, "--save-steps", 2]
+    url, job = f"{bucket}/runs/a", ["recipe", recipe, "--profile", "local", "--config=config.yaml"]
+    job += ["--nproc", 1, "--save-steps", 2, "--eval-steps", 2]
     mirrored, unbroken = ["--output-dir", "run", "--mirror-to", url], tmp_path / "unbroken"
     if when == "during":
         toolkit(*job, "--output-dir", unbroken)
@@ -87,7 +82,7 @@ def test_a_run_killed_in_an_upload_resumes_on_a_blank_machine_to_the_same_weight
             for process in (*family, *processes_of("run")):
                 with suppress(psutil.Error):
                     process.kill()
-    assert driver.returncode == -signal.SIGKILL
+    assert (driver.returncode, link.stalled.is_set()) == (-signal.SIGKILL, True)
     link.cut()
     index = json.loads(Store(url).read("mirror.json"))
     assert {*index["parts"]} - {"prepared"} == {"checkpoints/step-000002"}
