@@ -76,6 +76,7 @@ _NO_EFFECT: Reasons = {
 }
 _UNSUPPORTED: Reasons = {
     "packing": "a step is a number of rows, and not of packed sequences.",
+    "*_parallel_size": "every worker takes rows of its own.",
     "load_in_8bit": "load_in_4bit is the only quantization.",
     **trainer.UNSUPPORTED,
 }
@@ -109,6 +110,8 @@ def translate(flags: Flags, dialect: Dialect) -> None:
     trainer.schedule(flags, "lr_scheduler_type", defaults.get("schedule", "linear"), warmup, 0.0)
     if not is_sft:
         _preferences(flags)
+    if dialect is TRL and flags.out.extends == RECIPES["kto"]:
+        flags.out.remark("TRL's KTO takes the rows in order. The recipe shuffles them.")
     _running(flags, dialect)
     for key, kind in _SAME.items():
         flags.carry(key, key, kind)
@@ -162,6 +165,8 @@ def _adapter(flags: Flags, dialect: Dialect) -> bool:
         is_full = not flags.get(switch, bool, dialect is not TRL)
     if is_full:
         flags.set("lora_r", 0, switch)
+        if flags.get("dtype", str) in ("bfloat16", "float16"):
+            flags.reject("dtype", "the trained weights and the optimizer's state stay in fp32.")
         for key in _ADAPTER:
             flags.ignore(key, "There is no adapter.")
         return True
@@ -180,6 +185,9 @@ def _adapter(flags: Flags, dialect: Dialect) -> bool:
         flags.blank("lora_target_modules", "lora_target_modules", message + "for Llama and Qwen.")
     flags.carry("modules_to_save", "lora_modules_to_save", list)
     if flags.get("load_in_4bit", bool):
+        if dialect is TRL and not flags.has("use_bnb_nested_quant"):
+            reason = "the recipe quantizes the quantization constants too."
+            flags.out.reject(flags.line("load_in_4bit"), "--load_in_4bit alone", reason)
         trainer.four_bits(flags, "load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
     elif not has_blank(flags.section.get("load_in_4bit")):
         flags.ignore("load_in_4bit", "It is off.")

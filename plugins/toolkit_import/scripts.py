@@ -158,6 +158,12 @@ def _account_for_the_rest(
         elif name not in _QUIET and all(other.line != each.line for each in calls):
             program = [word for word in other.words[1:2] if word.endswith(".py")]
             others[f"{shown.scrubbed(' '.join([name, *program]))} (line {other.line})"] = None
+    for name in dict.fromkeys(word.rpartition("=")[2] for word in call.words):
+        if line := shell.written.get(name):
+            message = (
+                f"The script writes {shown.scrubbed(name)} for the trainer. Write it yourself."
+            )
+            out.report(line, message, "script")
     if call.input:
         out.report(call.line, "The command reads its standard input, which a run lacks.", "script")
     if call.doubt and not calls[1:]:

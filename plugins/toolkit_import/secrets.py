@@ -20,13 +20,13 @@ _NOT_A_SECRET = re.compile(
     r"|(^|_)(FORWARD|BACKWARD|SINGLE|FIRST|SECOND|ONE|TWO)_PASS$"
 )
 _SHAPES = re.compile(
-    r"(?<=://)(?:[^/\s:]+:(?!\d+/)\S+|[^/\s]+)(?=@)"  # user:password@host
+    r"(?<=://)(?:[^/\s:]+:(?!\d+/)\S{1,300}|[^/\s]+)(?=@)"  # user:password@host
     r"|(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}"
     r"|glpat-[\w-]{20,}|xox[a-z]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16}|wandb_v1_\w{20,}"
     r"|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]+)"
     r"|(?:(?<=Bearer )|(?<=: Basic ))[\w.~+/=-]{8,}"
 )
-_QUERY = re.compile(r"(://[^\s?]*\?)(?!<fill in: )[^\s'\"]+")
+_QUERY = re.compile(r"(://[^\s?]{0,1000}\?)(?!<fill in: )[^\s'\"]+")
 _PAIR = re.compile(r"""(?<![\w-])([\w-]{1,80})(=|["']\s*:\s*["'])(?!<fill in: )([^\s"',;&]+)""")
 _FLAG = re.compile(r"(?<!\S)(--[\w-]{1,80})( +)(?!<fill in: |--)(\S+)")
 _OPAQUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{16,}")

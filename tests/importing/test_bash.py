@@ -28,7 +28,7 @@ SCRIPTS = {
     "braces and home": 'rec a{1,2}{x,} {1..3} {08..10} {a} "{b,c}" ~ ~/x a=~/y --b=~/z "~"',
     "if": 'N=2; if [ $N -gt 4 ]; then rec a; elif [[ $N == [12] && ! -z "$N" ]]; then rec b; '
     'else rec c; fi; [ "$N" = 2 -a x != y ] && D=d || D=e; rec $D; [[ $N =~ ^[0-9]+$ ]] && rec f',
-    "case": 'for S in 7b 13B "" x; do case $S in 7b|8b) rec a;& (1*) rec b;;& "") rec c;; *) rec d\n'
+    "case": 'for S in 7b 13B "" x; do case $S in 7b|b) rec a;& (1*) rec b;;& "") rec c;; *) rec d\n'
     "esac; done",
     "loops": "for ((i=0;i<5;i++)); do [ $i = 1 ] && continue; rec $i; ((i==3)) && break; done\n"
     "n=0; until ((n>1)); do n=$((n+1)); done; "
@@ -108,6 +108,7 @@ def test_an_unknown_branch_leaves_known_what_it_cannot_change(tmp_path):
         ("f() { f; }\nf", "too much repetition"),
         ("A=ab; while true; do A=$A$A; done", "too much repetition"),
         ("rec {1..9999}{1..9999}", "too much repetition"),
+        ("rec " + "{" * 5000, "too much repetition"),
         ("rec " + "$(" * 2000, "too much repetition"),
     ],
 )

@@ -244,6 +244,13 @@ def test_flags_that_a_broken_line_cuts_off_are_reported():
     assert "Bash takes --lr for a command" in problems(result)[0][1]
 
 
+def test_a_file_that_the_script_writes_for_its_trainer_is_reported():
+    result = imported("F=ds.json\ncat > $F <<E\n{}\nE\npython train.py --deepspeed=$F")
+    assert problems(result) == [
+        (2, "The script writes ds.json for the trainer. Write it yourself.")
+    ]
+
+
 @pytest.mark.parametrize("extends", [None, "qwen-lora-sft"])
 def test_no_secret_is_copied(extends):
     result = imported(

@@ -30,7 +30,7 @@ _SET_BY_BASH = (
 )
 # With $PWD, all that is read from our own environment.
 _PLACES, _SEARCH_PATHS = ("HOME", "CONDA_PREFIX"), ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
-_WILDCARD = re.compile(r"[*?]|/.*\[.+\]")
+_WILDCARD = re.compile(r"[*?]|/[^/[]*\[[^/[\]]+\]")
 _LONGEST_VALUE = 300_000
 _MOST_WORK = 10_000_000  # In characters. A step counts as 150.
 
@@ -169,6 +169,7 @@ class Expander(ABC):
         return None
 
     def set(self, name: str, value: Value, line: int) -> None:
+        self.spend(len(value or ""), cost=5)
         if isinstance(value, str) and is_placeholder(value):
             self.placeholders.setdefault(value, (name, line))
         elif isinstance(value, str) and is_secret(name, known := MARK.sub("", value)):
@@ -304,7 +305,7 @@ class Expander(ABC):
         pattern, new = self.pattern(part.operand), self.text(part.second or ())
         # From bash 5.2, `&` in the replacement is the match.
         if pattern is not None and operator[0] in "#%/" and "&" not in new:
-            self.spend(sum(20 * len(item) for item in items))
+            self.spend(sum(map(len, items)), cost=100)
             results = [edited(item, operator, pattern, new) for item in items]
             if None not in results:
                 return tuple(result or "" for result in results)
@@ -333,7 +334,7 @@ class Expander(ABC):
                     continue
                 if _WILDCARD.search(bare) and not re.match(r"--|\w+://", field):
                     message = "A wildcard stands for files that only a run could list."
-                    field = self.unknowns.mark("the files that a wildcard matches", line, message)
+                    field += self.unknowns.mark("the files that this matches", line, message)
                 if started or run.strip(" \t\n"):
                     yield field
                 field, bare, started = "", "", False

@@ -41,7 +41,7 @@ def edited(text: str, operator: str, pattern: str, new: str) -> str | None:
         if len(new) * text.count(pattern) > 100 * _MOST_ITEMS:
             raise TooMuch
         return text.replace(pattern, new, 1 if operator == "/" else -1) if pattern else text
-    if len(text) > (_LONGEST_SEARCH if operator in ("/", "//") else _MOST_ITEMS):
+    if len(text) > (_LONGEST_SEARCH if operator in ("/", "//") else 5 * _LONGEST_SEARCH):
         return None
     cuts = range(len(text) + 1)
     if operator in ("#", "##", "/#"):
@@ -73,6 +73,8 @@ def brace_expanded(word: Word) -> list[Word]:
             ]
         else:
             atoms.append(part)
+    if len(atoms) > _LONGEST_SEARCH:
+        raise TooMuch
     words = []
     for each in _alternatives(tuple(atoms)):
         words.append(each)

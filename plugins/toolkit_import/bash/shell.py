@@ -17,7 +17,7 @@ from toolkit_import.bash.utilities import UTILITIES
 from toolkit_import.bash.words import BadSyntax
 from toolkit_import.result import Problem
 
-MAX_CHARS = 1 << 18
+MAX_CHARS, _MOST_WORDS = 100_000, 10_000
 _NAME = re.compile(r"(?a)[A-Za-z_]\w*")
 # These set up Python or a vendor's libraries, and none of a launcher's own variables.
 _ACTIVATION = re.compile(r"(^|/)(activate|conda\.sh)$|/(Ascend|cann)[^ ]*/set_env\.sh$")
@@ -56,6 +56,7 @@ class Shell(Control):
         super().__init__(script, folder)
         self.calls: list[Call] = []
         self.problems: list[Problem] = []
+        self.written: dict[str, int] = {}  # The files that it would write, with their lines.
         self.exit_line: int | None = None  # Of an `exit` that is certain.
         self._readonly: set[str] = set()
         self._evaluating = False
@@ -108,6 +109,8 @@ class Shell(Control):
         for sign, target in command.redirects:
             if "<" in sign:
                 self.input, reads = self.text(target) + "\n" if sign == "<<<" else None, True
+            elif sign in (">", ">>") and words[0] in ("cat", "echo", "printf"):
+                self.written.setdefault(self.text(target), line)
         status = self._start(words, line, reads)
         if any(re.fullmatch(r"[1&]?>[>&|]?", sign) for sign, _ in command.redirects):
             self.state.output = output
@@ -156,6 +159,8 @@ class Shell(Control):
         return None
 
     def _record(self, words: list[str], line: int, reads: bool) -> None:
+        if len(words) > _MOST_WORDS:
+            raise TooMuch
         state = self.state
         values = {
             name: self.opaque.get(name) or state.variables.get(name) for name in state.exported
@@ -206,7 +211,7 @@ class Shell(Control):
         self.state.unread = line, code
         for name in self.state.variables.keys() - {"IFS", "BASH_SOURCE"}:
             self.state.variables[name] = self.changed_by_unread(name)
-        message = f"{code} was not read, and may export variables that the recipe lacks."
+        message = f"{code} was not read, and may export variables or change folder."
         self.problems.append(Problem(line, message + " Check what it does."))
 
     def _set_named(self, name: str, value: str | None, line: int) -> None:
