@@ -42,7 +42,8 @@ class Mirror:
     def copy(self, checkpoint: Checkpoint) -> Future[None] | None:
         with self._state:
             if checkpoint.step in self._late:
-                return self._late.remove(checkpoint.step)
+                self._late.remove(checkpoint.step)
+                return None
             future: Future[None] = Future()
             self._asked.setdefault(checkpoint.step, []).append(future)
             self._request()

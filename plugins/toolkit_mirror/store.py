@@ -166,10 +166,10 @@ class Store:
         return posixpath.join(self._root, name)
 
     @contextmanager
-    def _asking(self, verb: str, *expected: type[Exception]) -> Iterator[None]:
+    def _asking(self, verb: str, *expected: type[OSError]) -> Iterator[None]:
         try:
             yield
-        except (UserError, *expected):
+        except (UserError, *expected):  # type: ignore[misc]
             raise
         except Exception as error:  # Each of fsspec's backends has exceptions of its own.
             reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
