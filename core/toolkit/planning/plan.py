@@ -144,7 +144,7 @@ class Plan:
             "findings": [asdict(finding) for finding in self.findings],
             "launch": launch
             and {
-                "argv": [redact(word, launch.env) for word in launch.argv],
+                "argv": redact_texts([redact(word, launch.env) for word in launch.argv]),
                 "env": redact_env(launch.env),
             },
             **({"slurm": {"script": self.batch_script, "job": slurm_job}} if self.submits else {}),
