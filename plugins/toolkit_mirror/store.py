@@ -196,7 +196,7 @@ def _s3(url: str) -> tuple[Any, str]:
         background_writes=False,  # They queue in memory without limit on a slow link.
         allow_delayed_open=True,  # A small file takes one request.
         connect_timeout=5,
-        request_timeout=20,
+        request_timeout=10,  # Of silence. At exit, pyarrow waits out three of these.
     )
     return S3(client, skip_instance_cache=True), url.removeprefix("s3://")
 
