@@ -103,8 +103,9 @@ def read_status(folder: Path) -> Status:
     max_steps = next((length for length in lengths if type(length) is int), None)
     with suppress(UserError, KeyError, TypeError, ValueError):
         stored = read_run_file(folder / RUN_FILE)
+        if "max_steps" in stored["settings"]:
+            max_steps = int(stored["settings"]["max_steps"])
         recipe = str(stored["recipe"])
-        max_steps = int(stored["settings"]["max_steps"])
     metrics = [event for event in events if event["event"] == "metrics"]
     steps = [e["step"] for e in events if "step" in e and e["event"] != "checkpoint"]
     saved = list_checkpoints(folder)
