@@ -51,6 +51,16 @@ def _rows(plan: Plan, run: Run[Settings]) -> Iterator[tuple[str, str]]:
     nodes = f" over {settings.nnodes} nodes" if settings.nnodes > 1 else ""
     workers = units.counted(settings.world_size, "worker")
     yield "Devices", f"{workers}{nodes} on {settings.device} ({hardware})"
+    if settings.uses_loop:
+        yield from _loop_rows(plan, run)
+    else:
+        yield "Output", short_path(run.folder)
+    if run.resume:
+        yield "Resume", f"from step {run.resume.step:,}, {short_path(run.resume.path)}"
+
+
+def _loop_rows(plan: Plan, run: Run[Settings]) -> Iterator[tuple[str, str]]:
+    settings, about = run.settings, plan.description
     masters = " with fp32 masters" if settings.precision != "fp32" else ""
     job = RunOptions.of(settings)
     extras = {
@@ -91,8 +101,6 @@ def _rows(plan: Plan, run: Run[Settings]) -> Iterator[tuple[str, str]]:
         yield "Best", _selection(settings)
     if writing := Writing.of(run, about):
         yield "Disk", str(writing)
-    if run.resume:
-        yield "Resume", f"from step {run.resume.step:,}, {short_path(run.resume.path)}"
 
 
 def _selection(settings: Settings) -> str:
@@ -136,7 +144,8 @@ def _changes(plan: Plan, settings: Settings) -> Iterator[tuple[str, str]]:
             profiles[source] += 1
         elif source not in ("recipe", DEFAULT):
             value = values[name]
-            shown = f"{flag(name)} {as_typed(value)}"
+            is_unseen = isinstance(value, str) and (not value or "\n" in value)
+            shown = f"{flag(name)} {repr(value) if is_unseen else as_typed(value)}"
             shown = as_flags({name: value})[0] if isinstance(value, bool) else shown
             lines.append(shown if source == "flag" else f"{shown}  ({source})")
     for source, count in profiles.items():
