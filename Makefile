@@ -6,7 +6,7 @@ OLDEST := .venv-oldest
 OLDEST_PYTHON ?= python3.12
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: help install demo test test-all test-fast test-gpu test-oldest lint format docs bench bench-trace chaos families import-corpus bytecode
+.PHONY: help install demo test test-packages pytest test-all test-fast test-gpu test-oldest lint format docs bench bench-trace chaos families import-corpus bytecode
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-14s %s\n", $$1, $$2}' Makefile
@@ -16,7 +16,11 @@ install: $(VENV)/.installed ## Create .venv and install the toolkit in it
 demo: install ## Train a small Gemma2 on two workers, in a few minutes
 	$(BIN)/toolkit recipe gemma2-9b --profile local
 
-test: lint $(VENV)/.installed-mindspore $(GPU_TOOLS)/.installed bytecode ## Lint, types, import rules and the tests that CI runs
+test: lint pytest ## Lint, types, import rules and the tests that CI runs
+
+test-packages: $(VENV)/.installed-mindspore $(GPU_TOOLS)/.installed
+
+pytest: test-packages bytecode
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 test-all: ## The same, with the slow variants that CI leaves out

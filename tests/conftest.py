@@ -3,7 +3,7 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -68,11 +68,14 @@ def _warm_processes(_own_environment, request):
         patch.setenv("PYTHONPATH", str(ROOT / "tests" / "warm"), prepend=os.pathsep)
         patch.setenv("WARM_SERVER", address := f"{folder}/socket")
         patch.setenv("WARM_WORKERS", "1")
-        argv = [sys.executable, ROOT / "tests" / "warm" / "server.py", address]
-        with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
-            server.stdout.readline()  # It listens, until its input is closed.
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with ExitStack() as stack:
+            for name in (address, f"{address}-drivers"):
+                argv = [sys.executable, ROOT / "tests" / "warm" / "server.py", name]
+                server = stack.enter_context(subprocess.Popen(argv, **pipes))
+                stack.callback(server.kill)
+                server.stdout.readline()  # It listens, until its input is closed.
             yield
-            server.kill()
 
 
 @pytest.fixture(autouse=True)

@@ -27,7 +27,10 @@ TINY = LOCAL + shlex.split(
 def toolkit(*args, expect=0, env=None, command=TOOLKIT):
     """Runs the command, checks its exit code, and returns it with `output` set."""
     argv = [*command, *map(str, args)]
-    done = subprocess.run(argv, capture_output=True, text=True, env={**os.environ, **(env or {})})
+    # A variable may matter at import, so a command that is given one starts afresh.
+    is_plain = env is None and command is TOOLKIT and "WARM_WORKERS" in os.environ
+    env = {**os.environ, **({"WARM_DRIVER": "1"} if is_plain else env or {})}
+    done = subprocess.run(argv, capture_output=True, text=True, env=env)
     done.output = done.stdout + done.stderr
     assert "Traceback (most recent" not in done.output, done.output
     assert expect in (None, done.returncode), f"exit {done.returncode}\n{done.output}"

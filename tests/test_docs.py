@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.core.saved.test_ollama import ollama  # noqa: F401 (a fixture)
 from tests.sft import tiny
@@ -200,3 +201,14 @@ def test_a_new_plugin_replaces_nothing(name, problem):
     Path("full/mine").touch()
     assert problem in toolkit("new-plugin", name, expect=2).stderr
     assert sorted(map(str, Path().rglob("*"))) == ["full", "full/mine"]
+
+
+def test_the_switching_guide_s_launcher_imports_to_the_recipe_that_it_shows():
+    page = (ROOT / "docs/guides/switching.md").read_text("utf-8")
+    launcher, recipe = (
+        re.search(rf"```{kind}\n(.*?)```", page, re.S)[1] for kind in ("bash", "yaml")
+    )
+    Path("train.sh").write_text(launcher)
+    toolkit("import", "train.sh", "--output", "train.yaml")
+    assert yaml.safe_load(Path("train.yaml").read_text("utf-8")) == yaml.safe_load(recipe)
+    assert codes(plan("recipe", "./train.yaml")) == {"blank"}

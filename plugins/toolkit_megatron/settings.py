@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import cache
 from importlib.resources import files
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -239,6 +240,7 @@ class PretrainSettings(NoEffectOnTorch, AlwaysSo, Architecture, _Job):
         return range(*(math.ceil(self.num_layers * at / stages) for at in (stage, stage + 1)))
 
 
+@cache
 def load_recipe(name: str) -> Recipe:
     return Recipe.from_yaml(str(files("toolkit_recipes") / f"{name}.yaml"), PretrainSettings)
 

@@ -1,6 +1,7 @@
 """The settings of a fine-tune and of a preference tune. Their values are in `toolkit_recipes/`."""
 
 import math
+from functools import cache
 from importlib.resources import files
 from typing import Annotated, ClassVar, Literal
 
@@ -224,6 +225,7 @@ def method_of(settings: Settings) -> str:
     return "dpo" if settings.loss_type == "sigmoid" else settings.loss_type
 
 
+@cache
 def load_recipe(kind: Kind = "examples") -> Recipe:
     path = files("toolkit_recipes") / f"{RECIPES[kind]}.yaml"
     return Recipe.from_yaml(str(path), SETTINGS[kind])

@@ -1,5 +1,9 @@
-"""Imports torch, transformers and peft once, and forks for each caller in `sitecustomize.py`."""
+"""Imports once, and forks for each caller in `sitecustomize.py`.
 
+One server has torch, transformers and peft. Another has only what a driver imports.
+"""
+
+import atexit
 import gc
 import json
 import os
@@ -14,10 +18,17 @@ from io import StringIO
 import numpy as np
 from sitecustomize import conditions
 
+from toolkit.plugins.registry import Registry
 from toolkit.support import probe
 
 CONDITIONS = conditions()
-IMPORTED = (
+DRIVER_S = (
+    *(f"toolkit.cli.{name}" for name in ("app", "recipe", "runs")),
+    *(f"toolkit_{name}.plugin" for name in ("bit", "megatron", "mirror", "script", "sft")),
+    *(f"toolkit_{name}.planning.checks" for name in ("bit", "megatron", "sft")),
+    *("toolkit.launch.driver", "toolkit.report.page"),
+)
+WORKER_S = (
     "toolkit_sft.engine.probe",
     "toolkit_sft.engine.task",
     "toolkit.training.torch",
@@ -35,13 +46,16 @@ class Caller(socketserver.StreamRequestHandler):
             return self.wfile.write(b"not here\n")
         for number, descriptor in enumerate(outputs, 1):
             os.dup2(descriptor, number)
+        if command[1] == "toolkit":  # It reconfigures the streams, which must know their files.
+            sys.stdout, sys.stderr = (os.fdopen(number, "w", 1) for number in (1, 2))
         os.chdir(folder)
         os.environ.clear()
         os.environ.update(env)
         sys.stdin, sys.argv = StringIO(question), command[1:]
         # Forks must not agree by accident, where fresh processes would differ.
         np.random.seed()
-        sys.modules["torch"].seed()
+        if torch := sys.modules.get("torch"):
+            torch.seed()
         threading.Thread(target=self.end_with_the_caller, daemon=True).start()
         code = 0
         try:
@@ -51,6 +65,8 @@ class Caller(socketserver.StreamRequestHandler):
                 runpy.run_module(command[1], run_name="__main__", alter_sys=True)
         except SystemExit as ending:
             code = ending.code or 0
+        if command[1] == "toolkit":
+            atexit._run_exitfuncs()
         sys.stdout.flush()
         sys.stderr.flush()
         return self.wfile.write(b"%d\n" % code)
@@ -63,9 +79,11 @@ class Caller(socketserver.StreamRequestHandler):
 class Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
     def verify_request(self, *_):
         """The first caller pays for the imports, so that a run with none does not."""
-        for name in IMPORTED:
-            import_module(name)
-        gc.freeze()
+        if not gc.get_freeze_count():
+            for name in DRIVER_S if self.server_address.endswith("-drivers") else WORKER_S:
+                import_module(name)
+            Registry.discover()
+            gc.freeze()
         return True
 
 

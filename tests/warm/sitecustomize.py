@@ -2,7 +2,7 @@
 
 Python runs this at start-up, since the tests put its folder on PYTHONPATH. A probe, a torch worker
 or torchrun still gets a process of its own, with the same files, folder and environment. The
-original only waits for it, and passes on no signal.
+original only waits for it, and passes on no signal. So does a driver that has WARM_DRIVER set.
 """
 
 import os
@@ -54,3 +54,8 @@ if (_address := os.environ.get("WARM_SERVER")) and sys.orig_argv[1:2] == ["-P"]:
     _trains = _command[:2] in (["-m", WORKER], ["-m", TORCHRUN]) and "WARM_WORKERS" in os.environ
     if _trains or _command[-1].endswith("_answer()"):
         hand_over(_address, _command)
+    elif os.environ.pop("WARM_DRIVER", None) and _command[:2] == ["-m", "toolkit"]:
+        if _command[2:3] == ["generate"]:  # It imports torch itself.
+            hand_over(_address, _command)
+        elif _command[2:3] != ["resume"]:  # Its exec would close the way back for the exit code.
+            hand_over(f"{_address}-drivers", _command)

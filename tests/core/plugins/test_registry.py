@@ -18,7 +18,7 @@ BROKEN = {
     "circle": (OWNS.format("Recipe('a', extends='b'), Recipe('b', extends='a')"), "extends it"),
 }
 
-OTHERS = ("qwen-lora-sft", "lora-dpo", "lora-kto", "pretrain", "llama3-8b", "qwen3-8b")
+OTHERS = ("qwen-lora-sft", "lora-dpo", "lora-kto", "pretrain", "llama3-8b", "qwen3-8b", "script")
 
 
 def listed(**options):

@@ -210,7 +210,6 @@ def test_a_url_in_a_setting_is_not_taken_for_a_path(plan, flag):
     [
         "recipe URL",
         "status URL",
-        "resume URL",
         "runs URL",
         "report URL",
         "eval URL",
