@@ -1,6 +1,8 @@
 """Llama and Qwen3 under every layout, and what context parallelism and Muon promise."""
 
 import shlex
+import subprocess
+import sys
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -67,6 +69,13 @@ def one_process(tmp_path_factory):
     return run
 
 
+def assert_same_losses(folder, reference, after=0):
+    """For Muon, whose iteration in bf16 magnifies the rounding of a gradient's sum."""
+    for kind in ("metrics", "eval"):
+        expected = {step: x for step, x in series(reference, "loss", kind).items() if step >= after}
+        assert series(folder, "loss", kind) == pytest.approx(expected, abs=1e-4), kind
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [QUICK, *thorough(*(case for case in CASES if case != QUICK))])
 def test_every_layout_trains_as_one_process_does(one_process, case):
@@ -74,11 +83,12 @@ def test_every_layout_trains_as_one_process_does(one_process, case):
     command, reference = one_process(job)
     said = toolkit(*command, *LAYOUTS[layout].split(), "--output-dir", "run").output
     assert ("compiled layers." in said) == ("compiled" in layout)
-    assert_same_run("run", reference)
+    assert_same = assert_same_losses if "Muon" in job else assert_same_run
+    assert_same("run", reference)
     if layout == "CP2 x TP2":
         resume = ["--resume-from-checkpoint", "run/checkpoints/step-000003"]
         toolkit(*command, *resume, *LAYOUTS["PP2"].split(), "--output-dir", "resumed")
-        assert_same_run("resumed", reference, after=4)
+        assert_same("resumed", reference, after=4)
 
 
 @pytest.mark.slow
@@ -162,6 +172,17 @@ def test_on_one_rank_our_muon_is_torch_s_bit_for_bit():
             for optimizer in optimizers:
                 optimizer.step()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_given_the_same_gradients_so_it_is_on_uneven_shards(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", "--nproc-per-node=4"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    subprocess.run(
+        [*torchrun, *rendezvous, Path(__file__).with_name("sharded_muon.py")], check=True
+    )
 
 
 @pytest.mark.slow
