@@ -1,5 +1,6 @@
 """What is installed: a plugin, and a recipe with all that it inherits."""
 
+import copyreg
 import inspect
 from collections import ChainMap
 from collections.abc import Callable, Mapping
@@ -81,8 +82,11 @@ class InstalledRecipe:
             schedules = {name: decay for name, decay in schedules.items() if name not in known}
             fields["lr_decay_style"] = (Literal[(*known, *schedules)], style)
         if added or fields:
-            settings = create_model(settings.__name__, __base__=settings, **fields)
+            own = self._own_settings
+            settings = create_model(own.__name__, __base__=settings, **fields)
             settings._add_on_fields, settings._schedules = tuple(added), schedules
+            if not fields:  # No module holds this class, so a pickle names the recipe's own.
+                copyreg.pickle(settings, lambda it: (object.__new__, (own,), it.__getstate__()))
         return settings
 
     @property
@@ -149,7 +153,9 @@ def _combined(base: type[Settings], extra: type[Settings]) -> type[Settings]:
     declared = {name: extra.model_fields[name] for name in _declared(extra, base)}
     fields: dict[str, Any] = {name: (info.annotation, info) for name, info in declared.items()}
     bases = (base,) if issubclass(base, extra) else (base, extra)
-    return create_model(extra.__name__, __base__=bases, **fields)
+    configs = (*base.model_config.items(), *extra.model_config.items())
+    config = {key: value for key, value in configs if value != Settings.model_config.get(key)}
+    return create_model(extra.__name__, __base__=bases, __cls_kwargs__=config, **fields)
 
 
 def _declared(extra: type[Settings], base: type[Settings]) -> list[str]:
