@@ -15,7 +15,7 @@ CARD = "README.md"
 _FRONT_MATTER = "---\nlibrary_name: transformers\npipeline_tag: text-generation\n---\n"
 # These describe one launch on one machine, and say nothing of the model.
 _OF_THE_LAUNCH = re.compile(
-    r"(resume_|master_|slurm).*|output_dir|node_rank|report_to"
+    r"(resume_|master_|slurm).*|output_dir|node_rank|report_to|mirror_to"
     r"|keep_checkpoints|background_saves|max_restarts|hang_timeout"
 )
 

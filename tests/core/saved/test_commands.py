@@ -112,7 +112,8 @@ def test_a_recipe_without_the_hooks_says_what_it_cannot_do():
 
 def test_a_plugin_generates_and_exports_and_the_card_keeps_secrets_and_paths_out():
     note = "https://me:hunter2@example.org/data?key=hunter3"
-    toolkit("recipe", "shipper", "--note", note, "--output-dir", Path("run").absolute())
+    places = ["--output-dir", Path("run").absolute(), "--mirror-to", Path("store").absolute()]
+    toolkit("recipe", "shipper", "--note", note, *places)
     done = toolkit("generate", "run", "--prompt", "[b]Hi", "--temperature", 1)
     assert done.stdout == "[b]Hi 6 final\n"
     assert "a remark" in done.stderr
