@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from toolkit import Job, RunFolder, UserError, size_text
+from toolkit import RunFolder, UserError, size_text
 from toolkit_mirror.index import (
     EVENTS,
     FINAL,
@@ -22,6 +22,7 @@ from toolkit_mirror.index import (
     locked,
 )
 from toolkit_mirror.store import Store
+from toolkit_mirror.upload import History
 
 _STAGING = ".mirror.partial"
 _ELSEWHERE = "Give another --output-dir."
@@ -139,13 +140,10 @@ class _Fetch:
                 f"Every checkpoint in {self._store.url} is damaged.", fix, code="mirror"
             )
         usable = [step for step in listed if step <= newest]
-        if (best := self._index.best_step) not in usable:
-            scored = (e for e in Job(self._staging).evaluations() if e["loss"] is not None)
-            best = min(((e.loss, e.step) for e in scored if e.step in usable), default=(0, newest))[
-                1
-            ]
-        if best is not None and best != newest:
-            self._part(listed[best])
+        best = self._index.best_step, History.of(self._staging).best_among(usable)
+        for step in usable[:-1]:
+            if step in best:
+                self._part(listed[step])
         return None
 
     def _part(self, part: str) -> bool:
@@ -162,11 +160,13 @@ class _Fetch:
         def download(name: str) -> None:
             if problems:
                 return
-            found = self._store.download(f"{part}/{name}", self._staging / part / name)
-            if found != files[name].sha256:
-                problems.append(
-                    f"{name} {'does not match its checksum' if found else 'is missing'}"
-                )
+            for _ in range(
+                2
+            ):  # A damaged part is deleted from the store, so one read is not proof.
+                found = self._store.download(f"{part}/{name}", self._staging / part / name)
+                if found == files[name].sha256:
+                    return
+            problems.append(f"{name} {'does not match its checksum' if found else 'is missing'}")
 
         self._store.each(download, files)
         if problems:

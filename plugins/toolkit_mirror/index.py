@@ -28,15 +28,15 @@ _CHECKPOINT = "checkpoints/step-"
 _OF_A_RUN = {RUN_FILE, EVENTS, REPORT, PREPARED, FINAL, "checkpoints", "trackers"}
 
 
-def _inside(name: str) -> str:
+def inside(name: str) -> str:
     if "\0" in name or {"", ".", ".."} & {*name.split("/")}:
         raise ValueError("a file's name leads out of its folder")
     return name
 
 
-_Name = Annotated[str, AfterValidator(_inside)]
+_Name = Annotated[str, AfterValidator(inside)]
 _Part = Annotated[str, Field(pattern=r"^(prepared|final|checkpoints/step-[0-9]{1,19})$")]
-_Tracker = Annotated[str, Field(pattern=r"^trackers/"), AfterValidator(_inside)]
+_Tracker = Annotated[str, Field(pattern=r"^trackers/"), AfterValidator(inside)]
 
 
 class File(NamedTuple):

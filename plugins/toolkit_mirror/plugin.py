@@ -34,13 +34,16 @@ def register_commands() -> dict[str, Callable[..., None]]:
 def preflight(run: Run[MirrorSettings]) -> list[Finding]:
     if not (url := run.settings.mirror_to) or run.settings.node_rank:  # Only node 0 copies.
         return []
-    from toolkit_mirror.index import Receipt, index_to_extend, progress_of, taken
+    from toolkit_mirror.index import Receipt, index_to_extend
     from toolkit_mirror.store import Store, StoreError
+    from toolkit_mirror.upload import check_start
 
     try:
         index = index_to_extend(store := Store(url), run.folder)
-        if index.checkpoints() and not run.settings.resume_from_checkpoint:
-            raise taken(f"The mirror {url} holds this folder's run{progress_of(index)}.", store)
+        findings = []
+        if run.resume or not run.settings.resume_from_checkpoint:  # Else core has refused it.
+            start = run.resume.step if run.resume else None
+            findings = check_start(store, index, run.folder, start)
         store.test_writing(leave_no_folder=run.dry_run)
     except UserError as error:
         found = replace(error.findings[0], scope="folder")
@@ -50,7 +53,7 @@ def preflight(run: Run[MirrorSettings]) -> list[Finding]:
             fix = f"{found.fix} The run goes on, and the copy is retried."
             found = replace(found, severity="warning", fix=fix)
         return [found]
-    return []
+    return findings
 
 
 @hookimpl

@@ -1,5 +1,6 @@
 """The files under one URL, through fsspec. Any failure of the store is raised as a `StoreError`."""
 
+import errno
 import hashlib
 import io
 import os
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
 from toolkit import UserError
 
@@ -92,6 +94,7 @@ class Store:
                     self._heed_halt()
                     digest.update(block)
                     stream.write(block)
+            self._sync(name)
         return digest.hexdigest()
 
     def replace(self, source: BinaryIO, name: str) -> None:
@@ -100,6 +103,7 @@ class Store:
         self.upload(source, partial)
         with self._asking("write to"):
             self._fs.mv(self._path(partial), self._path(name))
+            self._sync(posixpath.dirname(name))
 
     def delete(self, name: str) -> None:
         with self._asking("delete from"), suppress(FileNotFoundError):
@@ -157,6 +161,20 @@ class Store:
         with suppress(FileNotFoundError):
             if self._fs.isdir(path) and not self._fs.ls(path, detail=False):
                 self._fs.rmdir(path)
+
+    def _sync(self, name: str) -> None:
+        """A mounted disk outlives the machine, but the page cache does not."""
+        if not isinstance(self._fs, LocalFileSystem):
+            return
+        for entry in (Path(name), *Path(name).parents):
+            descriptor = os.open(Path(self._root, entry), os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # As in FUSE.
+                    raise
+            finally:
+                os.close(descriptor)
 
     def _heed_halt(self) -> None:
         if self.halted.is_set():

@@ -6,7 +6,9 @@ before any of them changes. A kill at any moment therefore leaves every listed p
 
 import hashlib
 import json
+import math
 import posixpath
+import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,7 +16,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from toolkit import RunFolder, UserError, open_run
+from toolkit import Checkpoint, Finding, RunFolder, UserError, open_run
 from toolkit_mirror.index import (
     EVENTS,
     FINAL,
@@ -26,6 +28,7 @@ from toolkit_mirror.index import (
     Index,
     Receipt,
     index_to_extend,
+    inside,
     locked,
 )
 from toolkit_mirror.store import Store
@@ -46,6 +49,7 @@ class History:
     ended: str | None = None
     keep: int = 0
     """An external trainer's own limit on checkpoints."""
+    losses: dict[int, float] = field(default_factory=dict)
 
     @classmethod
     def of(cls, folder: Path) -> "History":
@@ -55,11 +59,19 @@ class History:
             history.ended = event.get("status") if kind == "finish" else None
             if kind == "start":
                 history.abandoned |= {name for name, at in saved.items() if at > step}
+                history.losses = {at: loss for at, loss in history.losses.items() if at <= step}
+            elif kind == "eval" and step and isinstance(loss := event.get("loss"), int | float):
+                history.losses[step] = loss
             elif kind == "checkpoint" or history.ended == "completed":
                 saved[name := FINAL if history.ended else step] = step
                 history.abandoned.discard(name)
                 history.keep = event.get("keep", history.keep)
         return history
+
+    def best_among(self, steps: Collection[int]) -> int | None:
+        """The one with the lowest held-out loss, or the first of several."""
+        scored = [step for step in sorted(steps) if self.losses.get(step, math.inf) < math.inf]
+        return min(scored, key=self.losses.__getitem__, default=None)
 
 
 class Upload:
@@ -157,7 +169,9 @@ class Upload:
     def _kept(self, steps: Collection[int]) -> set[int]:
         if not self._keep or len(steps) <= self._keep:
             return {*steps}
-        return {*sorted(steps)[-self._keep :], self._best_step() or 0} & {*steps}
+        # The run's best may be yet to arrive, or deleted here, so the best of these stays too.
+        best = self._best_step(), History.of(self._folder).best_among(steps)
+        return {*sorted(steps)[-self._keep :], *(step for step in steps if step in best)}
 
     def _best_step(self) -> int | None:
         return open_run(self._folder).status().best_step
@@ -168,7 +182,10 @@ class Upload:
         try:
             if self._unusable.get(part) == (inode := path.stat().st_ino):
                 return False
-            self._copy_part(part, _checkpoint_files(path))
+            files = _checkpoint_files(path)
+            if self._index.parts.get(part, files) != files and Checkpoint(0, path).damage():
+                raise _Changed  # Before the store's copy has made way for it.
+            self._copy_part(part, files)
         except (_Changed, FileNotFoundError):
             self._unusable[part] = inode
             return False
@@ -178,9 +195,12 @@ class Upload:
         path = self._folder / part
         found = (file.relative_to(path) for file in sorted(path.rglob("*")) if file.is_file())
         names = [str(name) for name in found if not any(p.endswith(".partial") for p in name.parts)]
+        files = {name: _describe(path / name) for name in names}
+        if part == FINAL and files.items() <= self._index.parts.get(part, {}).items():
+            return  # What the user has deleted from it stays in the store.
         try:
-            if names:
-                self._copy_part(part, {name: _describe(path / name) for name in names})
+            if files:
+                self._copy_part(part, files)
         except _Changed:
             message = f"{path} changed while it was being copied."
             raise UserError(message, code="mirror") from None
@@ -190,9 +210,11 @@ class Upload:
         if index.parts.get(part) == files:
             return
         self._say(f"Copying {part}")
-        self._withdraw([part])
+        if not index.parts.get(part, {}).items() <= files.items():  # Else it only gains files.
+            self._withdraw([part])
+        new = [name for name in files if name not in index.parts.get(part, ())]
         stale = {*index.unfinished.get(part, ())} - files.keys()
-        index.unfinished[part] = sorted({*stale, *files})
+        index.unfinished[part] = sorted({*stale, *new})
         self._commit()
 
         def send(name: str) -> None:
@@ -207,9 +229,10 @@ class Upload:
             if self._sent[key] != files[name].sha256:
                 raise _Changed
 
-        self._delete(part, stale | ({MANIFEST} & files.keys()))
-        self._store.each(send, [name for name in files if name != MANIFEST])
-        self._store.each(send, {MANIFEST} & files.keys())
+        self._delete(part, stale | ({MANIFEST} & {*new}))
+        self._store.each(send, [name for name in new if name != MANIFEST])
+        self._confirm_ownership()
+        self._store.each(send, {MANIFEST} & {*new})
         # A resume from this part needs the events up to it, so they go before the index.
         self._copy_records()
         index.parts[part] = files
@@ -240,7 +263,8 @@ class Upload:
         """Take these parts off the list, and then delete their files."""
         index = self._index
         if listed := [part for part in parts if part in index.parts]:
-            index.unfinished |= {part: [*index.parts.pop(part)] for part in listed}
+            for part in listed:
+                index.unfinished[part] = [*index.unfinished.get(part, ()), *index.parts.pop(part)]
             self._commit()
             self._delete_unfinished(listed)
 
@@ -265,12 +289,51 @@ class Upload:
             self._store.delete_if_empty(folder)
 
     def _commit(self, ended: str | None = None) -> None:
+        self._confirm_ownership()
+        self._index.ended = ended
+        self._index.write(self._store, self._folder)
+
+    def _confirm_ownership(self) -> None:
         """An upload may take an hour, in which another machine may have taken the run over."""
-        index = self._index
-        if (stored := Index.read(self._store)) and stored.revision != index.revision:
+        if (stored := Index.read(self._store)) is None:
+            if self._index.revision:  # The next try starts a new index, and sends everything.
+                message = f"The mirror {self._store.url} was emptied or unmounted during the copy."
+                raise UserError(message, "Check the store.", code="mirror")
+        elif stored.revision != self._index.revision:
             index_to_extend(self._store, self._folder)
-        index.ended = ended
-        index.write(self._store, self._folder)
+
+
+def check_start(store: Store, index: Index, folder: Path, start: int | None) -> list[Finding]:
+    """A launch from the step `start` deletes later work, which must not be the only copy."""
+    damaged = Receipt.read(folder).damaged.get(index.id, ())
+    abandoned = History.of(folder).abandoned
+    later = {
+        step: part
+        for step, part in index.checkpoints().items()
+        if (start is None or step > start) and part not in damaged and step not in abandoned
+    }
+    if later:
+        newest = Checkpoint(max(later), folder / later[max(later)])
+        if start is not None and not newest.damage():  # So the user has chosen to go back.
+            message = f"Going back to step {start:,} deletes from {store.url} the later "
+            message += f"checkpoints, up to step {newest.step:,}, and final/."
+            return [
+                Finding("warning", "mirror", message, "To keep them, give another --mirror-to.")
+            ]
+        what = f"the checkpoint of step {newest.step:,}"
+    elif (
+        start is None
+        and FINAL in index.parts.keys() - {*damaged, *abandoned}
+        and not (folder / FINAL).exists()
+    ):
+        what = "final/"
+    else:
+        return []
+    begin = "the beginning" if start is None else f"step {start:,}"
+    message = f"The mirror {store.url} holds {what}, and a start from {begin} would replace it."
+    resume = shlex.join(["toolkit", "resume", store.url, "--output-dir", "NEW"])
+    fix = f"Give another --mirror-to, or go on from the mirror: {resume}"
+    raise UserError(message, fix, code="mirror-taken")
 
 
 def _checkpoint_files(path: Path) -> Files:
@@ -279,10 +342,10 @@ def _checkpoint_files(path: Path) -> Files:
         manifest = json.loads((path / MANIFEST).read_bytes())
         sums = manifest.get("sha256", {})
         files = {
-            name: File(size, sums.get(name) or _describe(path / name).sha256)
+            inside(name): File(size, sums.get(name) or _describe(path / name).sha256)
             for name, size in manifest["files"].items()
         }
-    except (ValueError, KeyError, AttributeError):
+    except (ValueError, KeyError, AttributeError, TypeError):
         raise _Changed from None
     return files | {MANIFEST: _describe(path / MANIFEST)}
 

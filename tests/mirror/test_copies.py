@@ -1,22 +1,28 @@
 """Copying to a folder and fetching from it, in this process."""
 
 import json
+import os
+import pickle
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from pydantic import ConfigDict
 
-from tests.support import events, install_plugin, toolkit
-from toolkit import UserError, open_run
+from tests.support import events, install_plugin, thorough, toolkit
+from toolkit import Recipe, Settings, UserError, open_run
+from toolkit.plugins.registry import Registry
 from toolkit.runs.checkpoints import write_manifest
 from toolkit.runs.events import append_event
 from toolkit.support.redaction import redact_values
 from toolkit_mirror import store as stores
 from toolkit_mirror.fetch import fetch
+from toolkit_mirror.index import Index
 from toolkit_mirror.settings import store_url
 from toolkit_mirror.store import Store, StoreError
-from toolkit_mirror.upload import Upload
+from toolkit_mirror.upload import Upload, check_start
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +115,7 @@ def test_a_fetch_takes_the_newest_and_the_best_and_follows_a_store_that_moved(ru
     assert steps("moved") == [2, 4, 6, 8]
 
 
-@pytest.mark.parametrize("limit", [6, 8, 9, 10, 13, 23, 25])
+@pytest.mark.parametrize("limit", [8, 25, *thorough(6, 9, 10, 13, 23)])
 def test_a_copy_that_breaks_off_is_never_complete_and_can_be_finished(run, url, limit):
     with pytest.raises(StoreError):
         Upload(Failing(url, limit), run, 0).run()
@@ -187,6 +193,115 @@ def test_going_back_replaces_a_step_and_drops_the_later_ones(run, url):
     assert contents("store/checkpoints") == contents(run / "checkpoints")
     assert steps("store") == [2, 6]
     assert not Path("store/final").exists()
+
+
+def test_a_start_is_refused_if_it_would_delete_the_only_copy_of_later_work(run, url):
+    def starting_at(step):
+        return check_start(store := Store(url), Index.read(store), run, step)
+
+    copy(run, url)
+    assert starting_at(8) == []
+    (warning,) = starting_at(4)
+    assert "deletes from" in warning.message
+    for harm in (lambda path: (path / "weight.json").write_text("0"), shutil.rmtree):
+        harm(run / "checkpoints/step-000008")
+        with pytest.raises(UserError, match="checkpoint of step 8, and a start from step 6 would"):
+            starting_at(6)
+    go_back(run, to=2, write=4)  # The choice has been made, though the store has yet to hear.
+    assert starting_at(4) == []
+
+
+def test_a_fresh_start_does_not_replace_the_only_copy_of_final(run, url):
+    shutil.rmtree(run / "checkpoints")
+    copy(run, url)
+    shutil.rmtree(run / "final")
+    with pytest.raises(UserError, match="holds final/, and a start from the beginning"):
+        check_start(store := Store(url), Index.read(store), run, None)
+
+
+def test_the_store_s_best_stays_until_a_better_one_has_arrived(run, url):
+    copy(run, url)
+    append_event(run, "eval", step=10, loss=0.5)
+    shutil.copytree(run / "checkpoints/step-000008", tenth := run / "checkpoints/step-000010")
+    (tenth / "weight.json").write_text("Damaged, so it never arrives.")
+    assert copy(run, url, keep=1) == [10]
+    assert steps("store") == steps(fetched(url)) == [4, 8]
+
+
+def test_a_best_that_is_deleted_locally_is_still_kept_and_fetched(run, url):
+    copy(run, url)
+    shutil.rmtree(run / "checkpoints/step-000004")
+    copy(run, url, keep=1)
+    assert 4 in steps(fetched(url))
+
+
+@pytest.mark.parametrize("harm", [('"weight.json"', '"weight.jsun"'), ('"weight', '"../weight')])
+def test_a_manifest_that_is_damaged_locally_does_not_cost_the_store_s_copy(run, url, harm):
+    copy(run, url)
+    before, manifest = (
+        contents("store/checkpoints"),
+        run / "checkpoints/step-000008/checkpoint.json",
+    )
+    manifest.write_text(manifest.read_text().replace(*harm))
+    assert copy(run, url) == [8]
+    assert contents("store/checkpoints") == before
+
+
+def test_final_stays_whole_in_the_store_when_files_are_added_or_deleted_locally(run, url):
+    copy(run, url)
+    (run / "final/notes").write_text("Mine.")
+    with pytest.raises(StoreError):
+        Upload(Failing(url, 1), run, 0).run()
+    assert (fetched(url) / "final/weight.json").exists()
+    copy(run, url)
+    (run / "final/weight.json").unlink()
+    copy(run, url)
+    assert contents("store/final").keys() == {"notes", "weight.json"}
+
+
+def test_one_bad_read_does_not_condemn_a_checkpoint(run, url, monkeypatch):
+    copy(run, url)
+    blocks, bad = Store._blocks, {"checkpoints/step-000008/weight.json": [b"?"]}
+    monkeypatch.setattr(Store, "_blocks", lambda it, name: bad.pop(name, 0) or blocks(it, name))
+    assert (steps(fetched(url)), bad) == ([4, 8], {})
+
+
+@pytest.mark.parametrize("change", ["emptied", "taken over"])
+def test_a_store_that_changes_during_an_upload_gets_nothing_more(run, url, change):
+    store = Failing(url)
+
+    def upload(source, name):
+        sent = Failing.upload(store, source, name)
+        if name == "checkpoints/step-000008/weight.json":
+            shutil.rmtree("store") if change == "emptied" else copy(fetched(url), url)
+        return sent
+
+    store.upload = upload
+    with pytest.raises(UserError, match=r"was emptied|another copy of this run"):
+        Upload(store, run, 0).run()
+    assert store.uploaded[-1] == "checkpoints/step-000008/weight.json"
+
+
+def test_a_mounted_store_is_flushed_to_its_disk(run, url, monkeypatch):
+    flushed = set()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.add(os.fstat(descriptor).st_ino))
+    copy(run, url)
+    assert {path.stat().st_ino for path in Path("store").rglob("*")} <= flushed
+
+
+class Lenient(Settings):
+    model_config = ConfigDict(allow_inf_nan=True)
+
+    limit: float = 1
+
+
+def test_the_add_on_leaves_a_recipe_s_settings_their_name_their_config_and_their_pickle():
+    recipe = replace(Registry.discover().recipes[0], lineage=(Recipe("own", "", Lenient),))
+    settings = recipe.settings(limit="inf")
+    assert (type(settings).__name__, settings.mirror_to) == ("Lenient", None)
+    copied = pickle.loads(pickle.dumps(settings))
+    assert isinstance(copied, Lenient)
+    assert copied.model_dump() == Lenient(limit="inf").model_dump()
 
 
 def test_another_run_and_a_stale_copy_cannot_write_to_the_store(run, completed, url):

@@ -57,6 +57,7 @@ def test_a_slow_store_holds_up_only_pruning(url, start):
     assert contents("store/final") == contents("run/final") != {}
 
 
+@pytest.mark.thorough
 def test_a_dead_store_is_reported_and_the_copy_can_be_finished(url, start):
     Path("down").write_text("checkpoints")
     driver = start(*COUNTER, "--mirror-to", url, "--keep-checkpoints", 1)
@@ -73,6 +74,7 @@ def test_a_dead_store_is_reported_and_the_copy_can_be_finished(url, start):
     assert contents("store/final") == contents("run/final") != {}
 
 
+@pytest.mark.thorough
 def test_a_dry_run_tests_the_store_and_leaves_nothing(url, tmp_path):
     assert errors(plan(*COUNTER, "--mirror-to", f"{url}/a/b")) == []
     assert [path.name for path in tmp_path.iterdir()] == ["site"]
@@ -138,6 +140,23 @@ def test_a_restart_does_not_wait_for_the_store(url, start):
     Path("slow").unlink()
     assert "incomplete" not in driver.communicate()[0]
     assert steps("store") == [2, 4]
+
+
+@pytest.mark.thorough
+def test_a_resume_from_a_damaged_folder_does_not_delete_the_store_s_good_checkpoint(url):
+    toolkit(*COUNTER, "--mirror-to", url, "--stop-at-step", 4)
+    Path("run/checkpoints/step-000004/weight.json").write_text("")
+    assert f"toolkit resume {url} --output-dir" in toolkit("resume", "run", expect=2).output
+    assert steps("store") == [2, 4]
+
+
+@pytest.mark.thorough
+def test_the_best_model_is_chosen_on_a_blank_machine(url):
+    flags = ["--load-best-model-at-end", "--keep-checkpoints", 1, "--held-out", "5 5 1 3"]
+    toolkit(*COUNTER, *flags, "--mirror-to", url, "--stop-at-step", 4)
+    shutil.rmtree("run")
+    toolkit("resume", url)
+    assert json.loads(Path("store/final/weight.json").read_text())[0] == sum(range(16))
 
 
 @pytest.mark.thorough

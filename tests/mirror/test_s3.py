@@ -77,11 +77,14 @@ def test_a_run_killed_in_an_upload_resumes_on_a_blank_machine_to_the_same_weight
                 wait_until(lambda: events("run", "finish"))
                 shutil.copytree("run", unbroken, ignore=shutil.ignore_patterns(".*"))
         finally:
-            family = psutil.Process(driver.pid).children(recursive=True)
+            family = (
+                [] if driver.returncode is not None else psutil.Process(driver.pid).children(True)
+            )
             driver.kill()
-            for process in (*family, *processes_of("run")):
+            for process in family + processes_of("run"):
                 with suppress(psutil.Error):
                     process.kill()
+    wait_until(lambda: not processes_of("run"))  # A dying worker could still write to the folder.
     assert (driver.returncode, link.stalled.is_set()) == (-signal.SIGKILL, True)
     link.cut()
     index = json.loads(Store(url).read("mirror.json"))
