@@ -6,7 +6,7 @@ Four more modules are public: `toolkit.data`, `toolkit.testing` and, inside work
 
 from toolkit.api.jobs import Job, Plan, open_run, plan, start
 from toolkit.hookspecs import hookimpl
-from toolkit.launch.megatron import MegatronWatcher, last_error
+from toolkit.launch.megatron import MegatronWatcher
 from toolkit.launch.msrun import msrun
 from toolkit.machine.detection import Accelerator, Machine
 from toolkit.plugins.recipe import Recipe
@@ -64,7 +64,6 @@ __all__ = [
     "blank",
     "hookimpl",
     "installed_families",
-    "last_error",
     "msrun",
     "open_run",
     "plan",

@@ -18,13 +18,12 @@ from typing import Any
 
 HOME = ".script"  # In the run folder. It holds a channel for each worker, and these three.
 SAVING = "saving"  # Names the Trainer's checkpoint folder for as long as that is being written.
-RAISED = (
-    "raised-"  # And a rank that has raised. The oldest such file tells a cause from its effects.
-)
+RAISED = "raised-"  # And a rank that has raised. The oldest tells a cause from its effects.
 WATCHING = "watching"  # Rank 0's worker knows where this launch's lines begin in the logs.
 # The files of a channel: the script's records, the worker's request, and the script's heartbeat.
 RECORDS, STOP, BEAT = "records.jsonl", "stop", "beat"
 CHANNEL, RESUME = "TOOLKIT_SCRIPT_CHANNEL", "TOOLKIT_RESUME_FROM"
+TRAINER_STATE, MANIFEST = "trainer_state.json", "checkpoint.json"
 STOPPED_STATUS = 128 + signal.SIGTERM
 _BEAT_SECONDS = 0.5
 
@@ -48,9 +47,11 @@ def report_exceptions() -> None:
     def hook(kind: type[BaseException], *details: Any) -> None:
         if (channel := folder()) and os.getpid() == pid and kind is not KeyboardInterrupt:
             with suppress(OSError):
+                # Where the log will have it. Its text may hold a secret, and only logs are masked.
+                place = {"name": kind.__name__, "at": os.fstat(2).st_size}
                 if launcher_rank() is not None:
-                    channel.with_name(f"{RAISED}{rank()}").touch()
-                send("raised")
+                    channel.with_name(f"{RAISED}{rank()}").write_text(json.dumps(place))
+                send("raised", **place)
         show(kind, *details)
 
     sys.excepthook = hook
@@ -64,7 +65,14 @@ def launcher_rank() -> int | None:
 
 
 def rank() -> int:
-    return launcher_rank() or 0
+    """A script that spawns its own ranks gives them no variable."""
+    dist = _distributed()
+    return dist.get_rank() if dist else launcher_rank() or 0
+
+
+def _distributed() -> Any:
+    dist: Any = sys.modules.get("torch.distributed")
+    return dist if dist and dist.is_available() and dist.is_initialized() else None
 
 
 def staging(step: int) -> Path:
@@ -73,19 +81,49 @@ def staging(step: int) -> Path:
     return channel.parents[1] / "checkpoints" / f".step-{step:06}.script.partial"
 
 
+def is_whole(folder: Path, ranks: int = 1) -> bool:
+    """Whether a Trainer has finished a checkpoint: each rank's RNG state, and then its own."""
+    try:
+        json.loads((folder / TRAINER_STATE).read_bytes())
+    except (OSError, ValueError):
+        return False
+    import zipfile
+
+    states = {path.name for path in folder.glob("rng_state_*.pth")}
+    if ranks > 1:
+        states |= {f"rng_state_{at}.pth" for at in range(ranks)}
+    paths = (*folder.glob("rng_state.pth"), *(folder / name for name in states))
+    return all(map(zipfile.is_zipfile, paths))
+
+
 def is_asked_to_stop() -> bool:
     return Path(os.environ[CHANNEL], STOP).exists()
 
 
 def any_rank(flag: bool) -> bool:
     """Whether `flag` is true on any rank of torch.distributed. It waits for them all."""
-    dist: Any = sys.modules.get("torch.distributed")
-    if not (dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+    if not ((dist := _distributed()) and dist.get_world_size() > 1):
         return flag
-    devices = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
-    count = sys.modules["torch"].tensor(int(flag), device="cpu" if "cpu" in devices else devices[0])
+    torch = sys.modules["torch"]
+    count = torch.tensor(int(flag), device=_device(torch, dist))
     dist.all_reduce(count)
     return bool(count.item())
+
+
+def _device(torch: Any, dist: Any) -> str:
+    """Where the default process group takes its tensors."""
+    if hasattr(dist, "get_backend_config"):
+        kinds = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
+    else:  # Before torch 2.
+        kinds = [{"nccl": "cuda", "hccl": "npu"}.get(dist.get_backend(), "cpu")]
+    if "cpu" in kinds:
+        return "cpu"
+    devices: Any = getattr(torch, kinds[0], None)
+    if not hasattr(devices, "memory_allocated") or devices.memory_allocated():
+        return kinds[0]
+    # The script never set its current device, and NCCL refuses two ranks on one.
+    places = [devices.current_device(), *range(devices.device_count())]
+    return f"{kinds[0]}:{max(places, key=devices.memory_allocated)}"
 
 
 def _obey_only_the_parent() -> None:

@@ -129,9 +129,17 @@ def prepare(run: Run[ScriptSettings], say: Callable[[str], None]) -> dict[str, A
     note = home / channel.SAVING
     if run.settings.node_rank == 0 and note.exists():
         # The script's own search for its last checkpoint must not find this one.
-        if (folder := Path(note.read_text())).name and folder.is_dir():
+        folder = Path(note.read_text())
+        if folder.name and folder.is_dir() and not _is_finished(run, folder, note):
             names = (folder.with_name(f".{folder.name}.incomplete-{n}") for n in count(1))
             target = folder.rename(next(name for name in names if not name.exists()))
             say(f"{folder} was being written when the script ended. It is now {target.name}.")
         note.unlink()
     return {"command": command.words(run)}
+
+
+def _is_finished(run: Run[ScriptSettings], folder: Path, note: Path) -> bool:
+    """The kill may have come just after the save, or the user may have trained there since."""
+    return channel.is_whole(folder, run.settings.world_size) and (
+        (folder / channel.TRAINER_STATE).stat().st_mtime_ns > note.stat().st_mtime_ns
+    )

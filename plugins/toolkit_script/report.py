@@ -47,13 +47,19 @@ def checkpoint(step: int, path: str | os.PathLike[str]) -> None:
     source, staged = Path(path), channel.staging(int(step))
     if staged.resolve().is_relative_to(source.resolve()):
         raise ValueError(f"{source} holds the run folder. Save the checkpoint in one of its own.")
+    if (source / channel.MANIFEST).exists() or source.name == channel.MANIFEST:
+        raise ValueError(f"{channel.MANIFEST} is the name of the run's own file. Use another.")
     if staged.exists():  # This step has just been reported.
         return
-    if source.is_dir():
-        shutil.copytree(source, staged)
-    else:
-        staged.mkdir(parents=True)
-        shutil.copy2(source, staged)
+    try:
+        if source.is_dir():
+            shutil.copytree(source, staged)
+        else:
+            staged.mkdir(parents=True)
+            shutil.copy2(source, staged)
+    except BaseException:  # Or a second try would take it for reported.
+        shutil.rmtree(staged, ignore_errors=True)
+        raise
     channel.send("checkpoint", step=int(step), staged=staged.name)
 
 

@@ -43,6 +43,7 @@ class _TrainerFinder:
         if name != "transformers.trainer":
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
+        others = (finder for finder in others if hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec and spec.loader:
             spec.loader = _Extending(spec.loader)  # type: ignore[assignment]

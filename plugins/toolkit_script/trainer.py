@@ -7,11 +7,11 @@ import os
 import re
 import shutil
 import time
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import wraps
 from itertools import count
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,8 @@ def extend(trainer_class: Any) -> None:
                 )
             return train(self, resume_from_checkpoint, *more, **named)
         start = report.begin() or _whole(resume_from_checkpoint, self.args.output_dir)
+        if report.begin() and self.args.load_best_model_at_end:
+            _restore_best(start, self.args)
         reporter = _Reporter(self)
         self.add_callback(reporter)
         with reporter.training():
@@ -52,6 +54,8 @@ def extend(trainer_class: Any) -> None:
     trainer_class.train = followed
     trainer_class._save_checkpoint = _kept(trainer_class._save_checkpoint)
     trainer_class.save_model = _noted(trainer_class.save_model)
+    if hasattr(trainer_class, "_determine_best_metric"):
+        trainer_class._determine_best_metric = _or_stopping(trainer_class._determine_best_metric)
 
 
 def _reporter(trainer: Any) -> _Reporter | None:
@@ -66,6 +70,17 @@ def _kept(save: Any) -> Any:
         return save(self, *arguments, **named)
 
     return save_checkpoint
+
+
+def _or_stopping(is_best: Any) -> Any:
+    """With save_strategy="best", this result decides whether the step is saved."""
+
+    @wraps(is_best)
+    def determine_best_metric(self: Any, *arguments: Any, **named: Any) -> Any:
+        reporter = _reporter(self)
+        return is_best(self, *arguments, **named) or bool(reporter and reporter.is_stopping)
+
+    return determine_best_metric
 
 
 def _noted(save: Any) -> Any:
@@ -90,7 +105,9 @@ class _Reporter(TrainerCallback):
     def __init__(self, trainer: Any) -> None:
         self._trainer, self.has_ended = trainer, False
         self._listener: channel.Listener | None = None
-        self._stopping, self._saved_step = False, -1
+        self._is_asked = self.is_stopping = False
+        self._saved_step = self._evaluated_step = -1
+        self._can_resume = True
         self._logged: tuple[int, float, int] = (0, 0.0, 0)  # The step, the time and the tokens.
 
     @contextmanager
@@ -124,20 +141,29 @@ class _Reporter(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         assert self._listener
         # After the last step, the script is left to finish.
-        if self._listener.should_stop() and state.global_step < state.max_steps:
-            self._stopping = control.should_save = True
-            if args.save_strategy == "best":  # An evaluation would overrule the save.
-                control.should_evaluate = False
+        self._is_asked = self._listener.should_stop() and state.global_step < state.max_steps
+        # A resume would skip what the epoch's end still has to do, such as an evaluation.
+        if self._is_asked and state.epoch % 1:
+            self.is_stopping = control.should_save = True
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._is_asked and not control.should_training_stop:
+            self.is_stopping = control.should_save = True
 
     def on_log(self, args: Any, state: Any, control: Any, **named: Any) -> None:
         if not state.is_world_process_zero:
             return
-        logs = {n: v for n, v in named["logs"].items() if isinstance(v, (int, float))}
+        logs = {str(n): float(v) for n, v in named["logs"].items() if isinstance(v, Real)}
         if "loss" in logs:
             values = {_RENAMED.get(name, name): value for name, value in logs.items()}
             channel.send("metrics", step=state.global_step, values=self._speed(state) | values)
         # With several evaluation sets, each logs an eval_NAME_loss of its own.
         elif losses := [name for name in logs if re.fullmatch(r"eval_(.+_)?loss", name)]:
+            # After training, it may be of other data, or of the best checkpoint's weights.
+            is_repeat = state.global_step == self._evaluated_step or args.load_best_model_at_end
+            if self.has_ended and is_repeat:
+                return
+            self._evaluated_step = state.global_step
             values = {n[5:]: value for n, value in logs.items() if n.startswith("eval_")}
             values = {n: v for n, v in values.items() if not n.endswith(("runtime", "per_second"))}
             values.setdefault("loss", logs[losses[0]])
@@ -159,25 +185,34 @@ class _Reporter(TrainerCallback):
             for file in _files(folder):
                 with suppress(FileNotFoundError):
                     if file.stat().st_nlink > 1:
-                        file.unlink()
+                        _move(file, _aside(folder) / file.relative_to(folder))
         channel.any_rank(False)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step, leads = state.global_step, state.is_world_process_zero
         is_new, self._saved_step = step > self._saved_step, step
+        folder, staged = self._folder(), channel.staging(step)
         channel.any_rank(False)  # Every rank has written its part.
         if leads:
             _note().unlink(missing_ok=True)
+        # A subclass may save elsewhere, or too little to resume from.
+        if channel.any_rank(leads and not (folder / channel.TRAINER_STATE).is_file()):
+            if self._can_resume:
+                message = f"{folder} has no {channel.TRAINER_STATE}, so the run cannot keep it."
+                _warn(message, "For a resume, let the Trainer's own _save_checkpoint run.")
+            is_new = self._can_resume = False
         if leads and is_new:
-            _gather(self._folder(), channel.staging(step))
+            _gather(folder, staged)
         channel.any_rank(False)
         if is_new and not leads and args.local_process_index == 0:
-            _gather(self._folder(), channel.staging(step))  # What is only on this node's disk.
+            _gather(folder, staged)  # What is only on this node's disk.
         channel.any_rank(False)
         if leads and is_new:
-            staged = channel.staging(step).name
-            channel.send("checkpoint", step=step, staged=staged, keep=args.save_total_limit)
-        if self._stopping:
+            channel.send("checkpoint", step=step, staged=staged.name, keep=args.save_total_limit)
+        if args.local_process_index == 0:
+            _put_back(folder)
+        # If a callback has just ended the training, a resume would train on.
+        if self.is_stopping and not control.should_training_stop:
             channel.send("stopping", step=step)
             channel.any_rank(False)  # A launcher kills the other ranks once one has exited.
             # What follows train() in the script would treat the model as fully trained.
@@ -199,9 +234,9 @@ def _whole(asked: Any, output_dir: str) -> Any:
     found = (path for path in parent.glob("checkpoint-*") if path.name[11:].isdecimal())
     saved = sorted(found, key=lambda path: int(path.name[11:]))
     wanted = saved[-1] if asked is True and saved else parent / Path(str(asked)).name
-    if wanted not in saved or _is_whole(wanted):
+    if wanted not in saved or channel.is_whole(wanted):
         return asked
-    start = next(filter(_is_whole, reversed(saved[: saved.index(wanted)])), None)
+    start = next(filter(channel.is_whole, reversed(saved[: saved.index(wanted)])), None)
     instead = f"from {start}" if start else "from the beginning"
     _warn(
         f"The script asked to resume from {wanted}, which is half written.", f"It starts {instead}."
@@ -209,13 +244,44 @@ def _whole(asked: Any, output_dir: str) -> Any:
     return start
 
 
-def _is_whole(folder: Path) -> bool:
-    """Each rank writes its RNG state last, and then rank 0 writes the Trainer's state."""
-    try:
-        json.loads((folder / "trainer_state.json").read_bytes())
-    except (OSError, ValueError):
-        return False
-    return all(map(zipfile.is_zipfile, folder.glob("rng_state*.pth")))
+def _restore_best(start: Path, args: Any) -> None:
+    """The Trainer forgets a best checkpoint that is not in output_dir, as on a new machine."""
+    state = start / channel.TRAINER_STATE
+    named = state.is_file() and json.loads(state.read_bytes()).get("best_model_checkpoint")
+    best = Path(named or ".")
+    if args.local_process_index == 0 and not best.is_dir():
+        step = best.name.rpartition("-")[2]
+        kept = start.with_name(f"step-{step:0>6}")
+        if kept.is_dir() and best.parent.resolve() == Path(args.output_dir).resolve():
+            partial = best.with_name(f".{best.name}.restoring-{channel.rank()}")
+            _gather(kept, partial)
+            (partial / channel.MANIFEST).unlink(missing_ok=True)
+            with suppress(OSError):  # Another node was first.
+                partial.rename(best)
+            shutil.rmtree(partial, ignore_errors=True)
+        else:
+            message = f"The best checkpoint so far, {best}, is gone."
+            _warn(message, "Unless a later one is better, the script ends with its last weights.")
+    channel.any_rank(False)
+
+
+def _aside(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.replaced")
+
+
+def _put_back(folder: Path) -> None:
+    """What the save did not write again may be the user's own."""
+    aside = _aside(folder)
+    with suppress(OSError):  # Another node may be doing the same.
+        for file in _files(aside):
+            if not (target := folder / file.relative_to(aside)).exists():
+                _move(file, target)
+        shutil.rmtree(aside)
+
+
+def _move(file: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    file.replace(target)
 
 
 def _gather(source: Path, staged: Path) -> None:

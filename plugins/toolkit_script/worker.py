@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -16,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from toolkit import Outcome, Run, RunFolder, UserError, Worker, last_error
+from toolkit import Outcome, Run, RunFolder, UserError, Worker
 from toolkit_script import channel, command, megatron, planning, startup
 from toolkit_script.settings import ScriptSettings
 
@@ -25,6 +26,8 @@ _EXIT_SECONDS = 30  # After its exception, a script may wait for ever on a threa
 _CAUSE_SECONDS = 1  # For a rank that died with no exception to be reported before its effects.
 _LAST_LINES = 5
 _TAIL_BYTES = 2**12
+_TRACEBACK_BYTES = 2**20
+_OUR_FIELDS = ("time", "folder", "max_steps")  # Of an event. A script's metric gets another name.
 _IDENTITY = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
@@ -44,6 +47,7 @@ class Script:
         self._activity = self._look_for_activity()
         last_log = self._log(worker.world_size - 1)
         self._megatron = megatron.watcher(run, last_log) if worker.rank == 0 else None
+        self._is_megatron = megatron.is_megatron(run)
         self._step = self._saved = run.resume.step if run.resume else 0
         self._length: dict[str, int] = {}  # `max_steps`, once the script has told it.
         self._final: Mapping[str, Any] | None = None
@@ -52,6 +56,7 @@ class Script:
         self._outer: dict[int, psutil.Process] = {}
         self._listening: dict[int, psutil.Process] = {}
         self._raised: dict[int, float] = {}  # When each process had an uncaught exception.
+        self._exception: Mapping[str, Any] | None = None  # Where the log has the first.
         self._agreed: set[int] = set()  # The processes that are stopping as they were asked to.
         self._asked = self._signalled = False
 
@@ -123,7 +128,7 @@ class Script:
         if _alive(self._listening):
             return
         self._signalled = True
-        if reason in ("SIGINT", "toolkit stop") and not megatron.is_megatron(self._run):
+        if reason in ("SIGINT", "toolkit stop") and not self._is_megatron:
             with suppress(OSError):  # The whole process group, as a terminal does.
                 os.killpg(process.pid, signal.SIGINT)
         elif targets := self._python():  # Not their data loaders, which a save may still need.
@@ -152,6 +157,8 @@ class Script:
             self._read_bytes += len(line) + 1
             self._take(json.loads(line))
         for event in self._megatron.poll() if self._megatron else ():
+            if event["event"] == "metrics" and not (event["step_seconds"] or self._is_megatron):
+                continue  # Any script may print "iteration 1/9 |".
             if self._megatron and self._megatron.max_steps:
                 self._length = {"max_steps": self._megatron.max_steps}
             self._step = max(self._step, event["step"])
@@ -165,7 +172,8 @@ class Script:
         kind, pid = record["kind"], record["pid"]
         self._step = record.get("step", self._step)
         if kind in ("metrics", "eval"):
-            self._emit({**record["values"], "event": kind, "step": self._step, **self._length})
+            values = {f"{n}_" if n in _OUR_FIELDS else n: v for n, v in record["values"].items()}
+            self._emit({**values, "event": kind, "step": self._step, **self._length})
         elif kind == "checkpoint":
             self._add_checkpoint(record)
         elif kind == "length":
@@ -176,6 +184,7 @@ class Script:
             self._final = record
         elif kind == "raised":
             self._raised[pid] = time.monotonic()
+            self._exception = self._exception or record
         elif kind == "stopping":
             self._agreed.add(pid)
         elif kind == "deaf":
@@ -228,20 +237,23 @@ class Script:
         return Outcome("completed", self._step, "")
 
     def _explain(self, status: int) -> UserError:
-        rank = self._worker.rank
+        rank, exception = self._worker.rank, self._exception
         if self._raised and status > 0 and self._worker.world_size > 1:
             time.sleep(_CAUSE_SECONDS)
         if status > 0 and (self._raised or self._run.settings.launcher == "none"):
             marks = self._channel.parent.glob(f"{channel.RAISED}*")
             first = min(marks, key=lambda mark: mark.stat().st_mtime_ns, default=None)
-            rank = int(first.name.removeprefix(channel.RAISED)) if first else rank
+            if first:
+                rank, exception = int(first.name.removeprefix(channel.RAISED)), None
+                with suppress(OSError, ValueError):
+                    exception = json.loads(first.read_bytes())
         log = self._log(rank) if self._log(rank).exists() else self._log(self._worker.rank)
         fix = f"See {log}"
         if status == -signal.SIGKILL:
             message = "The script was killed (SIGKILL), often a sign of too little memory."
         elif status < 0:
             message = f"The script crashed: {signal.strsignal(-status)}."
-        elif not (self._raised and (message := last_error(log) or "")):
+        elif not (exception and (message := _raised(log, exception, self._log_start))):
             with log.open("rb") as stream:
                 stream.seek(max(self._log_start, _size(log) - _TAIL_BYTES))
                 lines = stream.read().decode(errors="replace").strip().splitlines()[-_LAST_LINES:]
@@ -256,11 +268,15 @@ class Script:
         if not (present := [name for name in names if (source / name).is_file()]):
             return
         partial = final.with_name(f".final.{uuid.uuid4().hex[:8]}.partial")
-        partial.mkdir()
-        for name in present:
-            shutil.copyfile(source / name, partial / name)
-            self._progress()
-        self._run.add_final(partial)
+        try:
+            partial.mkdir()
+            for name in present:
+                shutil.copyfile(source / name, partial / name)
+                self._progress()
+            self._run.add_final(partial)
+        except (OSError, UserError) as error:  # The script has done its work all the same.
+            shutil.rmtree(partial, ignore_errors=True)
+            self._warn(f"The model was not copied to {final}: {error}", f"It is in {source}.")
 
     def _warn(self, message: str, fix: str) -> None:
         finding = {"severity": "warning", "code": "script", "message": message, "fix": fix}
@@ -268,6 +284,18 @@ class Script:
 
     def _log(self, rank: int) -> Path:
         return RunFolder(self._run.folder).logs / f"rank-{rank}.log"
+
+
+def _raised(log: Path, exception: Mapping[str, Any], launch_start: int) -> str:
+    """The exception's own lines. Not the log's last traceback, which is often of a destructor."""
+    with log.open("rb") as stream:
+        stream.seek(exception["at"] or max(launch_start, _size(log) - _TRACEBACK_BYTES))
+        text = stream.read(_TRACEBACK_BYTES).decode(errors="replace")
+    text = re.sub(r"(?m)^\[rank\d+\]: ?", "", text)  # As torch.distributed prints a traceback.
+    text = re.sub(r"(?m)^Exception ignored.*\nTraceback.*\n(?:[ \t].*\n)*.*", "", text)
+    name = re.escape(exception["name"])
+    found = re.findall(rf"(?m)^(?:[\w.<>]+\.)?{name}(?::.*|$)(?:\n[ \t].*)*", text)
+    return "\n".join(line[:500] for line in found[-1].splitlines()[:_LAST_LINES]) if found else ""
 
 
 def _alive(processes: Mapping[int, psutil.Process]) -> list[psutil.Process]:

@@ -122,6 +122,48 @@ def test_the_rank_that_failed_is_named_and_not_its_peers(fault, said):
 
 
 @pytest.mark.thorough
+def test_the_error_is_the_script_s_whole_exception_and_not_a_destructor_s():
+    source = """
+    class Tracker:
+        def __del__(self):
+            raise RuntimeError("at exit")
+    tracker = Tracker()
+    raise RuntimeError("Errors in loading:\\n\\tMissing key head")
+    """
+    output = toolkit(*SCRIPT, "--", written(source), expect=1).output
+    assert "Rank 0: RuntimeError: Errors in loading:" in output
+    assert "Missing key head" in output
+    assert "at exit" in log()
+    assert "at exit" not in output
+
+
+@pytest.mark.thorough
+def test_a_loop_s_names_and_lines_are_not_taken_for_the_toolkit_s():
+    source = """
+    from toolkit_script import report
+    print("iteration 5/9 | loss 0.5")
+    report.metrics(1, 0.5, time=2, folder=3)
+    for name in ("checkpoint.json", "absent", "train.py"):
+        try:
+            report.checkpoint(1, name)
+        except (OSError, ValueError) as error:
+            print(type(error).__name__)
+    """
+    toolkit(*SCRIPT, "--", written(source))
+    assert [(e["step"], e["time_"], e["folder_"]) for e in events("run", "metrics")] == [(1, 2, 3)]
+    assert log().split()[-2:] == ["ValueError", "FileNotFoundError"]
+    assert Path("run/checkpoints/step-000001/train.py").exists()
+
+
+@pytest.mark.thorough
+def test_a_script_s_own_sitecustomize_still_runs():
+    Path("mine").mkdir()
+    Path("mine/sitecustomize.py").write_text("print('customized')")
+    toolkit(*SCRIPT, "--env", "PYTHONPATH=mine", "--", written(""))
+    assert log() == "customized\n"
+
+
+@pytest.mark.thorough
 def test_a_rank_of_the_command_s_own_launcher_has_its_log_and_its_error():
     written("print('I am', os.environ['RANK'])\nassert os.environ['RANK'] == '0', 'only one'")
     Path("all.sh").write_text("RANK=0 python train.py && RANK=1 python train.py")

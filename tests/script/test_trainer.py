@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.script.support import SCRIPT, ended, given, kill_launched, launched, log, written
-from tests.support import events, series, toolkit, wait_until
+from tests.support import events, series, thorough, toolkit, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -117,6 +117,59 @@ def test_a_run_resumes_from_its_folder_alone_whatever_the_script_asks_for(start,
     assert [event["step"] for event in events("run", "metrics")] == [*range(1, 13)]
 
 
+@pytest.mark.parametrize("strategy", thorough("epoch", "best"))
+def test_a_stop_at_an_epoch_s_end_keeps_its_evaluation_and_the_best_model(start, strategy):
+    script = Path(given("with_trainer.py"))
+    script.write_text(script.read_text() + "trainer.evaluate()")
+    # The highest loss counts as best, so that it is the first epoch's.
+    flags = shlex.split(
+        "--use_cpu --num_train_epochs 3 --per_device_train_batch_size 7 --learning_rate 1e-2 "
+        f"--gradient_accumulation_steps 2 --eval_strategy epoch --save_strategy {strategy} "
+        "--load_best_model_at_end --metric_for_best_model loss --greater_is_better true"
+    )
+    plain(script, *flags)
+    Path("hold-step-3").touch()
+    interrupt_in_step(start(*SCRIPT, "--", script, *flags, "--output_dir", "out"), 3, 1)
+    assert list(series("run", "loss", "eval")) == [3]
+    Path("hold-step-6").touch()
+    interrupt_in_step(start("resume", "run"), 6, 1)
+    shutil.rmtree("out")  # As on another machine.
+    toolkit("resume", "run")
+    assert [event["step"] for event in events("run", "eval")] == [3, 6, 9]
+    assert weights("run/final") == weights("plain") == weights("plain/checkpoint-3")
+    assert names("out/checkpoint-3/*") == names("plain/checkpoint-3/*")
+
+
+@pytest.mark.thorough
+def test_a_stop_in_the_step_that_stops_early_lets_the_script_finish(start):
+    stopper = """
+import transformers
+class Early(transformers.TrainerCallback):
+    def on_evaluate(self, args, state, control, **_):
+        control.should_training_stop = True
+trainer.add_callback(Early)
+torch_save ="""
+    script = Path(given("with_trainer.py"))
+    script.write_text(script.read_text().replace("\ntorch_save =", stopper))
+    Path("hold-step-6").touch()
+    driver = start(*SCRIPT, "--", script, *FLAGS)
+    held("step-6", 1)
+    driver.send_signal(signal.SIGINT)
+    wait_until(lambda: names("run/.script/*/stop"))
+    Path("hold-step-6").unlink()
+    driver.communicate(timeout=180)
+    assert [events("run")[-1][key] for key in ("status", "step")] == ["completed", 6]
+
+
+@pytest.mark.thorough
+def test_a_subclass_that_saves_in_its_own_way_still_completes():
+    script = Path(given("with_trainer.py"))
+    own = "trainer._save_checkpoint = lambda *_, **__: None\ntorch_save ="
+    script.write_text(script.read_text().replace("torch_save =", own))
+    assert "the run cannot keep it" in toolkit(*SCRIPT, "--", script, *FLAGS).output
+    assert names("run/checkpoints/*") == []
+
+
 @pytest.mark.thorough
 def test_a_script_s_own_resume_skips_a_half_written_checkpoint():
     unbroken = plain(given("with_trainer.py"), *FLAGS)
@@ -143,7 +196,11 @@ def test_a_second_run_into_the_same_output_dir_leaves_the_first_s_checkpoints_in
 
     command = [given("with_trainer.py"), *FLAGS, "--output_dir", "out", "--save_total_limit", 9]
     toolkit(*SCRIPT, "--", *command)
+    Path("out/checkpoint-4/notes.txt").write_text("mine")
+    os.link("out/checkpoint-4/notes.txt", "backup.txt")
     toolkit("recipe", "script", "--", *command, "--learning_rate", 0.1)
+    assert Path("out/checkpoint-4/notes.txt").read_text() == "mine"
+    assert names("out/.*") == []
     assert [saved.damage() for saved in RunFolder(Path("run")).checkpoints()] == [None] * 3
 
 

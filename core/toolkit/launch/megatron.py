@@ -18,8 +18,6 @@ _ITERATION = re.compile(r"\biteration +(\d+)/ *(\d+) \|")
 _VALIDATION = re.compile(
     r"validation loss at iteration +(\d+)(?: on validation set)? \|.*?lm loss value: *([^\s|]+)"
 )
-_TRACEBACK = "Traceback (most recent call last):"
-_TAIL_BYTES = 1 << 16
 
 
 class MegatronWatcher:
@@ -130,19 +128,6 @@ class _Follower:
         except OSError:
             return 0, 0
         return status.st_ino, status.st_size
-
-
-def last_error(log: Path) -> str | None:
-    """The exception of the last traceback at the end of a log, or what argparse refused."""
-    with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
-        # torch.distributed puts the rank before each line of a traceback.
-        text = re.sub(r"(?m)^\[rank\d+\]: ?", "", file.read().decode(errors="replace"))
-    if _TRACEBACK in text:
-        after = text.rpartition(_TRACEBACK)[2].splitlines()
-        return next((line[:500] for line in after if line and not line.startswith(" ")), None)
-    refusal = re.search(r"^\S+\.py: error: .*", text, re.MULTILINE)
-    return refusal[0][:500] if refusal else None
 
 
 def _number(text: str) -> float | None:

@@ -1,11 +1,12 @@
 """Follows a MindSpeed job, and judges how it ended: msrun's own status says little."""
 
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from toolkit import Run, UserError, last_error
+from toolkit import Run, UserError
 from toolkit_megatron.engines.mindspeed.guard import Guard
 from toolkit_megatron.engines.mindspeed.saves import discard, follow, new_partial, release
 from toolkit_megatron.engines.mindspeed.workers import ENDED, Workers, log_folder, rank_log
@@ -19,6 +20,7 @@ Event = dict[str, Any]
 _SIGNALLED = "exiting program after receiving SIGTERM"
 _STRAGGLING_SECONDS = 120  # How long node 0's workers may outlive another node's.
 _LAST_WORDS_SECONDS = 3
+_TRACEBACK = "Traceback (most recent call last):"
 _TAIL_BYTES = 1 << 16
 
 
@@ -90,7 +92,7 @@ class Watcher:
         """The earliest error in any rank's log, since it caused the others."""
         logs = enumerate(rank_log(self._run, rank) for rank in range(self._settings.world_size))
         for _, rank, path in sorted((_stamp(p), rank, p) for rank, p in logs if self._is_new(p)):
-            if error := last_error(path):
+            if error := _last_error(path):
                 return f"Rank {rank}: {error}\nSee {path}"
         return None
 
@@ -110,6 +112,16 @@ class Watcher:
 
     def _is_new(self, path: Path) -> bool:
         return _stamp(path) not in (0, self._earlier.get(path))
+
+
+def _last_error(path: Path) -> str | None:
+    """The exception of the log's last traceback, or what argparse refused."""
+    text = _tail(path)
+    if _TRACEBACK in text:
+        after = text.rpartition(_TRACEBACK)[2].splitlines()
+        return next((line[:500] for line in after if line and not line.startswith(" ")), None)
+    refusal = re.search(r"^\S+\.py: error: .*", text, re.MULTILINE)
+    return refusal[0][:500] if refusal else None
 
 
 def _tail(path: Path) -> str:
