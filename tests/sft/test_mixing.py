@@ -110,6 +110,12 @@ def test_a_slice_takes_those_rows_of_its_own_source(rows, kept):
     assert sorted(prompts(made, made.train)) == [*(f"a{n}" for n in kept), "b0", "b1"]
 
 
+def test_a_sliced_name_may_have_a_space():
+    Path("data").mkdir(), numbered("data/my rows.jsonl", 9, "a")
+    made = prepared("data/my rows.jsonl[:2]")
+    assert sorted(prompts(made, made.train)) == ["a0", "a1"]
+
+
 def test_brackets_in_a_file_s_name_are_no_slice_and_prose_takes_none():
     numbered("a[:1]", 1), Path("notes.txt").write_text(PROSE)
     assert find_source("a[:1]", "train", print, ()).files == (Path("a[:1]"),)

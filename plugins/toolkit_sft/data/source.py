@@ -73,7 +73,7 @@ class Source:
 def parse_sources(flag: str, text: str) -> list[Named]:
     """`a`, `a b` or `0.3 a 0.7 b`, quoted as in a shell. One name alone needs no quotes."""
     try:
-        words = [text] if _exists(text) else shlex.split(text)
+        words = [text] if _exists(_unsliced(text)) else shlex.split(text)
     except ValueError:
         words = [text]
     if not words[1:] or not any(map(_is_a_word_of_a_blend, words[:-1])):
@@ -135,15 +135,16 @@ def without_files_of(source: Source, held_out: list[Source], notify: Notify) -> 
     """A folder of training data may well hold the dev file too."""
     theirs = {path.resolve() for other in held_out for path in other.files}
     kept = tuple(path for path in source.files if path.resolve() not in theirs)
-    if not kept or kept == source.files or not user_path(_unsliced(source)).is_dir():
+    if not kept or kept == source.files or not user_path(_unsliced(source.name)).is_dir():
         return source
     message = f"{source.name} holds the files of --dev-file, which are not trained on."
     notify(Finding("info", "skipped", message))
     return replace(source, files=kept)
 
 
-def _unsliced(source: Source) -> str:
-    return source.name.rpartition("[")[0] if any(source.bounds) else source.name
+def _unsliced(name: str) -> str:
+    sliced = None if _exists(name) else _SLICED.fullmatch(name)
+    return sliced[1] if sliced else name
 
 
 def _exists(name: str) -> bool:
