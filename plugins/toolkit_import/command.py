@@ -73,7 +73,7 @@ def _check_target(target: Path, source: Path, force: bool) -> None:
 
 
 def _read(path: Path, extends: str | None, number: int | None) -> "Imported":
-    if path.suffix.lower() in _YAML:
+    if path.suffix.lower() in (*_YAML, ".json"):
         from toolkit_import import configs
 
         if extends or number:
@@ -90,9 +90,14 @@ def _read(path: Path, extends: str | None, number: int | None) -> "Imported":
 
 def _show(imported: "Imported", target: Path) -> None:
     from toolkit_import.recipe_file import sections
+    from toolkit_import.result import UNRESOLVED
 
-    print(f"Wrote {target}, which extends {imported.extends} with {len(imported.values)} values.")
-    for heading, items in sections(imported):
+    print(f"Wrote {target}, which extends {imported.extends}.")
+    shown = [*sections(imported)]
+    if imported.unsupported:
+        heading = f"Not supported. A run is refused until you delete each from `{UNRESOLVED}`"
+        shown.insert(0, (heading, imported.values[UNRESOLVED]))
+    for heading, items in shown:
         print(f"\n{heading}:", *(f"  - {item}" for item in items), sep="\n")
     first = "Fill in each <fill in: …>, then see" if imported.has_blanks else "See"
     print(f"\n{first} the plan with: toolkit recipe {shlex.quote(str(target))} --dry-run")

@@ -1,11 +1,14 @@
 """The flags of a trainer that is built on transformers' `Trainer`, and their defaults."""
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from toolkit_import.configs import trainer
-from toolkit_import.configs.keys import Reasons
+from toolkit_import import trainer
+from toolkit_import.files import first_rows
 from toolkit_import.flags import Flags
+from toolkit_import.keys import Reasons
 from toolkit_import.result import has_blank
 
 RECIPES = {"sft": "qwen-lora-sft", "dpo": "lora-dpo", "kto": "lora-kto"}
@@ -115,6 +118,8 @@ def translate(flags: Flags, dialect: Dialect) -> None:
     _running(flags, dialect)
     for key, kind in _SAME.items():
         flags.carry(key, key, kind)
+    if not flags.get("do_train", bool, True) and dialect is OWN:
+        flags.reject("do_train", "a recipe always trains.")
     flags.finish(_NO_EFFECT, _UNSUPPORTED)
 
 
@@ -133,6 +138,11 @@ def _data(flags: Flags, dialect: Dialect) -> None:
             split = flags.get(key, str, usual)
             source = f"{name}:{config}:{split}" if config or split != "train" else name
             flags.set(setting, source, "dataset_name", "dataset_config", key)
+            if source != name and (files := _local_files(flags, split)) is not None:
+                if files and not config:  # Only a hub dataset's name takes a split.
+                    flags.set(setting, files if files[1:] else files[0], "dataset_name", key)
+                else:
+                    flags.blank(setting, "dataset_name", f"Name the files of the split {split}.")
         flags.ignore("dataset_test_split", "Nothing is evaluated.")
     elif not flags.has("train_file"):
         _unknown_default(flags, "train_file")
@@ -145,13 +155,37 @@ def _data(flags: Flags, dialect: Dialect) -> None:
         flags.set("dev_file", None)
         flags.carry("dev_fraction", "dev_fraction", float, 0.0)
     if dialect is TRL and flags.out.extends == RECIPES["sft"]:
-        if flags.get("assistant_only_loss", bool) or flags.get("completion_only_loss", bool):
-            for key in ("assistant_only_loss", "completion_only_loss"):
-                if flags.is_on(key):
-                    flags.ignore(key, "The loss always covers only the answers.")
-        else:
-            message = "If the rows are chats, TRL's loss covers the user's turns too. Ours covers "
-            flags.doubt("dataset_name", message + "only the assistant's.")
+        _loss_mask(flags)
+    if dialect is SWIFT and not flags.get("use_hf", bool):
+        message = "ms-swift looks for a model's or a dataset's name on ModelScope, and the recipe "
+        flags.doubt("use_hf", message + "on the Hugging Face hub. Check that they are the same.")
+    elif dialect is SWIFT:
+        flags.ignore("use_hf", "The recipe does the same.")
+
+
+def _local_files(flags: Flags, split: str) -> list[str] | None:
+    """Those that have the split's name, if --dataset_name is a folder here."""
+    name = flags.get("dataset_name", str)
+    with suppress(OSError):
+        if name and (folder := flags.folder / name).is_dir():
+            named = re.compile(rf"(?<![a-z]){re.escape(split)}(?![a-z])")
+            inside = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+            return sorted(str(name / path) for path in inside if named.search(str(path)))
+    return None
+
+
+def _loss_mask(flags: Flags) -> None:
+    """TRL trains on all of a chat. Its completion_only_loss needs a prompt and a completion."""
+    is_masked = flags.get("assistant_only_loss", bool)
+    for key in ("assistant_only_loss", "completion_only_loss"):
+        if flags.get(key, bool):
+            flags.ignore(key, "The loss always covers only the answers.")
+    rows = [*first_rows(flags.folder / name for name in (_local_files(flags, "train") or [])[:1])]
+    reason = "TRL's loss covers the user's turns too. Ours covers only the assistant's."
+    if not is_masked and any(row.keys() & {"messages", "conversations"} for row in rows):
+        flags.out.reject(flags.line("dataset_name"), "chats without --assistant_only_loss", reason)
+    elif not (is_masked or rows):
+        flags.doubt("dataset_name", f"If the rows are chats, {reason}")
 
 
 def _adapter(flags: Flags, dialect: Dialect) -> bool:
@@ -165,8 +199,9 @@ def _adapter(flags: Flags, dialect: Dialect) -> bool:
         is_full = not flags.get(switch, bool, dialect is not TRL)
     if is_full:
         flags.set("lora_r", 0, switch)
-        if flags.get("dtype", str) in ("bfloat16", "float16"):
-            flags.reject("dtype", "the trained weights and the optimizer's state stay in fp32.")
+        for key in ("dtype", "torch_dtype"):
+            if flags.get(key, str) in ("bfloat16", "float16"):
+                flags.reject(key, "the trained weights and the optimizer's state stay in fp32.")
         for key in _ADAPTER:
             flags.ignore(key, "There is no adapter.")
         return True
@@ -183,6 +218,9 @@ def _adapter(flags: Flags, dialect: Dialect) -> bool:
     elif dialect is TRL:
         message = "With no --lora_target_modules, peft chooses by the model: q_proj and v_proj "
         flags.blank("lora_target_modules", "lora_target_modules", message + "for Llama and Qwen.")
+    elif dialect is OWN:
+        message = "No flag names the adapter's layers. The recipe adapts every linear one."
+        flags.doubt("lora_target_modules", message)
     flags.carry("modules_to_save", "lora_modules_to_save", list)
     if flags.get("load_in_4bit", bool):
         if dialect is TRL and not flags.has("use_bnb_nested_quant"):
@@ -213,6 +251,8 @@ def _running(flags: Flags, dialect: Dialect) -> None:
         is_fp16 = flags.get("fp16", bool)
         is_bf16 = flags.get("bf16", bool, dialect is TRL and not is_fp16)
         flags.set("precision", "bf16" if is_bf16 else "fp16" if is_fp16 else "fp32", "bf16", "fp16")
+    if dialect is not OWN:
+        flags.set("device", "auto")
     flags.carry("deterministic", "full_determinism", bool)
     if flags.is_on("fsdp"):
         trainer.shard(flags, "fsdp")

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from toolkit import Section
-from toolkit_import.configs.keys import Keys, Reasons
+from toolkit_import.keys import Keys, Reasons
 from toolkit_import.launch import key_of
 from toolkit_import.result import Imported, has_blank
 from toolkit_import.secrets import is_secret
 
-_UNREAD = "unread_arguments"  # No recipe has such a setting, so a run is refused while it is there.
 _LISTS = ("data_path", "dataset", "val_dataset", "train_file", "dev_file")
 _MORE_FLAGS = re.compile(r"<fill in: [^>]*(ARGS|OPTS|OPTIONS|FLAGS|arguments)>")
 _HAS_VALUE = re.compile(r"_(dir|name|project|entity|id|interval|workers|steps|strategy|proc)$")
@@ -24,6 +23,7 @@ class Flags(Keys):
         super().__init__(section, out, tool, prefix)
         self.spellings: dict[str, str] = {}
         self.strays: list[str] = []
+        self.folder = Path()  # Where the command runs.
 
     @classmethod
     def of(
@@ -36,6 +36,8 @@ class Flags(Keys):
         for word in words:
             flag, equals, value = word.partition("=")
             if not re.fullmatch(r"--[\w.-]+", flag):
+                if re.match(r"-[A-Za-z][\w-]*(=|$)", word):  # No value of the flag before it.
+                    values = flags.strays
                 is_extra = values and key not in _LISTS and re.fullmatch("<fill in: [^>]*>", word)
                 (flags.strays if is_extra or _MORE_FLAGS.search(word) else values).append(word)
                 continue
@@ -72,7 +74,8 @@ class Flags(Keys):
     def set(self, setting: str, value: Any, *keys: str) -> None:
         """A value that follows from a blank is that blank."""
         blanks = [word for key in keys for word in self.words(key) if has_blank(word)]
-        super().set(setting, " ".join(blanks) if blanks and not has_blank(value) else value, *keys)
+        value = " ".join(blanks) if blanks and not has_blank(value) else value
+        self.out.set(setting, value, self.origin(*keys) or f"{self.tool}'s default")
 
     def awaits(self, setting: str, key: str) -> bool:
         if is_blank := has_blank(self.section.get(key)):
@@ -80,7 +83,7 @@ class Flags(Keys):
         return is_blank
 
     def locate(self, name: str) -> Path | None:
-        return Path(name) if name.endswith(".json") else None  # DeepSpeed's file is read.
+        return self.folder / name if name.endswith(".json") else None  # DeepSpeed's file is read.
 
     def ignore(self, key: str, reason: str) -> None:
         if key in self.section and key not in self._done:
@@ -95,13 +98,13 @@ class Flags(Keys):
         # What is unknown may be any flag, unless it stands where one value is due.
         kept = str(self.out.values)
         idle = {note.name for note in self.out.no_effect}
-        unread = [*filter(has_blank, self.strays)]
         for key, flag in self.spellings.items():
             is_value = _HAS_VALUE.search(key) or is_secret(key)
             words = self.words(key)[bool(flag in idle and is_value) :]
-            unread += [word for word in words if has_blank(word) and repr(word)[1:-1] not in kept]
-        if unread:
-            self.out.set(_UNREAD, unread, "turn these into settings, and delete this one")
+            for word in words:
+                if has_blank(word) and repr(word)[1:-1] not in kept:
+                    reason = "it may be any flags. Turn them into settings."
+                    self.out.reject(self.line(key), f"the unknown {word}", reason)
 
     def _unknown(self, key: str, known: object) -> None:
         self.reject(key, f"{self.out.extends} has no such setting.")

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from toolkit_import.configs.keys import Reasons
-from toolkit_import.configs.trainer import REPORTING, SAVING, SPEED
 from toolkit_import.flags import Flags
+from toolkit_import.keys import Reasons
 from toolkit_import.result import has_blank
+from toolkit_import.trainer import REPORTING, SAVING, SPEED
 
 NAME = "Megatron"
 # Settings that have the flag's name, with their type and Megatron's default.

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from toolkit_import.result import Imported, Note
+from toolkit_import.result import UNRESOLVED, Imported, Note, place, printable
 
 _WIDTH = 100
 
@@ -16,11 +16,9 @@ _WIDTH = 100
 def sections(imported: Imported) -> Iterator[tuple[str, list[str]]]:
     """What the user should read, under headings. The file and the screen both show it."""
     problems = sorted(imported.problems, key=lambda problem: problem.line)
-    checks = [_place(each.line) + each.message for each in problems if each.kind != "unsupported"]
-    lacking = [f"{_place(each.line)}{each.name}: {each.reason}" for each in imported.unsupported]
+    checks = [place(each.line) + each.message for each in problems if each.kind != "unsupported"]
     for heading, items in (
         ("To fill in or check", checks),
-        ("Not supported, so the training differs", lacking),
         ("Notes", imported.remarks),
         ("No effect here", _grouped(imported.no_effect)),
     ):
@@ -42,7 +40,7 @@ def render(imported: Imported, source: str) -> str:
                 break_on_hyphens=False,
             )
     lines += ["", "format_version: 1", f"extends: {imported.extends}", "values:"]
-    for name, value in imported.values.items():
+    for name, value in sorted(imported.values.items(), key=lambda item: item[0] != UNRESOLVED):
         origin = imported.origins.get(name)
         comment = f"  # {printable(origin)}" if origin else ""
         if isinstance(value, list) and value:
@@ -50,11 +48,6 @@ def render(imported: Imported, source: str) -> str:
         else:
             lines.append(f"  {name}: {_scalar(value)}{comment}")
     return "\n".join(lines) + "\n"
-
-
-def printable(text: str) -> str:
-    """On one line, with nothing that would end a comment or steer a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def _scalar(value: Any) -> str:
@@ -65,10 +58,6 @@ def _scalar(value: Any) -> str:
     style = None if is_plain else '"'
     text = yaml.safe_dump([value], default_style=style, allow_unicode=True, width=float("inf"))
     return text.removeprefix("- ").rstrip("\n")
-
-
-def _place(line: int) -> str:
-    return f"line {line}: " if line else ""
 
 
 def _grouped(notes: list[Note]) -> list[str]:

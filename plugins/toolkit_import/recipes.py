@@ -65,7 +65,6 @@ def recipe_for(training: Training, wanted: str | None) -> Imported:
         try:
             ours = _ours(training, name)
             obstacles = [note.name for note in ours.unsupported]
-            obstacles += ["arguments that are unknown"] * ("unread_arguments" in ours.values)
         except UserError as error:
             obstacles = [str(error).rstrip(".")]
         if not obstacles:
@@ -96,6 +95,8 @@ def _counterpart(training: Training) -> tuple[str | None, bool]:
     job = " ".join([basename(launch.program), *launch.arguments[:1]])
     if "rlhf_type" in keys:
         job = "".join(re.findall(r"--rlhf_type[ =](\w+)", " ".join(launch.arguments)))
+    elif job == "swift rlhf":
+        job = "dpo"
     if found := re.search(r"(?<![a-z])(sft|dpo|kto)(?![a-z])", job):
         is_ours = basename(launch.program) != "megatron"
         return finetune.RECIPES[found[1]] if is_ours else None, dialect is finetune.TRL
@@ -157,9 +158,13 @@ def _ours(training: Training, name: str) -> Imported:
     dialect, arguments = _dialect(launch), launch.arguments
     if basename(launch.program) in ("trl", "swift"):
         arguments = arguments[1:]
+    if dialect is not finetune.OWN and _counterpart(training)[0] != name:
+        job = " ".join(launch.words[launch.start - 1 : len(launch.words) - len(arguments)])
+        out.reject(training.line(), job, f"{name} trains with another objective.")
     is_megatron = name in ("gemma2-9b", "pretrain")
     tool = megatron.NAME if is_megatron else dialect.name
     flags = Flags.of(arguments, training.path, training.lines, out, tool)
+    flags.folder = Path(training.folder or "")
     flags.ignore("num_processes", "It gives nproc.")
     if is_megatron:
         megatron.translate(flags)
@@ -176,7 +181,8 @@ def _ours(training: Training, name: str) -> Imported:
         exports = " ".join(f"{variable}={value}" for variable, value in training.env.items())
         out.remark(f"{name} takes variables from your shell. The script exports: {exports}")
     if training.folder:
-        out.remark(f"Relative paths start from {training.folder}, so run the recipe there.")
+        message = f"Relative paths start from {training.folder}, so run the recipe there."
+        out.report(training.line(), message, "script")
     return out
 
 

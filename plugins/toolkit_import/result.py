@@ -8,10 +8,21 @@ from toolkit_import.secrets import without_secrets
 
 # "input" is an argument or a variable that a script expects. "script" is a doubt with no blank.
 Kind = Literal["placeholder", "input", "unknown", "secret", "unsupported", "script"]
+# The list in a recipe file that refuses a run until the user has deleted every item.
+UNRESOLVED = "unresolved"
 
 
 def has_blank(value: object) -> bool:
     return "<fill in: " in str(value)
+
+
+def place(line: int) -> str:
+    return f"line {line}: " if line else ""
+
+
+def printable(text: str) -> str:
+    """On one line, with nothing that would end a comment or steer a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 @dataclass(frozen=True)
@@ -51,7 +62,7 @@ class Imported:
 
     @property
     def has_blanks(self) -> bool:
-        return has_blank(self.values)
+        return any(has_blank(value) for name, value in self.values.items() if name != UNRESOLVED)
 
     def set(self, setting: str, value: Any, origin: str) -> None:
         """`origin` reads like "line 12: --lr", or "Axolotl's default"."""
@@ -77,8 +88,16 @@ class Imported:
         self.no_effect.append(Note(line, without_secrets(name), reason))
 
     def reject(self, line: int, name: str, reason: str) -> None:
-        """For what the recipe cannot do. It is a problem too."""
-        self.unsupported.append(Note(line, without_secrets(name), without_secrets(reason)))
+        """For what the recipe cannot do. It is a problem too, and a run is refused for it."""
+        note = Note(line, without_secrets(name), without_secrets(reason))
+        if note not in self.unsupported:
+            self.unsupported.append(note)
+        items = [
+            f"{place(each.line)}{each.name}: {each.reason}"
+            for each in sorted(self.unsupported, key=lambda each: each.line)
+        ]
+        self.values[UNRESOLVED] = [*map(printable, items)]
+        self.origins[UNRESOLVED] = "Not supported. Delete an item to train without it."
         self.report(line, f"{name} is not supported: {reason}", "unsupported")
 
     def as_json(self) -> dict[str, Any]:

@@ -24,10 +24,14 @@ _SHAPES = re.compile(
     r"|(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}"
     r"|glpat-[\w-]{20,}|xox[a-z]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16}|wandb_v1_\w{20,}"
     r"|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]+)"
+    r"|(?:(?<=hooks\.slack\.com/services/)|(?<=/api/webhooks/)|(?<=/bot/v2/hook/))[\w/-]+"
     r"|(?:(?<=Bearer )|(?<=: Basic ))[\w.~+/=-]{8,}"
 )
-_QUERY = re.compile(r"(://[^\s?]{0,1000}\?)(?!<fill in: )[^\s'\"]+")
-_PAIR = re.compile(r"""(?<![\w-])([\w-]{1,80})(=|["']\s*:\s*["'])(?!<fill in: )([^\s"',;&]+)""")
+_QUERY = re.compile(r"(://(?:<fill in: [^<>]*>|[^\s?]){0,1000}+\?)(?!<fill in: )[^\s'\">]+")
+_PAIR = re.compile(
+    r"""(?<![\w-])([\w-]{1,80})(=["']?|["']\s*:\s*["']|: ["']?(?=\S*\d))(?!<fill in: )"""
+    r"""((?<=["'])[^"']{1,300}(?=["'])|[^\s"',;&]+)"""
+)
 _FLAG = re.compile(r"(?<!\S)(--[\w-]{1,80})( +)(?!<fill in: |--)(\S+)")
 _OPAQUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{16,}")
 _NOT_VALUES = ("", "true", "false", "none", "null", "0", "1")
@@ -35,7 +39,7 @@ _NOT_VALUES = ("", "true", "false", "none", "null", "0", "1")
 
 def is_secret(name: str, value: object = "text") -> bool:
     """Whether a variable, flag or key of this name holds a secret, and not merely a switch."""
-    name = re.sub(r"[-.]", "_", name.lstrip("-")).upper()
+    name = re.sub(r"[-.]|(?<=[a-z])(?=[A-Z])", "_", name.lstrip("-")).upper()
     text = str(value)
     if name == "KEY":  # An option parser's holds the name of a flag.
         return bool(re.search(r"\d", text)) and not text.startswith("-")

@@ -56,6 +56,7 @@ def check_values(imported):
     """Raises if the recipe's settings class refuses the values."""
     recipe = load_recipe(next(kind for kind in RECIPES if RECIPES[kind] == imported.extends))
     values = {**load_recipe().values, **recipe.values, **imported.values}
+    values.pop("unresolved", None)
     for name in ("train_file", "dev_file"):
         values[name] = " ".join(values[name]) if isinstance(values[name], list) else values[name]
     recipe.settings(**values)
@@ -78,7 +79,7 @@ def report(folder):
         if not imported or imported.extends == "script":
             misses.append(f"    {path}: {imported.problems[0].message if imported else why}")
             continue
-        has_blank = "<fill in:" in json.dumps(imported.values)
+        has_blank = imported.has_blanks
         if not has_blank:
             check_values(imported)
         counts["extend one of our recipes"] += 1

@@ -164,7 +164,7 @@ class Writer:
         return start + self.fill(['@block\n@block\nrec @word @word $A "$B" $N "${L[@]}"\n'], 4)
 
 
-@pytest.mark.parametrize("seeds", [range(30), *thorough(range(30, 2000))], ids=str)
+@pytest.mark.parametrize("seeds", [range(10), *thorough(range(10, 2000))], ids=str)
 def test_random_scripts_agree_with_bash_wherever_the_reader_knows(seeds, tmp_path):
     wholly_known = 0
     for seed in seeds:

@@ -1,6 +1,7 @@
 """What the keys of Axolotl's and LLaMA-Factory's files become. The configs are our own."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import yaml
 from tests.importing import config_corpus
 from toolkit import UserError
 from toolkit_import import configs
+from toolkit_import.command import import_file
 from toolkit_import.configs import sources
 from toolkit_sft.data import kinds, layouts, messages
 
@@ -16,6 +18,7 @@ CHATS = {"path": "acme/chats", "type": "chat_template"}
 AXOLOTL = {"base_model": "acme/model", "datasets": [CHATS], "learning_rate": "2e-4"}
 LORA = {"adapter": "lora", "lora_r": 4, "lora_alpha": 2, "lora_target_linear": True}
 FACTORY = {"model_name_or_path": "acme/model", "do_train": True, "dataset": "tickets"}
+AUTO = dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto")
 INDEX = {
     "tickets": {"file_name": "tickets.json"},
     "qa": {"hf_hub_url": "acme/qa", "subset": "en", "columns": {"prompt": "q", "response": "a"}},
@@ -105,6 +108,9 @@ def test_v1_has_defaults_of_its_own_and_a_list_of_datasets():
         (FACTORY, {"stage": "dpo", "pref_loss": "simpo"}, {"beta": 0.1, "simpo_gamma": 0.5}),
         (FACTORY, {"stage": "kto", "kto_rejected_weight": 2}, {"undesirable_weight": 2}),
         (FACTORY, {"deepspeed": {"zero_optimization": {"stage": 3}}}, {"fsdp": True}),
+        (FACTORY, {"deepspeed": {"optimizer": {"type": "AdamW", "params": AUTO}}}, {}),
+        (FACTORY, {"add_tokens": "<repo_name>, b"}, {"add_tokens": ["<repo_name>", "b"]}),
+        (AXOLOTL, {"tokens": [" a", "b,c"]}, {"add_tokens": [" a", "b,c"]}),
         (FACTORY, {"ray_num_workers": 4}, {"nproc": 4}),
     ],
 )
@@ -123,6 +129,9 @@ def test_a_key_becomes_its_setting(base, keys, expected):
         (AXOLOTL, "plugins", ["acme.Plugin"]),
         (AXOLOTL, "neftune_noise_alpha", 5),
         (AXOLOTL, "made_up", False),
+        (AXOLOTL, "relora_steps", 150),
+        (AXOLOTL, "max_packed_sequence_len", 2048),
+        (FACTORY, "packing", "${PACK}"),
         (FACTORY, "mask_history", True),
         (FACTORY, "use_galore", True),
         (FACTORY, "quantization_bit", 8),
@@ -136,11 +145,12 @@ def test_what_changes_the_maths_is_a_problem_on_its_line(base, key, value):
     [note] = imported.unsupported
     assert note.name.startswith(key)
     assert Path("job.yaml").read_text().splitlines()[note.line - 1].startswith(key)
+    assert imported.values["unresolved"] == [f"line {note.line}: {note.name}: {note.reason}"]
     assert note.line in [each["line"] for each in imported.as_json()["problems"]]
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("value", [None, True, False, 2, "text", ["a"], {"a": 1}])
+@pytest.mark.parametrize("value", [None, True, False, 2, "text", "${X}", ["a"], {"a": 1}])
 def test_no_value_of_any_key_is_lost_or_gives_a_traceback(value):
     """Every quoted word in the reader's source is tried as a key."""
     code = "".join(path.read_text() for path in Path(configs.__file__).parent.glob("*.py"))
@@ -194,6 +204,11 @@ def test_a_column_that_only_the_recipe_would_read_is_reported():
         (FACTORY, {"dataset": "qa,faq"}, "train_file", "has its text in ask and say"),
         (FACTORY, {"model_name_or_path": "/path/to/model"}, "model_name", "placeholder"),
         (FACTORY, {"learning_rate": "${LR}"}, "learning_rate", "placeholder"),
+        (FACTORY, {"output_dir": "YOUR_OUTPUT_DIR"}, "output_dir", "placeholder"),
+        (FACTORY, {"lora_target": "{{ layers }}"}, "lora_target_modules", "placeholder"),
+        (FACTORY, {"model_revision": "$REVISION"}, "model_name", "placeholder"),
+        (AXOLOTL, {"warmup_steps": "${N}"}, "lr_warmup_fraction", "placeholder"),
+        (AXOLOTL, {"tokens": ["${A}"]}, "add_tokens", "placeholder"),
         (FACTORY, {"adapter_name_or_path": "a,b"}, "model_name", "merges adapters"),
         (AXOLOTL, {"datasets": [{**CHATS, "data_files": "a.json"}]}, "train_file", "some files"),
         (AXOLOTL, {"datasets": [{**CHATS, "path": "s3://b/a.json"}]}, "train_file", "a URL"),
@@ -214,6 +229,7 @@ def test_what_cannot_be_known_is_a_blank_and_a_problem(base, keys, setting, mess
         (FACTORY, {"dataset": "tickets,photos"}, "llamafactory-cli"),
         (FACTORY, {"finetuning_type": "freeze"}, "llamafactory-cli"),
         (AXOLOTL, {"rl": "grpo"}, "axolotl"),
+        (AXOLOTL, {"model_type": "AutoModelForSequenceClassification"}, "axolotl"),
         (AXOLOTL, {"processor_type": "AutoProcessor"}, "axolotl"),
         (AXOLOTL, {"datasets": [{**CHATS, "type": "my_module.load"}]}, "axolotl"),
     ],
@@ -225,8 +241,23 @@ def test_another_job_keeps_its_own_tool(base, keys, program, tmp_path):
     assert "none of our recipes" in said(imported)
 
 
+def test_a_pipe_that_a_config_names_is_not_waited_for():
+    os.mkfifo("pipe.json"), os.mkfifo("pipe.yaml"), os.mkfifo("dataset_info.json")
+    assert "cannot be read" in said(read(AXOLOTL, deepspeed="pipe.json"))
+    assert read({"model": "m", "train_dataset": "pipe.yaml"}).has_blanks
+    with pytest.raises(UserError, match="not a file"):
+        read(FACTORY, dataset_dir=".")
+
+
+def test_llama_factory_s_json_is_a_config_too(capsys):
+    Path("job.json").write_text(json.dumps({**FACTORY, "learning_rate": 1e-5}))
+    import_file("job.json", as_json=True)
+    assert json.loads(capsys.readouterr().out)["values"]["learning_rate"] == 1e-5
+
+
 def test_secrets_are_not_copied():
     keys = {"hf_token": "hunter2a", "wandb_api_key": "hunter2b", "odd": {"password": "hunter2c"}}
+    keys["datasets"] = [{**CHATS, "path": "https://me:hunter2e@host/a.json?sig=hunter2f"}]
     imported = read(AXOLOTL, **keys, mlflow_tracking_uri="https://me:hunter2d@host")
     assert "hunter2" not in repr(imported)
     assert [problem.kind for problem in imported.problems].count("secret") == 2

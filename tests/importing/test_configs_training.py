@@ -1,6 +1,7 @@
 """Imported configs train a tiny model, on the rows and prompts that their own tool would use."""
 
 import json
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,8 @@ import yaml
 from transformers import AutoTokenizer
 
 from tests.sft import tiny
-from tests.support import events, series, thorough, toolkit
+from tests.support import events, series, toolkit
+from toolkit_import.command import import_file
 from toolkit_sft.data import store
 
 pytestmark = pytest.mark.slow
@@ -61,8 +63,9 @@ def imported(tool, kind, model, **changes):
     config = {"base_model" if tool is axolotl else "model_name_or_path": str(model), **tool(kind)}
     config |= {"learning_rate": "3e-3", "logging_steps": 1, "output_dir": "run", **changes}
     Path("theirs.yaml").write_text(yaml.safe_dump(config))
-    found = json.loads(toolkit("import", "theirs.yaml", "--output", "ours.yaml", "--json").stdout)
-    assert found["extends"] == RECIPES.get(kind, "qwen-lora-sft")
+    import_file("theirs.yaml", "ours.yaml")
+    recipe = yaml.safe_load(Path("ours.yaml").read_text("utf-8"))
+    assert recipe["extends"] == RECIPES.get(kind, "qwen-lora-sft")
 
 
 def trained_texts():
@@ -70,8 +73,13 @@ def trained_texts():
     return {tokenizer.decode(ids) for ids, _ in store.Split(Path("run/prepared"), "train")}
 
 
-@pytest.mark.parametrize("kind", ["lora", *thorough("qlora", "full", "dpo", "kto")])
-@pytest.mark.parametrize("tool", [axolotl, llama_factory])
+CASES = [*product((axolotl, llama_factory), ("lora", "qlora", "full", "dpo", "kto"))]
+
+
+@pytest.mark.parametrize(
+    ("tool", "kind"),
+    [CASES[0], *(pytest.param(*case, marks=pytest.mark.thorough) for case in CASES[1:])],
+)
 def test_an_imported_config_trains(tool, kind, model):
     imported(tool, kind, model)
     toolkit("recipe", "./ours.yaml")

@@ -94,6 +94,61 @@ def test_output_replaces_a_file_only_when_forced(capsys):
         assert "--use-flash-attn (line 7)" in text
 
 
+@pytest.mark.parametrize("more", ["--num-experts 8 --fp8-format hybrid", "--use-flash-attn $MORE"])
+def test_a_recipe_that_would_train_something_else_is_refused_until_the_user_accepts(more, registry):
+    def findings():
+        recipe = registry.find_or_read("r.yaml")
+        return resolve(recipe.settings, recipe.layers(None)).findings
+
+    Path("run.sh").write_text(LLAMA.replace("your data path", "text.txt") + f" {more}")
+    import_file("run.sh", "r.yaml", extends="pretrain")
+    lines = Path("r.yaml").read_text("utf-8").splitlines()
+    for item in [line for line in lines if line.startswith('    - "line ')]:
+        [finding] = findings()
+        assert (finding.severity, finding.code) == ("error", "unresolved")
+        assert json.loads(item.removeprefix("    - ")) in finding.message
+        lines.remove(item)
+        Path("r.yaml").write_text("\n".join(lines), "utf-8")
+    assert "  unresolved:" in "".join(lines)
+    assert findings() == []
+
+
+@pytest.mark.parametrize(
+    ("text", "recipe", "named"),
+    [
+        (TRL, "qwen-lora-sft", "trl/scripts/dpo.py"),
+        ("swift pt --model m", "qwen-lora-sft", "swift pt"),
+        ("swift rlhf --model m", "lora-dpo", None),
+        ("trl sft --torch_dtype bfloat16", "qwen-lora-sft", "--torch_dtype bfloat16"),
+        ("trl sft --logging_dir logs -lr 3e-4", "qwen-lora-sft", "-lr 3e-4"),
+        ("trl sft --max_steps -1 --dataset_name answers", "qwen-lora-sft", None),
+        ("trl sft --dataset_name chats", "qwen-lora-sft", "chats without --assistant_only_loss"),
+        ("trl sft --dataset_name chats --assistant_only_loss", "qwen-lora-sft", None),
+        ("cd chats; trl sft --deepspeed ds.json", "qwen-lora-sft", "--deepspeed ds.json"),
+        ("python sft.py --do_train False", "qwen-lora-sft", "--do_train False"),
+    ],
+)
+def test_another_job_than_the_recipe_s_is_unsupported(text, recipe, named):
+    for folder, row in (("chats", {"messages": []}), ("answers", {"prompt": "a"})):
+        Path(folder).mkdir(), Path(folder, "train.jsonl").write_text(json.dumps(row))
+    Path("chats/ds.json").write_text('{"optimizer": {"type": "Lamb"}}')
+    names = [note.name for note in imported(text, extends=recipe).unsupported]
+    assert names == ([named] if named else [])
+
+
+def test_a_split_of_a_local_dataset_becomes_its_files():
+    Path("d").mkdir(), Path("d/test.jsonl").touch(), Path("d/latest.jsonl").touch()
+    text = "trl sft --dataset_name d --eval_strategy steps"
+    values = imported(text).values
+    assert (values["train_file"], values["dev_file"]) == ("d", "d/test.jsonl")
+    assert "<fill in: " in imported(f"{text} --dataset_test_split other").values["dev_file"]
+
+
+def test_a_prompt_is_no_placeholder():
+    assert not imported("S='Your name is Bob.'; python train.py --system \"$S\"").problems
+    assert imported("P='your port id, if one is busy'; python train.py --port $P").has_blanks
+
+
 def test_megatron_s_defaults_are_carried_over_with_its_flags(resolved, tmp_path):
     result = imported(LLAMA)
     assert result.extends == "pretrain"
@@ -261,6 +316,9 @@ def test_no_secret_is_copied(extends):
         python train.py --hub_token s3cr3tI --api-key=s3cr3tJ --db ${{DB_PASSWORD:0:6}} --id $ID \\
           --model_name_or_path https://me:s3/cr3tK@host/m --data_path 's3://b/d?sig=s3cr3tL' \\
           --json '{{"password": "s3cr3tM"}}' --cmd 'run --token s3cr3tN' --x hf_{"s3cr3t" * 5} \\
+          --url 'https://me:s3cr3tO@host/d?sig=s3cr3tP' --hubToken s3cr3tQ \\
+          --yaml 'token: s3cr3tR' --hook https://hooks.slack.com/services/T0/B0/s3cr3tS \\
+          --words '{{"password": "two s3cr3ts"}}' \\
           --y $MY_TOKEN_2 --eos_token '</s>' --max_tokens 100000""",
         extends=extends,
     )
@@ -312,6 +370,7 @@ def test_a_file_that_is_no_launcher_gets_an_error_that_says_why(text, message):
     assert message in f"{caught.value} {caught.value.findings[0].fix}"
 
 
+@pytest.mark.thorough
 def test_listing_recipes_loads_no_parser():
     imports = toolkit("--help", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     assert "toolkit_import.command" in imports

@@ -153,6 +153,9 @@ def under_field_names(
         key, content = spellings.key(value.key), value.value
         if key in switches and content is True:
             key, content = switches[key]
+        if key == "unresolved" and key not in names:
+            findings += [_unresolved(value)] if content else []
+            continue
         if key not in names:
             message = f"{value.source}: there is no setting named {value.key}."
             if key in switches:
@@ -202,6 +205,14 @@ def _explain(details: ErrorDetails, values: Mapping[str, Value]) -> Finding:
         return Finding("error", "setting", f"{problem}.", "Change one of these settings.")
     name = str(details["loc"][0])
     return _invalid(values[name], problem) if name in values else missing(name)
+
+
+def _unresolved(value: Value) -> Finding:
+    """A file lists what its user must decide before a run. `toolkit import` writes such a list."""
+    items = value.value if isinstance(value.value, list | tuple) else [value.value]
+    message = "\n".join([f"{value.source}: these are unresolved:", *map(str, items)])
+    fix = "Delete each from `unresolved` in the file, once you have dealt with it or accept it."
+    return Finding("error", "unresolved", message, fix, scope="settings")
 
 
 def _unfilled(value: Value) -> Finding:

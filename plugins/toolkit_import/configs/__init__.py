@@ -4,7 +4,7 @@ from pathlib import Path
 
 from toolkit import UserError, read_mapping
 from toolkit_import.configs import axolotl, llama_factory, llama_factory_v1
-from toolkit_import.configs.keys import Keys, OtherJob
+from toolkit_import.keys import Keys, OtherJob
 from toolkit_import.result import Imported
 
 _TOOLS = (axolotl, llama_factory, llama_factory_v1)

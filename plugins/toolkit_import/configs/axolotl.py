@@ -1,8 +1,9 @@
 """Axolotl's keys, and its defaults for those that are left out."""
 
-from toolkit_import.configs import axolotl_data, trainer
-from toolkit_import.configs.keys import Keys, Reasons
-from toolkit_import.configs.trainer import LAYOUT, PLAIN_ADAMW, PLAIN_LORA, PLAIN_LOSS, SPEED
+from toolkit_import import trainer
+from toolkit_import.configs import axolotl_data
+from toolkit_import.keys import Keys, Reasons
+from toolkit_import.trainer import LAYOUT, PLAIN_ADAMW, PLAIN_LORA, PLAIN_LOSS, SPEED
 
 NAME, MARKS, COMMAND = "Axolotl", {"base_model"}, ("axolotl", "train")
 ENV: dict[str, str] = {}
@@ -28,7 +29,7 @@ _NO_EFFECT: Reasons = {
     "liger_* *_kernel use_*kernels use_scattermoe use_sonicmoe experts_implementation tiled_mlp* "
     "cut_cross_entropy chunked_cross_entropy* *_offloading selective_checkpointing gc_* "
     "pad_to_* sample_packing_* eval_sample_packing batch_flattening multipack_real_batches "
-    "max_packed_sequence_len total_*tokens dataset_prepared_path dataset_processes "
+    "total_*tokens dataset_prepared_path dataset_processes "
     "dataset_num_proc dataset_keep_in_memory skip_prepare_dataset push_dataset_to_hub streaming* "
     "experimental_skip_move_to_device max_memory gpu_memory_limit lora_on_cpu deepcompile "
     "qlora_sharded_model_loading torchdistx_path precompute_ref_log_probs dpo_padding_free "
@@ -59,6 +60,8 @@ _UNSUPPORTED: Reasons = {
     "qat use_onebitllms": "the recipe does no quantization-aware training.",
     "unfrozen_parameters lisa_n_layers": "the recipe freezes no part of the text model.",
     "lora_target_parameters lora_*_pattern lora_exclude_modules peft peft_* relora": PLAIN_LORA,
+    "relora_steps": PLAIN_LORA,
+    "max_packed_sequence_len": "it is Axolotl's old packing. See tokens_per_worker.",
     "embedding_lr embedding_lr_scale lr_groups": PLAIN_ADAMW,
     "lr_quadratic_warmup cosine_constant_lr_ratio jagged_restart_* lr_div_factor": (
         "the recipe warms up linearly, and decays once."
@@ -98,6 +101,8 @@ def _objective(keys: Keys) -> None:
     for key, job in _OTHER_JOBS.items():
         if keys.is_on(key):
             raise keys.leave(key, job)
+    if "Classification" in keys.get("model_type", str, ""):
+        raise keys.leave("model_type", "a classifier")
     method = keys.choose("rl", _RECIPES, None, "another objective")
     keys.out.extends = _RECIPES[method]
     keys.explain("rl", f"makes this a {keys.out.extends} recipe.")
@@ -186,6 +191,8 @@ def _vocabulary(keys: Keys) -> None:
         origins.insert(0, keys.origin("tokens"))
     if added:
         keys.out.set("add_tokens", added, ", ".join(filter(None, origins)))
+        keys.awaits("add_tokens", "tokens")
+        special.awaits("add_tokens", "additional_special_tokens")
     for key in filter(special.has, ("bos_token", "eos_token")):
         message = f"The tokenizer keeps its own {key}, and the chat template decides how a turn "
         special.doubt(key, message + f"ends. Check that it is {special.get(key, str)}.")
@@ -198,7 +205,7 @@ def _vocabulary(keys: Keys) -> None:
 def _batch(keys: Keys) -> None:
     micro = keys.get("micro_batch_size", int, 1)
     if keys.has("batch_size") and not keys.has("gradient_accumulation_steps"):
-        passes = max(1, keys.get("batch_size", int) // max(1, micro))
+        passes = max(1, keys.get("batch_size", int, 1) // max(1, micro))
         trainer.batch(keys, "micro_batch_size", 1, passes, "batch_size")
     else:
         passes = keys.get("gradient_accumulation_steps", int, 1)

@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 from toolkit_import.configs import sources
-from toolkit_import.configs.keys import Keys, Reasons, is_placeholder
 from toolkit_import.configs.sources import IN_A_MESSAGE, ROLES, Source, Unknowable, expect
+from toolkit_import.keys import Keys, Reasons
+from toolkit_import.placeholders import is_unfilled
 
 # Types with a prompt format of their own: the prompt's column, its second part, and the answer's.
 _INSTRUCTIONS = {
@@ -112,7 +113,7 @@ def _place(entry: Keys, source: Source, default_split: str) -> None:
             beside = str(Path(path, name))
             is_beside = not entry.locate(name) and entry.locate(beside)
             source.on_disk(entry, beside if is_beside else name, split or "train")
-    elif local or _FILE.search(path) or is_placeholder(path):
+    elif local or _FILE.search(path) or is_unfilled(path):
         source.on_disk(entry, path, split or "train")
     else:
         source.on_hub(path, entry.get("name", str), split or default_split)

@@ -1,8 +1,9 @@
 """LLaMA-Factory's keys, and its defaults for those that are left out."""
 
-from toolkit_import.configs import llama_factory_data, trainer
-from toolkit_import.configs.keys import Keys, Reasons
-from toolkit_import.configs.trainer import LAYOUT, PLAIN_ADAMW, PLAIN_LORA, PLAIN_LOSS, SPEED
+from toolkit_import import trainer
+from toolkit_import.configs import llama_factory_data
+from toolkit_import.keys import Keys, Reasons
+from toolkit_import.trainer import LAYOUT, PLAIN_ADAMW, PLAIN_LORA, PLAIN_LOSS, SPEED
 
 NAME, MARKS, COMMAND = "LLaMA-Factory", {"model_name_or_path"}, ("llamafactory-cli", "train")
 ENV: dict[str, str] = {}

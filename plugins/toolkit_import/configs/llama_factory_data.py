@@ -6,8 +6,9 @@ from typing import Any
 
 from toolkit import UserError
 from toolkit_import.configs import sources
-from toolkit_import.configs.keys import Keys
 from toolkit_import.configs.sources import IN_A_MESSAGE, ROLES, Source, Unknowable, expect
+from toolkit_import.files import read_json
+from toolkit_import.keys import Keys
 
 _INFO = "dataset_info.json"
 _MEDIA = ("images", "videos", "audios")
@@ -114,7 +115,7 @@ def _sources(keys: Keys, key: str) -> list[Source]:
 def _read_index(path: Path) -> dict[str, Any]:
     fix = "It must be a JSON object with an entry for each dataset."
     try:
-        entries = json.loads(path.read_bytes())
+        entries = read_json(path)
     except json.JSONDecodeError as error:
         message = f"{path}, line {error.lineno}: not valid JSON ({error.msg})."
         raise UserError(message, fix, code="import") from None

@@ -1,10 +1,13 @@
 """The files of LLaMA-Factory's v1 trainer, which has other keys and other defaults."""
 
 from toolkit import read_mapping
-from toolkit_import.configs import llama_factory, sources, trainer
-from toolkit_import.configs.keys import Keys, OtherJob, Reasons, is_placeholder
+from toolkit_import import trainer
+from toolkit_import.configs import llama_factory, sources
 from toolkit_import.configs.sources import Source, Unknowable
-from toolkit_import.configs.trainer import LAYOUT, SPEED
+from toolkit_import.files import first_rows
+from toolkit_import.keys import Keys, OtherJob, Reasons
+from toolkit_import.placeholders import is_unfilled
+from toolkit_import.trainer import LAYOUT, SPEED
 
 NAME, MARKS, COMMAND = "LLaMA-Factory", {"train_dataset"}, ("llamafactory-cli", "sft")
 ENV = {"USE_V1": "1"}
@@ -77,13 +80,13 @@ def _sources(keys: Keys, key: str, kinds: set[str]) -> list[Source]:
     if not (name := keys.get(key, str)):
         return []
     path, source = keys.locate(name), Source(keys.line(key), name, columns={"system", "tools"})
-    if path and name.endswith(".yaml"):
+    if path and path.is_file() and name.endswith(".yaml"):
         listed = keys.beside(read_mapping(path, depth=2), "")
         return [_entry(keys, key, listed.inner(label), label, kinds) for label in listed.section]
     try:
         if name.endswith(".yaml"):
             raise Unknowable("is a list of datasets that is not here. Look up their files")
-        if path or is_placeholder(name) or "." in name.rpartition("/")[2]:
+        if path or is_unfilled(name) or "." in name.rpartition("/")[2]:
             source.on_disk(keys, name)
         else:
             source.on_hub(name, None, "train")
@@ -120,7 +123,7 @@ def _entry(keys: Keys, key: str, entry: Keys, label: str, kinds: set[str]) -> So
 
 def _check_text(keys: Keys, key: str, source: Source) -> None:
     """Only the rows say whether they have media."""
-    for row in sources.first_rows(source):
+    for row in first_rows(source.files):
         messages = row.get("messages")
         contents = [m.get("content") for m in _objects(messages)]
         parts = [str(part.get("type")) for content in contents for part in _objects(content)]

@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from toolkit import UserError, blank
-from toolkit.data import Record, read_records
-from toolkit_import.configs.keys import Keys, is_placeholder
+from toolkit import blank
+from toolkit.data import Record
+from toolkit_import.files import first_rows
+from toolkit_import.keys import Keys
+from toolkit_import.placeholders import is_unfilled
 
 # The names that the fine-tune finds by itself. A test holds them to its code.
 PROMPTS = ("prompt", "instruction", "question", "query", "problem")
@@ -39,7 +38,6 @@ ROLES = {
 }
 _SPLIT = re.compile(r"([\w.-]+)(\[(-?\d+%?)?:(-?\d+%?)?\])?")
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_ROWS_SEEN = 200
 
 
 class Unknowable(Exception):
@@ -65,7 +63,7 @@ class Source:
             self.names.append(f"hf:{repository}:{config or ''}:{name}{rows}")
 
     def on_disk(self, keys: Keys, name: str, split: str = "train") -> None:
-        if is_placeholder(name):
+        if is_unfilled(name):
             raise Unknowable("is a placeholder")
         if "://" in name:
             raise Unknowable("is at a URL. Download it")
@@ -124,7 +122,8 @@ def write(keys: Keys, train: list[Source], dev: list[Source], origins: Mapping[s
             if source.problem:
                 message = f"The dataset {source.label} {source.problem}, and fill in {setting}."
                 out.report(source.line, message)
-            names += [blank(source.label)] if source.problem else source.names
+            what = "the dataset's file" if "://" in source.label else source.label
+            names += [blank(what)] if source.problem else source.names
         value = names if names[1:] else next(iter(names), None)
         out.set(setting, value, origins[setting] or "not in the file")
     if not train:
@@ -136,15 +135,6 @@ def write(keys: Keys, train: list[Source], dev: list[Source], origins: Mapping[s
         for column in _unread(source, bool(named)):
             reason = f'the recipe reads its column "{column}", and {keys.tool} does not. Remove it.'
             out.reject(source.line, f"The dataset {source.label}", reason)
-
-
-def first_rows(source: Source) -> Iterator[dict[str, Any]]:
-    """Of its local files. The plan reports a file that cannot be read."""
-    for path in filter(Path.is_file, source.files):
-        with suppress(UserError, OSError):
-            for record in islice(read_records(path, lambda _: None, ()), _ROWS_SEEN):
-                if isinstance(record.value, dict):
-                    yield record.value
 
 
 def _common_fields(sources: list[Source]) -> dict[str, str]:
@@ -168,7 +158,7 @@ def _unread(source: Source, is_named: bool) -> Iterator[str]:
     ]
     if not (is_named and source.fields) and not {*source.fields.values()} & {*CONVERSATIONS}:
         extras.append(("context",) if source.joins_input else ("context", "input"))
-    filled = {Record.key(name) for row in first_rows(source) for name in row if row[name]}
+    filled = {Record.key(name) for row in first_rows(source.files) for name in row if row[name]}
     yield from sorted(filled & {name for names in extras for name in names})
 
 

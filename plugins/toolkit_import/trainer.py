@@ -1,10 +1,10 @@
-"""What both tools leave to transformers' Trainer, peft and DeepSpeed."""
+"""What other trainers leave to transformers' Trainer, peft and DeepSpeed."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
-from toolkit_import.configs.keys import Keys, Reasons
+from toolkit_import.files import read_json
+from toolkit_import.keys import Keys, Reasons
 
 SPEED = "It affects only speed or memory."
 REPORTING = "It affects only what is logged."
@@ -39,6 +39,10 @@ _OPTIMIZERS_PAGED = ("paged_adamw_8bit", "paged_adamw_32bit")
 _DECAYS = {"cosine": "cosine", "linear": "linear", "constant": "constant"}
 _DECAYS |= {"constant_with_warmup": "constant", "cosine_with_min_lr": "cosine"}
 _TRACKERS = ("tensorboard", "wandb", "mlflow")
+_TRAINER_S_ADAMW = {
+    "type": "AdamW",
+    "params": dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto"),
+}
 _NO_LIMIT = 10**9
 
 
@@ -184,7 +188,7 @@ def intervals(keys: Keys) -> None:
 def trackers(keys: Keys, wanted: Mapping[str, str]) -> None:
     """From each tracker's name to the key that asks for it."""
     if ours := {name: key for name, key in wanted.items() if name in _TRACKERS}:
-        keys.set("report_to", [*ours], *dict.fromkeys(ours.values()))
+        keys.out.set("report_to", [*ours], keys.origin(*dict.fromkeys(ours.values())))
     for name in sorted(wanted.keys() - {*_TRACKERS, "none"}):
         keys.doubt(wanted[name], f"Nothing is sent to {name}. Choose from {', '.join(_TRACKERS)}.")
 
@@ -217,7 +221,7 @@ def deepspeed(keys: Keys, key: str) -> None:
     config: Any = keys.section[key]
     if isinstance(config, str):
         try:
-            config = json.loads((keys.locate(config) or keys.section.path / config).read_bytes())
+            config = read_json(path) if (path := keys.locate(config)) else None
         except (OSError, ValueError, RecursionError):
             config = None
     if not isinstance(config, dict):
@@ -225,6 +229,8 @@ def deepspeed(keys: Keys, key: str) -> None:
         keys.doubt(key, message + "optimizer or a schedule, set those. For ZeRO-3, set fsdp.")
         return
     own = [name for name in ("optimizer", "scheduler") if config.get(name)]
+    if config.get("optimizer") == _TRAINER_S_ADAMW:
+        own.remove("optimizer")
     sizes = "train_batch_size", "gradient_accumulation_steps", "gradient_clipping"
     own += [name for name in sizes if config.get(name, "auto") != "auto"]
     if isinstance(zero := config.get("zero_optimization"), dict) and zero.get("stage") == 3:

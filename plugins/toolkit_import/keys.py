@@ -1,7 +1,6 @@
 """A config's keys, read with their types, and the account of what became of each."""
 
 import math
-import re
 from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -10,15 +9,13 @@ from typing import Any, Self
 from unicodedata import normalize
 
 from toolkit import Section, UserError
+from toolkit_import.placeholders import is_unfilled
 from toolkit_import.result import Imported
 from toolkit_import.secrets import is_secret, without_secrets
 
 Reasons = Mapping[str, str]
 """From key patterns, separated by spaces, to what is said of those keys."""
 
-_PLACEHOLDER = re.compile(
-    r"\$\{.*\}|^\$\w+|\{\{.*\}\}|^\?\?\?$|(^|/)path/to/|<(your|path|insert)[^<>]*>", re.I
-)
 _WANTED: dict[type, str] = {
     bool: "true or false",
     int: "a whole number",
@@ -44,6 +41,7 @@ class Keys:
         self.section, self.out, self.tool, self._prefix = section, out, tool, prefix
         self.roots: set[Path] = set()  # The folders in which relative paths were found.
         self._done: set[str] = set()
+        self._unfilled: set[str] = set()  # Placeholders for which `get` gave the default.
 
     def has(self, key: str) -> bool:
         return self.section.get(key) not in (None, "", [], {})
@@ -62,6 +60,9 @@ class Keys:
         try:
             return _converted(self.section[key], kind)
         except (ValueError, KeyError, OverflowError):
+            if is_unfilled(self.section[key], key):
+                self._unfilled.add(key)
+                return default
             raise self.error(key, f"is {self._value(key)}", f"Give {_WANTED[kind]}.") from None
 
     def error(self, key: str, problem: str, fix: str) -> UserError:
@@ -97,7 +98,10 @@ class Keys:
         return ", ".join(f"line {self.line(key)}: {self._prefix}{key}" for key in given)
 
     def set(self, setting: str, value: Any, *keys: str) -> None:
+        """A value that follows from a placeholder is a blank."""
         self.out.set(setting, value, self.origin(*keys) or f"{self.tool}'s default")
+        for key in keys:
+            self.awaits(setting, key)
 
     def carry(self, setting: str, key: str, kind: type, default: Any = None) -> None:
         """With no value and no default, the recipe's own value stays."""
@@ -112,8 +116,9 @@ class Keys:
 
     def awaits(self, setting: str, key: str) -> bool:
         """Leaves the setting blank if the key holds a placeholder."""
-        if not is_placeholder(value := self.section.get(key)):
+        if not is_unfilled(value := self.section.get(key), key):
             return False
+        self._unfilled.discard(key)
         self._done.add(key)
         message = f"{self._prefix}{key} is the placeholder {value}. Fill in {setting}."
         self.out.leave_blank(setting, self.line(key), key, message, "placeholder")
@@ -161,6 +166,8 @@ class Keys:
 
     def finish(self, no_effect: Reasons, unsupported: Reasons) -> None:
         """Accounts for every key that is left. An unsupported one does no harm while it is off."""
+        for key in sorted(self._unfilled):
+            self.reject(key, "it is a placeholder. Fill it in there, and import again.")
         known = " ".join([*no_effect, *unsupported]).split()
         for key in [key for key in self.section if key not in self._done]:
             if not self.has(key):
@@ -202,10 +209,6 @@ class Keys:
         return " ".join(text.split())[:60]
 
 
-def is_placeholder(value: object) -> bool:
-    return isinstance(value, str) and bool(_PLACEHOLDER.search(value))
-
-
 def _reason(key: str, reasons: Reasons) -> str | None:
     for patterns, reason in reasons.items():
         if any(fnmatchcase(key, pattern) for pattern in patterns.split()):
@@ -215,8 +218,11 @@ def _reason(key: str, reasons: Reasons) -> str | None:
 
 def _converted(value: Any, kind: type) -> Any:
     if kind is list:
-        items = value if isinstance(value, list) else _converted(value, str).split(",")
-        return [text for item in items if (text := _converted(item, str))]
+        if not isinstance(value, list):
+            value = [*map(str.strip, _converted(value, str).split(","))]
+        # A token's spaces are a part of it.
+        texts = (item if isinstance(item, str) else _converted(item, str) for item in value)
+        return [*filter(None, texts)]
     if isinstance(value, dict | list | bytes | set):
         raise ValueError
     text = str(value).strip()
