@@ -108,7 +108,7 @@ class Upload:
 
     def _run(self, asked: Callable[[], Collection[int]]) -> list[int]:
         self._index = index = index_to_extend(self._store, self._folder)
-        history = History.of(self._folder)
+        history, final = History.of(self._folder), _inode(self._folder / FINAL)
         self._keep = history.keep if self._given_keep is None else self._given_keep
         if not index.revision:
             self._sent.clear()
@@ -130,7 +130,10 @@ class Upload:
             elif (self._folder / waiting[step]).exists():
                 damaged.append(step)
         self._copy_records()
-        self._copy_folder(FINAL)
+        if _inode(self._folder / FINAL) == final:
+            self._copy_folder(FINAL)
+        else:  # It has just been written, and the next pass copies its checkpoints first.
+            history.ended = None
         self._prune()
         self._delete_unfinished()
         self._commit(history.ended)
@@ -352,6 +355,10 @@ def _checkpoint_files(path: Path) -> Files:
 
 def _describe(path: Path) -> File:
     return File(path.stat().st_size, _sha256(path, _version(path)))
+
+
+def _inode(path: Path) -> int | None:
+    return path.stat().st_ino if path.exists() else None
 
 
 def _version(path: Path) -> tuple[int, ...]:

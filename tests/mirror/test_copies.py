@@ -102,6 +102,23 @@ def test_the_manifest_follows_the_files_and_final_comes_last(run, url):
     assert [name for name in store.uploaded if not name.endswith(".partial")] == []
 
 
+def test_final_waits_for_the_checkpoints_that_were_saved_with_it_during_a_copy(run, url):
+    store, late = Failing(url), ("checkpoints", "final")
+    for name in (*late, "prepared"):
+        (run / name).rename(name)
+
+    def upload(source, name):
+        for entry in late if name == ".run.json.partial" else ():
+            Path(entry).rename(run / entry)
+        return Failing.upload(store, source, name)
+
+    store.upload = upload
+    Upload(store, run, 0).run()
+    assert (Index.read(store).parts, Index.read(store).ended) == ({}, None)
+    copy(run, url)
+    assert open_run(fetched(url)).status().state == "completed"
+
+
 def test_a_fetch_takes_the_newest_and_the_best_and_follows_a_store_that_moved(run, url):
     copy(run, url)
     Path("store").rename("moved")
