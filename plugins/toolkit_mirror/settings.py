@@ -48,5 +48,8 @@ class MirrorSettings(Settings):
     free_on_resume: ClassVar[tuple[str, ...]] = ("mirror_to",)
 
     mirror_to: Annotated[str | None, AfterValidator(_url_or_none)] = Field(
-        None, description="Keep a copy of the run at this URL, such as s3://bucket/run, or none."
+        None,
+        description="Keep a copy of the run at this URL, such as s3://bucket/run, or none.",
+        # A plugin may rebuild its own settings class from a run's, and that forbids other keys.
+        exclude_if=lambda url: url is None,
     )

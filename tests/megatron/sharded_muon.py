@@ -1,4 +1,4 @@
-"""One rank of `test_layouts.py`: Muon on TP2 × FSDP2's shards, against torch's on whole matrices."""
+"""One rank of `test_layouts.py`: Muon on the shards of TP2 × FSDP2, against torch's own."""
 
 import copy
 

@@ -316,6 +316,7 @@ def test_the_add_on_leaves_a_recipe_s_settings_their_name_their_config_and_their
     recipe = replace(Registry.discover().recipes[0], lineage=(Recipe("own", "", Lenient),))
     settings = recipe.settings(limit="inf")
     assert (type(settings).__name__, settings.mirror_to) == ("Lenient", None)
+    assert Lenient(**settings.model_dump()).limit == settings.limit
     copied = pickle.loads(pickle.dumps(settings))
     assert isinstance(copied, Lenient)
     assert copied.model_dump() == Lenient(limit="inf").model_dump()

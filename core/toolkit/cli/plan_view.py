@@ -143,7 +143,7 @@ def _changes(plan: Plan, settings: Settings) -> Iterator[tuple[str, str]]:
         if source.startswith("profile "):
             profiles[source] += 1
         elif source not in ("recipe", DEFAULT):
-            value = values[name]
+            value = values.get(name)
             is_unseen = isinstance(value, str) and (not value or "\n" in value)
             shown = f"{flag(name)} {repr(value) if is_unseen else as_typed(value)}"
             shown = as_flags({name: value})[0] if isinstance(value, bool) else shown
