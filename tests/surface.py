@@ -14,7 +14,10 @@ import typer
 
 from tests.support import events, install_plugin, toolkit
 
-MODULES = ("toolkit", "toolkit.data", "toolkit.testing", "toolkit.training.torch")
+MODULES = (
+    *("toolkit", "toolkit.data", "toolkit.testing", "toolkit.training.torch"),
+    *("toolkit.training.torch.kernels", "toolkit_script.report"),
+)
 # A caller may always give less, but a subclass or a hook must accept what is new here.
 REQUIRED = "requires"
 
