@@ -131,7 +131,8 @@ def test_the_fine_tuning_guide_ends_with_a_served_model_that_answers_as_the_chat
     page = page.replace(
         "HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny.save_model("llama", "smol"))
     )
-    rows = [{"question": f"How many eggs are in {n} boxes?", "answer": "#### 3"} for n in range(20)]
+    question = "A box holds 12 eggs. How many eggs are in {} boxes?".format  # As the guide asks.
+    rows = [{"question": question(n), "answer": "#### 3"} for n in range(20)]
     tiny.write_rows("gsm8k.jsonl", rows)
     shown = {}
     for kind, block in re.findall(r"```(\w+)\n(.*?)```", page, re.S):
@@ -142,7 +143,7 @@ def test_the_fine_tuning_guide_ends_with_a_served_model_that_answers_as_the_chat
         for line in re.findall(r"^(?:\$ )?((?:toolkit|ollama) .*)", block, re.M):
             program, *words = shlex.split(line)
             argv, env = (TOOLKIT, None) if program == "toolkit" else ([program], ollama.env)
-            typed = "How many eggs are in 3 boxes?\n" * (words[0] == "chat")
+            typed = f"{question(3)}\n" * (words[0] == "chat")
             shown[words[0]] = subprocess.check_output(
                 [*argv, *words], env=env, input=typed, text=True
             )

@@ -109,7 +109,7 @@ def test_an_unknown_branch_leaves_known_what_it_cannot_change(tmp_path):
         ("A=ab; while true; do A=$A$A; done", "too much repetition"),
         ("rec {1..9999}{1..9999}", "too much repetition"),
         ("rec " + "{" * 5000, "too much repetition"),
-        ("rec " + "$(" * 2000, "too much repetition"),
+        ("rec " + "$(" * 5000, "too much repetition"),  # Importing MindSpore allows 10,000 frames.
     ],
 )
 def test_a_broken_or_endless_script_gets_an_error(text, message, tmp_path):

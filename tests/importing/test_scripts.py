@@ -410,8 +410,8 @@ if ORIGINALS:
         commands = started(ORIGINALS[name], tmp_path, "cd() { :; }", {"CONDA_PREFIX": "conda"})
         assert (result.extends, result.argv) == (usual, trainer_arguments(commands))
         ours, installed = scripts.read(ORIGINALS[name], recipe), registry.find(recipe)
-        theirs = resolve(installed.settings, installed.layers(None)).settings.model_dump()
-        differ = {name for name, value in resolved(ours).settings if value != theirs[name]}
+        theirs = resolve(installed.settings, installed.layers(None)).settings
+        differ = {key for key, value in resolved(ours).settings if value != getattr(theirs, key)}
         # The recipes derive these.
         assert differ <= {"output_dir", "gradient_accumulation_steps", "workers"}
         assert ours.unsupported == []
