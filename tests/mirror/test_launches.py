@@ -187,3 +187,15 @@ def test_resuming_from_a_url_with_flags(url, tmp_path):
     assert steps("store") == [2, 4, 6, 8]
     off = {"TOOLKIT_DISABLE_PLUGINS": "mirror"}
     assert "No add-on can fetch" in toolkit("resume", url, expect=2, env=off).output
+
+
+def test_a_site_s_add_on_can_give_every_run_a_mirror(url, plugin):
+    source = f"""
+        @hookimpl
+        def derive_settings():
+            return {{"mirror_to": ({url!r}, "the site's store")}}
+    """
+    plugin("site_policy", source)
+    planned = plan(*COUNTER)
+    assert not errors(planned)
+    assert planned["settings"]["mirror_to"] == url

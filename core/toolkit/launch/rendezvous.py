@@ -103,7 +103,7 @@ def _visit(run: Run[Settings], port: int, deadline: float) -> Any:
 
 def _card(run: Run[Settings]) -> dict[str, Any]:
     """The values that all nodes must agree on, keyed by their names in error messages."""
-    values = run.settings.model_dump(mode="json")
+    values = dict.fromkeys(type(run.settings).model_fields) | run.settings.model_dump(mode="json")
     shown = {flag(name): value for name, value in values.items() if name not in _NODES_OWN}
     return {
         "the recipe": run.recipe,

@@ -304,7 +304,8 @@ def _with_values(
     plan: Plan, run: Run[Settings], derived: dict[str, tuple[Any, str]]
 ) -> Run[Settings]:
     values = run.settings.model_dump()
-    changed = {name: entry for name, entry in derived.items() if entry[0] != values[name]}
+    now = dict(run.settings) | values  # A dump can leave out a setting that is unset.
+    changed = {name: entry for name, entry in derived.items() if entry[0] != now[name]}
     layers = [resolve.Value(name, value, "recipe") for name, value in values.items()]
     layers += [resolve.Value(name, value, reason) for name, (value, reason) in changed.items()]
     resolved = resolve.resolve(type(run.settings), layers)

@@ -134,6 +134,8 @@ def test_a_folder_that_is_not_shared_is_refused_on_both(nodes, plugin):
 def test_nodes_that_disagree_are_refused_on_both(nodes, plugin):
     plugin("counter")
     run = ["recipe", "counter", *TOGETHER, "--output-dir", "run"]
-    for said in ended([node.start(*run, "--seed", 7 + node.rank) for node in nodes], 2):
-        assert "The nodes disagree: --seed is 7 on node 0 and 8 on node 1." in said
+    flags = ["--seed", 7], ["--seed", 8, "--mirror-to", (url := f"file://{Path.cwd()}/store")]
+    for said in ended([node.start(*run, *flags[node.rank]) for node in nodes], 2):
+        assert "The nodes disagree: --seed is 7 on node 0 and 8 on node 1;" in said
+        assert f"--mirror-to is unset on node 0 and {url} on node 1." in said
     assert not Path("run/run.json").exists()
