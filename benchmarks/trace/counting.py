@@ -7,14 +7,17 @@ from typing import Any
 from unittest.mock import patch
 
 from torch import Tensor
-from torch._inductor import ir, scheduler
+from torch._inductor import ir, memory, scheduler
+from torch._inductor.graph import GraphLowering
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule
+from torch.utils._ordered_set import OrderedSet
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.trace.card import Card, lowered
 from benchmarks.trace.device import NAME
+from toolkit.planning.fake_tensors import Ledger
 
 _NO_KERNEL = ("empty", "detach", "_unsafe_view", "wait_tensor", "record", "prim::", "_wrap", "lift")
 _PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm")
@@ -39,7 +42,7 @@ class Counts(TorchDispatchMode):
         super().__init__()
         self.totals: Counter[str] = Counter()
         self._card, self._in_graph = card, False
-        self._graphs: dict[object, Counter[str]] = {}
+        self._graphs: dict[object, tuple[Counter[str], int]] = {}
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -75,12 +78,15 @@ class Counts(TorchDispatchMode):
             touched = outs if name in _READ_NO_INPUT else ins if name == "copy_" else touched
             totals["bytes"] += _bytes(touched)
 
-    def run_graph(self, graph: GraphModule, inputs: list[Any]) -> Any:
+    def run_graph(self, graph: GraphModule, inputs: list[Any], ledger: Ledger) -> Any:
         key = graph, *(x.shape if isinstance(x, Tensor) else x for x in inputs)
         if key not in self._graphs:
             with lowered(graph, inputs, self._card) as lowering:
-                self._graphs[key] = _fused(scheduler.Scheduler(lowering.operations).nodes)
-        self.totals.update(self._graphs[key])
+                schedule = scheduler.Scheduler(lowering.operations)
+                self._graphs[key] = _fused(schedule.nodes), _rise(schedule, lowering)
+        counts, rise = self._graphs[key]
+        self.totals.update(counts)
+        ledger.peak = max(ledger.peak, ledger.live + rise)
         with patch.object(self, "_in_graph", True):
             return graph(*inputs)
 
@@ -100,6 +106,14 @@ class Counts(TorchDispatchMode):
 
 def _bytes(tensors: list[Tensor]) -> int:
     return sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors)
+
+
+def _rise(schedule: scheduler.Scheduler, lowering: GraphLowering) -> int:
+    """The most bytes that a graph holds beyond its inputs, by Inductor's own memory planning."""
+    buffers = schedule.nodes, schedule.name_to_buf, schedule.name_to_fused_node
+    ends = OrderedSet(lowering.graph_inputs), OrderedSet(lowering.get_output_names())
+    peak, inputs = memory.prepare_planning_info(*buffers, *ends)
+    return peak - sum(buffer.mpi_buffer.size_free for buffer in inputs.values())
 
 
 def _fused(nodes: list[scheduler.BaseSchedulerNode]) -> Counter[str]:

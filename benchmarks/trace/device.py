@@ -115,7 +115,7 @@ def pretending(
 
     def run_inductor_s_graph(graph: GraphModule, *_: Any, **__: Any) -> Any:
         def boxed(inputs: list[Any]) -> Any:
-            # Fused, its intermediate tensors never exist.
+            # Most of its intermediate tensors are fused away. `run_graph` may count the rest.
             with patch.object(ledger, "counting", False):
                 outputs = run_graph(graph, inputs)
             inputs.clear()

@@ -22,7 +22,7 @@ def trace(job: str, count: bool = True, **changes: Any) -> dict[str, Any]:
     counting, steps = False, []
 
     def run_graph(graph: GraphModule, inputs: list[Any]) -> Any:
-        return counts.run_graph(graph, inputs) if counting else graph(*inputs)
+        return counts.run_graph(graph, inputs, ledger) if counting else graph(*inputs)
 
     def step(passes: int) -> None:
         size = settings.micro_batch_size

@@ -142,7 +142,8 @@ class _Stage:
         """Temporaries of one layer's backward pass, on top of its saved activations."""
         mlp = self.width * self.tokens * self.ffn
         attention = 5 * self._scores() * self.on_cpu - 4 * mlp  # The MLP's are freed by then.
-        return max(2 * mlp, attention) + 3 * _FP32 * self.stream
+        norm = 3 * self.stream * (self.width if self.compiled else _FP32)  # Fused, if compiled.
+        return max(2 * mlp, attention) + norm
 
     def _loss(self) -> float:
         """A chunk of logits, and the gradients of the head and of its input."""
