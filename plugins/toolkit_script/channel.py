@@ -26,6 +26,7 @@ CHANNEL, RESUME = "TOOLKIT_SCRIPT_CHANNEL", "TOOLKIT_RESUME_FROM"
 TRAINER_STATE, MANIFEST = "trainer_state.json", "checkpoint.json"
 STOPPED_STATUS = 128 + signal.SIGTERM
 _BEAT_SECONDS = 0.5
+_FINISH_SECONDS = 0.2
 
 
 def folder() -> Path | None:
@@ -108,6 +109,12 @@ def any_rank(flag: bool) -> bool:
     count = torch.tensor(int(flag), device=_device(torch, dist))
     dist.all_reduce(count)
     return bool(count.item())
+
+
+def let_collectives_finish() -> None:
+    """For `atexit`. A gloo thread that frees its last tensors as Python shuts down aborts it."""
+    if _distributed():
+        time.sleep(_FINISH_SECONDS)  # That thread only needs the GIL for a moment.
 
 
 def _device(torch: Any, dist: Any) -> str:

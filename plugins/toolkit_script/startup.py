@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import faulthandler
 import os
 import signal
@@ -29,6 +30,7 @@ def start() -> None:
             with open(f"{os.environ[LOGS]}/rank-{rank}.log", "ab") as log:  # noqa: PTH123
                 os.dup2(log.fileno(), 1)
                 os.dup2(log.fileno(), 2)
+    atexit.register(channel.let_collectives_finish)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)
     sys.meta_path.insert(0, _TrainerFinder())

@@ -46,6 +46,19 @@ def test_a_script_gets_its_words_as_text_and_completes_by_exiting_with_0():
     assert "max_steps" not in json.loads(Path("run/run.json").read_text())["settings"]
 
 
+def test_a_script_that_ends_on_a_collective_is_not_aborted_by_gloo():
+    source = """
+    import torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    sys.setswitchinterval(100)  # So that gloo's threads still wait for the GIL at the end.
+    for _ in range(2):
+        dist.all_reduce(torch.ones(1), async_op=True)
+    sum(range(30_000_000))
+    """
+    toolkit(*SCRIPT, "--nproc", 2, "--", written(source))
+    assert finish()["status"] == "completed"
+
+
 @pytest.mark.thorough
 def test_a_loop_restarts_after_its_error_and_saves_at_ctrl_c(start):
     Path("crash-4").touch()
