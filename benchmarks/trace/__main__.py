@@ -13,7 +13,7 @@ from benchmarks.trace.card import CARDS
 _LONG = {"seq_length": 131_072, "context_parallel_size": 2, "activation_checkpointing": True}
 _ROWS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "gemma2": ("Gemma2-9B, TP8", "gemma2", {}),
-    "llama3-8b": ("Llama 3.1 8B, FSDP2 × 8", "llama3", {}),
+    "llama3-8b": ("Llama 3.1 8B, 8,192 tokens, FSDP2 × 8", "llama3", {}),
     "llama3-8b-long": ("The same at 131,072 tokens, CP2, recomputed", "llama3", _LONG),
     "qwen": ("Qwen3.5-2B, 2 ranks", "qwen", {}),
     "qwen-no-fla": ("The same without fla", "qwen", {"fla": False}),

@@ -113,7 +113,7 @@ def any_rank(flag: bool) -> bool:
 
 def let_collectives_finish() -> None:
     """For `atexit`. A gloo thread that frees its last tensors as Python shuts down aborts it."""
-    if _distributed():
+    if "torch.distributed" in sys.modules:  # A destroyed group's threads live while it is held.
         time.sleep(_FINISH_SECONDS)  # That thread only needs the GIL for a moment.
 
 

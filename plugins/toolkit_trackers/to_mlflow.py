@@ -103,7 +103,9 @@ class MLflow(Tracker):
 
         logged = self._client.get_run(self._id).data
         params, tags = [], []
-        for name, value in self.run.shareable_settings().items():
+        fields = type(self.run.settings).model_fields
+        unset = {name: None for name in fields if fields[name].exclude_if}  # Not in their dump.
+        for name, value in (unset | self.run.shareable_settings()).items():
             text = str(value)[:_LONGEST_VALUE]
             if name not in logged.params:
                 params.append(Param(name, text))

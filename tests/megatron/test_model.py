@@ -53,7 +53,7 @@ NO_CAPS = {"attn_logit_softcapping": None, "final_logit_softcapping": None}
 def test_logits_and_gradients_match_transformers(family, length, changes, monkeypatch):
     monkeypatch.setattr(loss, "CHUNK_LOGITS", 384 * 11)
     theirs = reference_model(family, **changes)
-    # Its default, and the kernel that we call. torch's two kernels round up to 1e-5 apart here.
+    # SDPA is transformers' default and our kernel. Eager attention rounds 1e-5 away from it here.
     if family in ("llama", "qwen3"):
         theirs.set_attn_implementation("sdpa")
     ours, batch = ours_like(theirs), tokens(2, length + 1)

@@ -189,7 +189,7 @@ def test_resuming_from_a_url_with_flags(url, tmp_path):
     assert "No add-on can fetch" in toolkit("resume", url, expect=2, env=off).output
 
 
-def test_a_site_s_add_on_can_give_every_run_a_mirror(url, plugin):
+def test_a_site_s_add_on_can_give_a_mirror_to_every_run_that_does_not_decline(url, plugin):
     source = f"""
         @hookimpl
         def derive_settings():
@@ -199,3 +199,8 @@ def test_a_site_s_add_on_can_give_every_run_a_mirror(url, plugin):
     planned = plan(*COUNTER)
     assert not errors(planned)
     assert planned["settings"]["mirror_to"] == url
+    toolkit(*COUNTER, "--mirror-to", "none")
+    for length in (7, 8):
+        toolkit("resume", "run", "--max-steps", length)
+    assert steps("run")[-1] == 8
+    assert steps("store") == []

@@ -46,14 +46,17 @@ def test_a_script_gets_its_words_as_text_and_completes_by_exiting_with_0():
     assert "max_steps" not in json.loads(Path("run/run.json").read_text())["settings"]
 
 
-def test_a_script_that_ends_on_a_collective_is_not_aborted_by_gloo():
-    source = """
+@pytest.mark.parametrize("ending", ["dist.destroy_process_group()", *thorough("pass")])
+def test_a_script_that_ends_on_a_collective_is_not_aborted_by_gloo(ending):
+    source = f"""
     import torch, torch.distributed as dist
     dist.init_process_group("gloo")
+    group = dist.group.WORLD  # As a DDP model holds it, so that its threads outlive the ending.
     sys.setswitchinterval(100)  # So that gloo's threads still wait for the GIL at the end.
     for _ in range(2):
         dist.all_reduce(torch.ones(1), async_op=True)
     sum(range(30_000_000))
+    {ending}
     """
     toolkit(*SCRIPT, "--nproc", 2, "--", written(source))
     assert finish()["status"] == "completed"

@@ -72,6 +72,7 @@ def check_mlflow(run):
     assert read("eval/loss") == {0: 5, 6: 5}
     assert tracked.info.status == "FINISHED"
     assert tracked.data.params["global_batch_size"] == "8"
+    assert tracked.data.params["mirror_to"] == "None"  # So that a later one shows as a change.
     assert tracked.data.tags["resumed.global_batch_size"] == "4"
 
 

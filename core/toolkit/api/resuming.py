@@ -107,10 +107,13 @@ def _values(recipe: InstalledRecipe, stored: Mapping[str, Any], named: set[str])
         left_out |= {*with_role(kind, Role.WORLD_SIZE)}
     if named & {*workers, "nnodes", "micro_batch_size", "global_batch_size"}:
         left_out |= {*with_role(kind, Role.ACCUMULATION)}  # It follows from the others.
-    kept = {*stored.get("given", ()), "global_batch_size"}  # A recipe might derive it differently.
+    given = {*stored.get("given", ())} & fields.keys()
+    kept = {*given, "global_batch_size"}  # A recipe might derive it differently.
+    # A setting that was given as None, such as `--mirror-to none`, may be stored only by name.
+    unset = {name: None for name in sorted(given) if fields[name].default is None}
     return {
         name: value
-        for name, value in stored["settings"].items()
+        for name, value in (unset | stored["settings"]).items()
         if name in fields
         and name not in left_out
         and (name in kept or not (name in free or _same(value, defaults[name])))
