@@ -16,7 +16,7 @@ from toolkit.runs.folder import RUN_FILE
 from toolkit.runs.run import read_run_file
 from toolkit.runs.slurm_job import SCRIPT
 from toolkit.settings import spellings
-from toolkit.settings.common import WARM_UPS
+from toolkit.settings.common import WARM_UPS, with_unset
 from toolkit.settings.roles import Role, with_role
 from toolkit.support.findings import Finding, UserError
 from toolkit.support.redaction import redact_values
@@ -107,13 +107,10 @@ def _values(recipe: InstalledRecipe, stored: Mapping[str, Any], named: set[str])
         left_out |= {*with_role(kind, Role.WORLD_SIZE)}
     if named & {*workers, "nnodes", "micro_batch_size", "global_batch_size"}:
         left_out |= {*with_role(kind, Role.ACCUMULATION)}  # It follows from the others.
-    given = {*stored.get("given", ())} & fields.keys()
-    kept = {*given, "global_batch_size"}  # A recipe might derive it differently.
-    # A setting that was given as None, such as `--mirror-to none`, may be stored only by name.
-    unset = {name: None for name in sorted(given) if fields[name].default is None}
+    kept = {*stored.get("given", ()), "global_batch_size"}  # A recipe might derive it differently.
     return {
         name: value
-        for name, value in (unset | stored["settings"]).items()
+        for name, value in with_unset(kind, stored["settings"]).items()
         if name in fields
         and name not in left_out
         and (name in kept or not (name in free or _same(value, defaults[name])))

@@ -20,7 +20,7 @@ from toolkit.runs.changes import as_typed
 from toolkit.runs.checkpoints import Checkpoint
 from toolkit.runs.control import Control
 from toolkit.runs.run import Run, library_versions
-from toolkit.settings.common import Settings
+from toolkit.settings.common import Settings, with_unset
 from toolkit.settings.spellings import flag
 from toolkit.support import files, units
 from toolkit.support.findings import Finding, UserError
@@ -103,7 +103,7 @@ def _visit(run: Run[Settings], port: int, deadline: float) -> Any:
 
 def _card(run: Run[Settings]) -> dict[str, Any]:
     """The values that all nodes must agree on, keyed by their names in error messages."""
-    values = dict.fromkeys(type(run.settings).model_fields) | run.settings.model_dump(mode="json")
+    values = with_unset(type(run.settings), run.settings.model_dump(mode="json"))
     shown = {flag(name): value for name, value in values.items() if name not in _NODES_OWN}
     return {
         "the recipe": run.recipe,

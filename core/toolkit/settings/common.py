@@ -259,6 +259,13 @@ def unused_fields(settings: type[Settings]) -> set[str]:
     return of_loop.difference(_OF_ANY_JOB, *map(inspect.get_annotations, own))
 
 
+def with_unset(settings: type[Settings], dump: Mapping[str, Any]) -> dict[str, Any]:
+    """`dump`, and None for each setting that is left out of it while unset, as `mirror_to` is."""
+    fields = settings.model_fields.items()
+    optional = (name for name, field in fields if field.exclude_if and field.default is None)
+    return {name: dump.get(name) for name in (*dump, *optional)}
+
+
 def warmup_count(settings: Settings) -> int | None:
     """`--warmup-steps`, unless the recipe has a setting of its own under that field's name."""
     count = settings.lr_warmup_iters

@@ -66,7 +66,7 @@ def test_gemma2_is_traced_at_full_width_on_each_stage_of_a_pipeline(tmp_path):
     assert first["parts"]["weights"] == pytest.approx(256_000 * 3584 + 198_195_200, rel=1e-4)
     peak = max(first["peak_bytes"], last["peak_bytes"])
     assert estimated_tensors(planned) == pytest.approx(peak, rel=0.1)
-    assert any("attention kernel" in note for note in planned["rehearsal"]["stood_in"])
+    assert any("for a GPU's attention kernel" in note for note in planned["rehearsal"]["stood_in"])
     assert [*tmp_path.iterdir()] == []
 
 
